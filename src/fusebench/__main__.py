@@ -1,0 +1,3 @@
+from fusebench.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Datadumps, GE graphs and the replay of fused operators."""

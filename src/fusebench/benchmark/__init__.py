@@ -1,0 +1,1 @@
+"""The stages of a benchmark run, and its result."""

@@ -1,0 +1,42 @@
+"""The options that commands share, and how a command ends: its result, then its exit status."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from fusebench.files import to_json
+from fusebench.jobs import Outcome
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+OutOption = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="Make the run's folder here, not in FUSEBENCH_HOME/runs."),
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, such as measure.budget_s=30."),
+]
+FailOnOption = Annotated[
+    list[str] | None,
+    typer.Option("--fail-on", metavar="VERDICT", help="Exit with 3 if any variant gets this verdict."),
+]
+
+_GATES = ("wrong", "not_applied")
+
+
+def exit_status(verdicts: Collection[str], fail_on: Collection[str] = ()) -> int:
+    if "failed" in verdicts:
+        return 1
+    return 3 if {*_GATES, *fail_on} & set(verdicts) else 0
+
+
+def finish(outcome: Outcome, as_json: bool, fail_on: Collection[str] = ()) -> NoReturn:
+    if as_json:
+        typer.echo(to_json(outcome.summary, indent=2))
+    else:
+        from fusebench.reports.terminal import print_document
+
+        print_document(outcome.brief)
+    raise typer.Exit(exit_status(outcome.verdicts, fail_on))

@@ -1,0 +1,61 @@
+"""`fusebench run`: any job, from a preset or a config file."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from fusebench.cli.output import FailOnOption, JsonOption, OutOption, SetOption, finish
+from fusebench.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from fusebench.config.base import JobConfig
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(run)
+
+
+def _complete_preset(typed: str) -> list[str]:
+    from fusebench.config.loading import presets
+
+    files = [path.name for path in Path.cwd().glob("*.y*ml")]
+    return [name for name in [*presets(), *files] if name.startswith(typed)]
+
+
+def run(
+    config: Annotated[
+        str, typer.Argument(help="A preset's name or a YAML file.", autocompletion=_complete_preset)
+    ],
+    overrides: SetOption = None,
+    out: OutOption = None,
+    fail_on: FailOnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a job and print its verdict."""
+    from fusebench.config.loading import load_config
+
+    run_and_finish(load_config(config, overrides or ()), out, as_json, fail_on or ())
+
+
+def run_and_finish(
+    config: "JobConfig", out: Path | None, as_json: bool, fail_on: Sequence[str] = ()
+) -> NoReturn:
+    """Run a config's flow, print its outcome and exit."""
+    from fusebench.api import run_flow
+    from fusebench.jobs import outcome_of
+    from fusebench.measure.verdict import VERDICTS
+    from fusebench.processes import guarded_descendants
+
+    for verdict in fail_on:
+        if verdict not in VERDICTS:
+            raise InputError(f"--fail-on {verdict}: not a verdict. {suggest(verdict, VERDICTS)}")
+    # We print our own progress, and an error as one message.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with guarded_descendants(), redirect_stdout(sys.stderr):
+        run_dir = run_flow(config, out)
+    finish(outcome_of(run_dir), as_json, fail_on)

@@ -1,0 +1,1 @@
+"""Pydantic models of every job's settings, and their loading from YAML."""

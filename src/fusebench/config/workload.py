@@ -1,0 +1,91 @@
+"""What is run: the kinds of workload and their parameters."""
+
+from pkgutil import resolve_name
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
+
+from fusebench.config.base import Environment, FunctionReference, Model, Params, Text, checks_files, problem
+from fusebench.config.loading import explain_fault
+from fusebench.config.signatures import check_call
+
+_DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+
+
+def short_dtype(name: object) -> object:
+    return _DTYPE_NAMES.get(name.lower(), name.lower()) if isinstance(name, str) else name
+
+
+Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(short_dtype)]
+Kind = Literal["sana-video", "sana-video-upstream", "hub", "python", "command"]
+
+# The model of each built-in kind's `params`. A user's function is checked against its signature.
+PARAMS = {
+    "command": "fusebench.config.command:CommandParams",
+    "hub": "fusebench.config.models:HubParams",
+    "sana-video": "fusebench.config.models:SanaVideoParams",
+    "sana-video-upstream": "fusebench.config.upstream:UpstreamParams",
+}
+
+
+class Workload(Model):
+    kind: Kind = "sana-video"
+    """A built-in model, your own function (python) or any program (command)."""
+    factory: FunctionReference | None = None
+    """For kind python: `model.py:build`, relative to this file, or `package.module:build`."""
+    model: Text | None = None
+    """For kind hub: the model's name on the hub, or its folder."""
+    params: Params = Field(default_factory=dict)
+    """The kind's parameters; for kind python, keyword arguments of the factory."""
+    env: Environment = Field(default_factory=dict)
+    """Environment variables for both sides."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_params(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict) or not isinstance(data.get("params"), dict):
+            return data
+        return data | {"params": checked_params(data.get("kind", "sana-video"), data["params"], info)}
+
+    @model_validator(mode="after")
+    def _check_kind(self, info: ValidationInfo) -> "Workload":
+        for kind, key in (("python", "factory"), ("hub", "model")):
+            if self.kind == kind and getattr(self, key) is None:
+                raise problem(f"kind {kind} needs '{key}'.")
+            if self.kind != kind and getattr(self, key) is not None:
+                raise problem(f"only kind {kind} takes this key, and the kind is {self.kind}.", key)
+        if self.factory and checks_files(info):
+            check_call(self.factory, 1, self.params)
+        return self
+
+
+def checked_params(
+    kind: object, params: dict[str, Any], info: ValidationInfo, *place: str | int, over: Params | None = None
+) -> dict[str, Any]:
+    """`params` as validated when merged `over` others: the same keys, with paths made absolute."""
+    if not isinstance(kind, str) or kind not in PARAMS:
+        return params
+    try:
+        checked = resolve_name(PARAMS[kind]).model_validate(merged(over or {}, params), context=info.context)
+    except ValidationError as error:
+        inner, message = explain_fault(error.errors()[0])
+        raise problem(message, *place, "params", *inner) from None
+    dumped = checked.model_dump(mode="json", exclude_unset=True)
+    return {key: dumped[key] for key in params if key in dumped}
+
+
+def complete_params(kind: str, params: dict[str, Any]) -> dict[str, Any]:
+    """`params` with every default filled in, as a worker gets them."""
+    if kind not in PARAMS:
+        return params
+    complete: dict[str, Any] = resolve_name(PARAMS[kind]).model_validate(params).model_dump(mode="json")
+    return complete
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`changes` over `base`, through nested mappings. Lists are replaced whole."""
+    result = dict(base)
+    for key, value in changes.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both else value
+    return result

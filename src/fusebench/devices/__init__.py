@@ -1,0 +1,1 @@
+"""Devices as the host sees them: discovery, health and the lock."""

@@ -1,0 +1,1 @@
+"""Starting workers, taking turns, statistics and the verdict."""

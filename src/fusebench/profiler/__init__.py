@@ -1,0 +1,1 @@
+"""Profiling a block of code in the caller's own process."""

@@ -1,0 +1,1 @@
+"""Profiler output read into one set of tables, explained and compared."""

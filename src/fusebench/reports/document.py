@@ -1,0 +1,119 @@
+"""What a report says, apart from how it is drawn. The terminal, HTML, xlsx and Markdown views draw it."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+MISSING = "n/a"
+Cell = str | int | float | None
+Tone = Literal["plain", "good", "bad", "warn"]
+
+VERDICT_TONES: dict[str, Tone] = {
+    "faster": "good",
+    "passed": "good",
+    "PASS": "good",
+    "slower": "bad",
+    "wrong": "bad",
+    "failed": "bad",
+    "FAIL": "bad",
+    "not_applied": "warn",
+    "inconclusive": "warn",
+    "WARNING": "warn",
+}
+BASELINE_COLOUR = "#6b7a90"
+VARIANT_COLOUR = "#2563eb"
+GAIN_COLOUR = "#15803d"
+LOSS_COLOUR = "#c62828"
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    format: str = ""
+    """A format spec such as `,.1f`, `+.2f`, `,d`, `.1%` or `.2e`; empty for text."""
+    bar: bool = False
+    """Draw each value's size as a bar."""
+    toned: bool = False
+    """Colour the cells that are verdicts."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tone: Tone = "plain"
+    heading: str = ""
+    preformatted: bool = False
+
+
+@dataclass(frozen=True)
+class Link:
+    text: str
+    path: str
+    """Relative to the report."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A Plotly figure as plain data. Only the HTML view draws it."""
+
+    title: str
+    traces: Sequence[dict[str, Any]]
+    layout: dict[str, Any] = field(default_factory=dict)
+    note: str = ""
+
+
+Block = Table | Text | Link | Chart
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    sections: Sequence[Section]
+    subtitle: str = ""
+
+    @property
+    def tables(self) -> list[Table]:
+        return [block for section in self.sections for block in section.blocks if isinstance(block, Table)]
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that no terminal or file format acts on them."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def is_missing(value: Cell) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def cell_text(value: Cell, column: Column) -> str:
+    if value is None or is_missing(value):
+        return MISSING
+    if isinstance(value, str) or math.isinf(value):
+        return printable(str(value))
+    return format(round(value) if column.format.endswith("d") else value, column.format)
+
+
+def bar_shares(table: Table, index: int) -> list[float]:
+    """Each row's size in one column, as a fraction of the largest."""
+    cells = (row[index] for row in table.rows)
+    sizes = [abs(cell) if isinstance(cell, int | float) and math.isfinite(cell) else 0.0 for cell in cells]
+    largest = max(sizes, default=0) or 1
+    return [size / largest for size in sizes]

@@ -1,0 +1,72 @@
+"""Run folders: where they are made, and the part of result.json that every flow shares."""
+
+import os
+import socket
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal
+
+from fusebench import __version__
+from fusebench.errors import InputError
+from fusebench.files import read_json, safe_name, write_json
+
+SCHEMA_VERSION = 1
+RESULT = "result.json"
+CONFIG = "config.json"
+HTML = "report.html"
+XLSX = "report.xlsx"
+
+# A run that was killed outright stays "running".
+Status = Literal["running", "finished", "failed", "interrupted"]
+
+
+def home() -> Path:
+    """The folder of all stored state."""
+    return Path(os.environ.get("FUSEBENCH_HOME") or "~/.fusebench").expanduser().absolute()
+
+
+def start_run(flow: str, name: str, config: object, out: str | Path | None = None) -> Path:
+    """Make a new folder below `out` (by default the home's `runs`) with the config and an empty result."""
+    now = datetime.now(timezone.utc)
+    parent = Path(out).expanduser().absolute() if out else home() / "runs"
+    run_dir = parent / f"{now:%Y%m%d-%H%M%S}-{safe_name(name)}-{os.urandom(3).hex()}"
+    try:
+        run_dir.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"{parent}: cannot make a run folder here ({error.strerror}).") from None
+    write_json(run_dir / CONFIG, config)
+    envelope = {
+        "schema_version": SCHEMA_VERSION,
+        "fusebench_version": __version__,
+        "run_id": run_dir.name,
+        "flow": flow,
+        "name": name,
+        "host": socket.gethostname(),
+        "status": "running",
+        "error": None,
+        "started_at": now.isoformat(),
+        "finished_at": None,
+    }
+    write_json(run_dir / RESULT, envelope)
+    return run_dir
+
+
+def read_result(run_dir: Path) -> dict[str, Any]:
+    path = run_dir / RESULT
+    result = read_json(path)
+    if not isinstance(result, dict) or not isinstance(result.get("schema_version"), int):
+        raise InputError(f"{path}: not a fusebench result (it has no schema_version).")
+    if result["schema_version"] > SCHEMA_VERSION:
+        raise InputError(f"{path}: written by a newer fusebench. Upgrade to read it.")
+    return result
+
+
+def update_result(run_dir: Path, fields: Mapping[str, object]) -> None:
+    """Set top-level keys of result.json. Stages call this as they finish, so a crash keeps their work."""
+    write_json(run_dir / RESULT, {**read_result(run_dir), **fields})
+
+
+def finish_run(run_dir: Path, status: Status = "finished", error: str | None = None) -> None:
+    now = datetime.now(timezone.utc).isoformat()
+    update_result(run_dir, {"status": status, "error": error, "finished_at": now})

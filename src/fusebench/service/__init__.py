@@ -1,0 +1,1 @@
+"""Unattended operation: schedules, suites and report links."""

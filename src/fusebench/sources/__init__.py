@@ -1,0 +1,1 @@
+"""Git checkouts, patches, workspaces and weights."""

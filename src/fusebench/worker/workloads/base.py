@@ -1,0 +1,48 @@
+"""What the worker needs from any workload."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a kind's `build(request) -> Workload` is given."""
+
+    device: str
+    """`cpu`, `cuda:N` or `npu:N`."""
+    params: dict[str, Any]
+    """For a built-in kind: validated, with every default filled in."""
+    settings: dict[str, Any]
+    """The other keys of the config's `workload`, such as `factory`."""
+    workspace: Path | None
+    """This side's checkout, already first on the import path."""
+    scratch: Path
+    """A folder that all workers of one run share, for what is computed once."""
+
+
+@dataclass
+class Workload:
+    new_stepper: Callable[[], Call]
+    """Makes a callable that does one step a call, without end. Each side gets its own, so that both
+    go through the same sequence of steps. Optimisations go on and off between calls."""
+    probe: Call
+    """One model call on fixed inputs. Its output gates the verdict."""
+    module: Any = None
+    """The `nn.Module` that optimisations apply to."""
+    final: Call | None = None
+    """The whole job from its start, such as all denoising steps. Its output is reported, not gated on."""
+    save_media: Callable[[object, Path], list[str]] | None = None
+    """Given `final`'s output and a folder, writes files such as an mp4 and returns their names."""
+    reported_s: Callable[[], float] | None = None
+    """The last step's time as the workload itself measured it, used in place of wall time."""
+    has_output: bool = True
+    """False when there is nothing to compare, so that accuracy is `not_checked`."""
+    can_profile: bool = True
+    steps_per_sample: int = 1
+    """How many steps `final` takes."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences for the report."""

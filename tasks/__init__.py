@@ -1,0 +1,1 @@
+"""Prefect tasks: each a thin call into the library."""
