@@ -1,0 +1,56 @@
+"""Finding the output of `msprof op` and `msprof op simulator`, by its files rather than its name."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+# OPPROF_*/device0/<kernel>/<launch>/simulator/<core>/, and two folders above it.
+MAX_DEPTH = 8
+MAX_FOLDERS = 100_000
+KINDS = (
+    "OpBasicInfo",
+    "PipeUtilization",
+    "ArithmeticUtilization",
+    "Memory",
+    "MemoryL0",
+    "MemoryUB",
+    "L2Cache",
+    "ResourceConflictRatio",
+)
+COUNTER_FILE = re.compile(rf"({'|'.join(KINDS)})(?:_\d+)?\.csv", re.IGNORECASE)
+SIMULATOR_FILE = re.compile(r"(core\d+\.[a-z]+\d*)_(instr|code)_exe(?:_\d+)?\.csv", re.IGNORECASE)
+_MODEL_PROFILE = re.compile(r"PROF_.*|.*_ascend_pt|ASCEND_PROFILER_OUTPUT|mindstudio_profiler_output")
+
+
+def is_kernel_profile(path: Path) -> bool:
+    """Is this a folder of `msprof op`, a part of one, or a folder that holds some and no model profile?"""
+    if path.is_file():
+        return _is_kernel_file(path.name)
+    if path.absolute().name.startswith("OPPROF_"):
+        return path.is_dir()
+    found = False
+    for folder, names in walk(path):
+        if _MODEL_PROFILE.fullmatch(folder.name):
+            return False
+        found = found or folder.name.startswith("OPPROF_") or any(map(_is_kernel_file, names))
+    return found
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with the names of its files, in a stable order. Links to folders are not followed."""
+    for count, (folder, children, names) in enumerate(os.walk(root)):
+        if count >= MAX_FOLDERS:
+            return
+        deep = len(Path(folder).relative_to(root).parts) >= MAX_DEPTH
+        children[:] = [] if deep else sorted(set(children) - {"__MACOSX", "dump"}, key=natural)
+        yield Path(folder), sorted(names)
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts core2 before core10."""
+    return [(int(digits or -1), text) for digits, text in re.findall(r"([0-9]{1,18})|([^0-9]+)", name)]
+
+
+def _is_kernel_file(name: str) -> bool:
+    return bool(COUNTER_FILE.fullmatch(name) or SIMULATOR_FILE.fullmatch(name))

@@ -1,0 +1,170 @@
+"""Credentials come from the environment, and stay out of stored configs, logs and reports."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from fusebench.errors import InputError
+from fusebench.files import atomic, plain
+
+MASK = "***"
+# Hiding every occurrence of a shorter value would garble ordinary text and numbers.
+_MIN_LENGTH = 8
+
+_REFERENCE = re.compile(r"\$(\$?)\{((?:block:)?[A-Za-z_][\w-]*)\}")
+_SECRET_NAME = re.compile(
+    r"(?:^|[_-])(?:token|secret|(?:pg)?password|passwd|passphrase|credentials?|auth|auth[_-]string"
+    r"|(?:api|access|secret|private|encryption)[_-]?key|webhook(?:[_-]url)?)$",
+    re.IGNORECASE,
+)
+_VOCABULARY = re.compile(r"(?:^|[_-])(?:bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video)[_-]token$")
+_USER_INFO = re.compile(r"(?<=://)([^\s/:@\"']{0,256})(?::([^\s/\"']{1,1024}))?@")
+_QUERY = re.compile(r"([?&](?:[a-z_]{0,20}(?:token|password|secret)|key|sign|signature)=)[^\s&\"']+", re.I)
+_TOKEN = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-)(?=\w*[A-Z0-9])[A-Za-z0-9_-]{20,}")
+
+_known: set[str] = set()
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name.lower())
+
+
+def remember(value: str) -> None:
+    """Have `mask` hide this value for the rest of the process."""
+    if len(value) >= _MIN_LENGTH:
+        _known.update((value, quote(value, safe="")))
+
+
+def resolve(text: str, place: str, load_block: Callable[[str], str] | None = None) -> str:
+    """`text` with each `${NAME}` replaced from the environment. `$${NAME}` stands for the text `${NAME}`.
+
+    With `load_block`, `${block:name}` is the value of that Prefect Secret block.
+    """
+
+    def value_of(found: re.Match[str]) -> str:
+        escaped, name = found.groups()
+        if escaped:
+            return found[0][1:]
+        if name.startswith("block:"):
+            if load_block is None:
+                raise InputError(f"{place}: {found[0]} cannot be read here. Use an environment variable.")
+            value = load_block(name.removeprefix("block:"))
+            remember(value)
+            return value
+        if name not in os.environ:
+            raise InputError(
+                f"{place}: refers to the environment variable {name}, which is not set where the job runs. "
+                "Export it there."
+            )
+        return os.environ[name]
+
+    return _REFERENCE.sub(value_of, text)
+
+
+def resolve_env(env: Mapping[str, str]) -> dict[str, str]:
+    """A config's `env` as a process gets it. Never store the result."""
+    resolved = {name: resolve(value, f"env.{name}") for name, value in env.items()}
+    for name, value in resolved.items():
+        if is_secret_name(name):
+            remember(value)
+    return resolved
+
+
+def mask(text: str) -> str:
+    """`text` without the values of token-like variables, the credentials of URLs, or well-known tokens."""
+    return _masker()(text)
+
+
+def mask_data(value: Any) -> Any:
+    """Plain data with every text masked, and with token-like keys' values hidden. Numbers are untouched."""
+    return _walk(plain(value), _masker(), for_rerun=False)
+
+
+def storable_config(config: object) -> Any:
+    """A config as it may be stored and still be run again.
+
+    A secret typed into `env` becomes a reference to the variable of the same name, and a `url` loses its
+    credentials, which leaves them to git's credential helper.
+    """
+    data = plain(config)
+    _walk(data, str, for_rerun=True)  # A first pass learns the secrets, which may be repeated elsewhere.
+    return _walk(data, _masker(), for_rerun=True)
+
+
+def mask_logs(run_dir: Path) -> None:
+    """Mask the logs that other programs wrote. Call it once they have ended."""
+    hide = _masker()
+    for log in (run_dir / "logs").rglob("*"):
+        if log.is_symlink() or not log.is_file():
+            continue
+        with log.open(encoding="utf-8", errors="surrogateescape", newline="") as lines:
+            if all(hide(line) == line for line in lines):
+                continue
+            lines.seek(0)
+            with (
+                atomic(log) as partial,
+                partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as masked,
+            ):
+                masked.writelines(map(hide, lines))
+
+
+def _masker() -> Callable[[str], str]:
+    inherited = {value for name, value in os.environ.items() if is_secret_name(name) and _is_literal(value)}
+    values = sorted(_known | inherited, key=len, reverse=True)
+
+    def hide(text: str) -> str:
+        for value in values:
+            text = text.replace(value, MASK)
+        if "://" in text:
+            text = _QUERY.sub(rf"\1{MASK}", _USER_INFO.sub(_hide_user_info, text))
+        return _TOKEN.sub(MASK, text)
+
+    return hide
+
+
+def _is_literal(value: str) -> bool:
+    """Could this be a credential itself, rather than a switch, a reference or the path of a key file?"""
+    is_file = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (never raises)
+    return len(value) >= _MIN_LENGTH and not is_file and not _REFERENCE.search(value)
+
+
+def _hide_user_info(found: re.Match[str]) -> str:
+    user, password = found.groups()
+    if _REFERENCE.fullmatch(password or user):
+        return found[0]
+    # A long name is a token: https://TOKEN@host and https://TOKEN:x-oauth-basic@host.
+    user = MASK if len(user) >= 20 else user
+    return f"{user}:{MASK}@" if password else f"{user}@"
+
+
+def _drop_user_info(found: re.Match[str]) -> str:
+    if _hide_user_info(found) == found[0]:
+        return found[0]
+    remember(unquote(found[2] or found[1]))
+    return ""
+
+
+def _walk(value: Any, hide: Callable[[str], str], for_rerun: bool, key: str = "", parent: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _walk(item, hide, for_rerun, name, key) for name, item in value.items()}
+    if isinstance(value, list):
+        # In a command, the flag before an item names it: --token VALUE.
+        flags = [item if isinstance(item, str) and item.startswith("--") else "" for item in ["", *value]]
+        return [_walk(item, hide, for_rerun, flag) for item, flag in zip(value, flags, strict=False)]
+    if not isinstance(value, str):
+        return value
+    flag, equals, rest = value.partition("=")
+    if equals and flag.startswith("--") and is_secret_name(flag) and _is_literal(rest):
+        remember(rest)
+        return f"{flag}={MASK}"
+    short_password = "passw" in key.lower() and 0 < len(value) < _MIN_LENGTH and "${" not in value
+    if is_secret_name(key) and (_is_literal(value) or short_password):
+        remember(value)
+        return f"${{{key}}}" if for_rerun and parent == "env" else MASK
+    if for_rerun and key == "url":
+        value = _USER_INFO.sub(_drop_user_info, value)
+    hidden = hide(value)
+    return f"${{{key}}}" if for_rerun and parent == "env" and hidden != value else hidden
