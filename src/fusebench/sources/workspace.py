@@ -1,0 +1,119 @@
+"""A clean copy of the source for one side, with its patches applied."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fusebench.config.source import Patch, Source
+from fusebench.errors import FusebenchError, InputError
+from fusebench.sources.checkout import Snapshot, fetch_source, open_git
+from fusebench.sources.patches import PatchError, apply_patch, patch_name
+
+if TYPE_CHECKING:
+    from git import Git
+
+__all__ = ["PatchError", "Workspace", "prepare_workspace"]
+
+MAX_FOLDER_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    commit: str | None
+    """None when the source is a folder without history."""
+    diff: str
+    """All that the patches changed, as a unified diff against the commit."""
+
+
+def prepare_workspace(
+    source: Source, folder: Path, *, ref: str | None = None, patches: Sequence[Patch] = ()
+) -> Workspace:
+    """Write `ref` into `folder`, in place of all that it held. Apply the source's patches, then `patches`."""
+    snapshot = fetch_source(source, ref)
+    root = folder.absolute()
+    if snapshot.path.resolve().is_relative_to(root.resolve()):
+        raise InputError(f"{root} holds the source itself, so it cannot be a workspace.")
+    if root.exists():
+        shutil.rmtree(root)
+    root.mkdir(parents=True)
+    with tempfile.TemporaryDirectory(prefix="fusebench-git-") as git_dir:
+        git = _scratch_repository(Path(git_dir), root)
+        clean = current = _check_out(git, Path(git_dir), root, snapshot)
+        for patch in (*source.patches, *patches):
+            apply_patch(patch, root, git)
+            before, current = current, _tree(git)
+            if current == before:
+                raise PatchError(f"{patch_name(patch)} changes nothing in the source.")
+        diff = git.diff_tree(
+            "-p", "--binary", clean, current, stdout_as_string=False, strip_newline_in_stdout=False
+        )
+    return Workspace(root, snapshot.commit, diff.decode(errors="backslashreplace"))
+
+
+def _scratch_repository(git_dir: Path, root: Path) -> "Git":
+    """Git over `root`, deaf to the user's settings and to any repository that `root` lies in."""
+    git = open_git(root)
+    git.update_environment(
+        GIT_DIR=str(git_dir),
+        GIT_WORK_TREE=str(root),
+        GIT_INDEX_FILE=str(git_dir / "index"),
+        GIT_CONFIG_GLOBAL=os.devnull,
+        GIT_CONFIG_NOSYSTEM="1",
+    )
+    git.init("--quiet", "--template=")
+    git.config("core.quotePath", "false")
+    (git_dir / "info").mkdir(exist_ok=True)
+    # Files are written byte for byte as they were committed.
+    (git_dir / "info" / "attributes").write_text("* -text -eol -filter -ident -working-tree-encoding\n")
+    return git
+
+
+def _check_out(git: "Git", git_dir: Path, root: Path, snapshot: Snapshot) -> str:
+    from git import GitCommandError
+
+    if snapshot.commit is None:
+        _copy_folder(git, snapshot.path, root)
+        return _tree(git)
+    (git_dir / "objects" / "info" / "alternates").write_bytes(os.fsencode(snapshot.path) + b"\n")
+    try:
+        git.read_tree("--reset", "-u", snapshot.commit)
+    except GitCommandError as error:
+        raise FusebenchError(
+            f"{snapshot.path.parent} lacks files of commit {snapshot.commit[:12]}. If it is in the cache, "
+            f"delete it; if it is a partial clone, check that commit out there once.{error.stderr[:400]}"
+        ) from None
+    return _tree(git)
+
+
+def _copy_folder(git: "Git", folder: Path, root: Path) -> None:
+    """Copy what `.gitignore` does not exclude, and none of our own run folders."""
+    listing = git.ls_files("-z", "--others", "--exclude-standard", env={"GIT_WORK_TREE": str(folder)})
+    paths = [folder / name for name in listing.split("\0") if name and "__pycache__/" not in name]
+    runs = {path.parent for path in paths if path.name == "result.json"}
+    runs = {run for run in runs if run != folder and (run / "config.json").is_file()}
+    paths = [path for path in paths if runs.isdisjoint(path.parents)]
+    if sum(path.lstat().st_size for path in paths) > MAX_FOLDER_BYTES:
+        raise InputError(
+            f"{folder} holds more than {MAX_FOLDER_BYTES >> 20} MB, too much to copy for each side. "
+            "List weights and outputs in its .gitignore."
+        )
+    for path in paths:
+        copy = root / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():
+            copy.symlink_to(path.resolve())
+        elif path.is_dir():
+            shutil.copytree(path, copy, symlinks=True, ignore=shutil.ignore_patterns(".git"))
+        else:
+            shutil.copy(path, copy)
+            copy.chmod(copy.stat().st_mode | 0o200)
+
+
+def _tree(git: "Git") -> str:
+    git.add("--all", "--force")
+    return str(git.write_tree())
