@@ -1,0 +1,262 @@
+"""Any program as a workload. One step is one run of it, from its start to its exit."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import WorkloadError
+from . import command_results as results
+from .base import Request, Workload
+
+# `${output}` is left to a shell, and `{{output}}` stands for the plain text `{output}`.
+PLACEHOLDER = re.compile(r"(?<!\$)\{(\{)?(output|device|python|source|config)\}(?(1)\})")
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    def value(match: re.Match[str]) -> str:
+        if match[1]:
+            return "{" + match[2] + "}"
+        if match[2] not in values:
+            raise WorkloadError(f"'{text}' uses {match[0]}, but the config has no '{match[2]}'.")
+        return values[match[2]]
+
+    return PLACEHOLDER.sub(value, str(Path.home()) + text[1:] if text.startswith("~/") else text)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a command, with its placeholders filled in."""
+
+    command: list[str]
+    cwd: Path
+    env: dict[str, str]
+    """What is added to the environment."""
+    values: dict[str, str]
+
+
+def prepare(
+    params: Mapping[str, Any],
+    *,
+    device: str,
+    python: str,
+    workspace: Path | None,
+    output: Path,
+    env: Mapping[str, str],
+) -> Launch:
+    config = str(Path(params.get("config_dir") or ".").absolute())
+    values = {"output": str(output), "device": device, "python": python, "config": config}
+    added = {}
+    if workspace:
+        values["source"] = str(workspace)
+        # An installed copy of the same package would otherwise hide this side's patches.
+        added["PYTHONPATH"] = os.pathsep.join(filter(None, [str(workspace), env.get("PYTHONPATH")]))
+    cwd = Path(fill(params["cwd"], values) if params.get("cwd") else workspace or config)
+    if not cwd.is_dir():
+        raise WorkloadError(f"The command cannot start in {cwd}: there is no such folder.")
+    command = [fill(argument, values) for argument in [*params["command"], *params.get("args", ())]]
+    return Launch(command, cwd, added | {"PWD": str(cwd)}, values)
+
+
+class _Written:
+    """Finds the files that one run wrote, so that an earlier run's are never read. It deletes nothing."""
+
+    def __init__(self, template: str, launch: Launch) -> None:
+        self._shown = launch.cwd / fill(template, launch.values)
+        values = {name: glob.escape(value) for name, value in launch.values.items()}
+        pattern = fill(template.replace("[", "[[]"), values)
+        self._pattern = str(Path(glob.escape(str(launch.cwd))) / pattern)
+        self._before = self._stamps()
+        self._contents: dict[Path, tuple[int, int]] = {}
+        # A rewrite within one tick of the file system's clock would go unseen.
+        for changed_ns, _, _ in self._before.values():
+            tick_s = 0.02 if changed_ns % 1_000_000_000 else 2.0
+            time.sleep(min(tick_s, max(0.0, changed_ns / 1e9 + tick_s - time.time())))
+
+    def _stamps(self) -> dict[Path, tuple[int, int, int]]:
+        paths = (Path(path) for path in sorted(glob.glob(self._pattern, recursive=True)))  # noqa: PTH207
+        stats = {path: path.stat() for path in paths if path.is_file()}
+        return {path: (stat.st_ctime_ns, stat.st_ino, stat.st_size) for path, stat in stats.items()}
+
+    def files(self, role: str) -> list[Path]:
+        now = self._stamps()
+        written = [path for path, stamp in now.items() if self._before.get(path) != stamp]
+        if not written:
+            stale = " What is there is left from before." if now else ""
+            raise WorkloadError(f"The command did not write its {role}, {self._shown}.{stale}")
+        return written
+
+    def remember_contents(self) -> None:
+        for path, (_, _, size) in self._before.items():
+            if size <= results.MAX_TEXT_BYTES:
+                self._contents[path] = size, zlib.crc32(path.read_bytes())
+
+    def new_text(self, path: Path) -> str:
+        """All of a file, or only its end if the run appended to it."""
+        size, checksum = self._contents.get(path, (0, 0))
+        with path.open("rb") as file:
+            appended = zlib.crc32(file.read(size)) == checksum and file.read(1)
+        return results.read_text(path, size if appended else 0)
+
+
+class _Program:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._params = request.params
+        self._digests: dict[str, bytes] = {}
+        self._has_run = False
+        self.last_s = 0.0
+
+    @contextmanager
+    def _launch(self) -> Iterator[tuple[Launch, Path]]:
+        request = self._request
+        request.scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="command-", dir=request.scratch) as name:
+            folder = Path(name).absolute()
+            (folder / "output").mkdir()
+            launch = prepare(
+                self._params,
+                device=request.device,
+                python=sys.executable,
+                workspace=request.workspace,
+                output=folder / "output",
+                env=os.environ,
+            )
+            yield launch, folder
+
+    def _run(self, launch: Launch, folder: Path) -> float:
+        """Its text goes to files, since reading a pipe would compete with it for the cores."""
+        env = {**os.environ, **launch.env}
+        with (folder / "stdout").open("wb") as stdout, (folder / "stderr").open("wb") as stderr:
+            start = time.perf_counter()
+            try:
+                status = subprocess.call(
+                    launch.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    cwd=launch.cwd,
+                    env=env,
+                )
+            except OSError as error:
+                raise WorkloadError(
+                    f"Cannot start {launch.command[0]} in {launch.cwd}: {error.strerror}."
+                ) from None
+            wall_s = time.perf_counter() - start
+        if status or not self._has_run:
+            print(f"{launch.cwd}$ {shlex.join(launch.command)}\n{_tail(folder, 200)}", flush=True)
+        self._has_run = True
+        if status:
+            ending = f"exited with status {status}"
+            if status < 0:
+                ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+            raise WorkloadError(f"{Path(launch.command[0]).name} {ending}.\n{_tail(folder, 5)}".strip())
+        return wall_s
+
+    def step(self) -> None:
+        metric = self._params["metric"]
+        with self._launch() as (launch, folder):
+            written = _Written(metric["file"], launch) if metric and metric["file"] else None
+            if written:
+                written.remember_contents()
+            wall_s = self._run(launch, folder)
+            self.last_s = _reported_s(metric, written, folder) if metric else wall_s
+
+    def output(self) -> object:
+        template, dtype = self._params["output"], self._params["output_dtype"]
+        if template is None:
+            self.step()
+            return None
+        with self._launch() as (launch, folder):
+            written = None if template == "stdout" else _Written(template, launch)
+            self._run(launch, folder)
+            files = written.files("output") if written else [folder / "stdout"]
+            if not any(path.stat().st_size for path in files):
+                raise WorkloadError(
+                    f"The command's output, {template}, is empty: there is nothing to compare."
+                )
+            # A single file's name may hold the time of the run, so it is no part of the result.
+            top = os.path.commonpath(files)
+            outputs = {os.path.relpath(path, top): results.read_output(path, dtype) for path in files}
+            return self._as_arrays(outputs["."] if len(files) == 1 else outputs, template)
+
+    def _as_arrays(self, output: Any, name: str) -> Any:
+        import numpy as np
+
+        if isinstance(output, dict):
+            return {key: self._as_arrays(item, f"{name}: {key}") for key, item in output.items()}
+        if not isinstance(output, bytes):
+            return output
+        # A digest that changes by itself would widen the tolerance until anything passes.
+        if self._digests.setdefault(name, output) != output:
+            raise WorkloadError(
+                f"The output ({name}) differs between two runs of the same command, so it cannot be "
+                "compared exactly. Name a file that holds no times, or write the numbers as .npy."
+            )
+        return np.frombuffer(output, np.uint8)
+
+
+def _reported_s(metric: dict[str, Any], written: _Written | None, folder: Path) -> float:
+    if written:
+        files = written.files("metric")
+        if len(files) > 1:
+            names = ", ".join(path.name for path in files[:5])
+            raise WorkloadError(f"metric.file matches {len(files)} new files ({names}). Narrow it to one.")
+        where, texts = files[0].name, [written.new_text(files[0])]
+    else:
+        where, texts = "what it printed", [results.read_text(folder / name) for name in ("stdout", "stderr")]
+    for text in texts:
+        if values := results.metric_values(text, metric):
+            return results.metric_seconds(values, metric)
+    wanted = f"the key '{metric['key']}'" if metric["key"] else f"the pattern '{metric['pattern']}'"
+    keys = [key for text in texts for key in results.json_keys(text)] if metric["key"] else []
+    seen = f"Its keys: {', '.join(keys[:20])}." if keys else f"It ends: {''.join(texts).strip()[-300:]!r}"
+    raise WorkloadError(f"The command finished, but {wanted} is not in {where}. {seen}")
+
+
+def _tail(folder: Path, lines: int) -> str:
+    kept = []
+    for path in (folder / "stdout", folder / "stderr"):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 200 * lines))
+            kept += file.read().decode(errors="replace").splitlines()[-lines:]
+    return "\n".join(kept)
+
+
+def _notes(params: Mapping[str, Any]) -> list[str]:
+    metric, output = params["metric"], params["output"]
+    notes = ["A step is one whole run of the command, by wall time, its start-up included."]
+    if metric:
+        source = metric["key"] or metric["pattern"]
+        notes = [f"A step's time is what the command itself reports ({source}), not its wall time."]
+        if metric["unit"] == "per_s":
+            notes.append("Its rate is shown as the time for one item: a rate 25% higher is a gain of 20%.")
+    if output and not results.is_numeric(Path(output), params["output_dtype"]):
+        notes.append("An output that holds no numbers must match exactly; its figures are of a checksum.")
+    return notes
+
+
+def build(request: Request) -> Workload:
+    program = _Program(request)
+    return Workload(
+        new_stepper=lambda: program.step,
+        probe=program.output,
+        # Wall time too: making the run's folder and reading its files are no part of the step.
+        reported_s=lambda: program.last_s,
+        has_output=request.params["output"] is not None,
+        can_profile=False,
+        notes=_notes(request.params),
+    )
