@@ -1,0 +1,146 @@
+"""From `device:` in a config to a device that is really there."""
+
+import logging
+import os
+import platform
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from fusebench.config.device import DeviceOptions
+from fusebench.devices import ascend, nvidia
+from fusebench.devices.cann import INSTALL_ADVICE, Cann, find_cann
+from fusebench.devices.interpreter import why_unusable
+from fusebench.devices.readings import Accelerator, Reading
+from fusebench.errors import FusebenchError, InputError
+
+logger = logging.getLogger(__name__)
+
+
+class Vendor(Protocol):
+    """The module for one kind of accelerator."""
+
+    VISIBLE: str
+    """The variable that hides and renumbers devices."""
+    DEVICE_FILES: str
+    """How the paths of the driver's device files begin."""
+    ABSENT: str
+    """What to say when there is no device."""
+
+    def tool(self) -> str | None: ...
+    def installed(self, env: Mapping[str, str]) -> list[Accelerator]: ...
+    def visible(self, devices: list[Accelerator], setting: str, /) -> list[Accelerator]: ...
+    def read(self, address: tuple[str, ...], env: Mapping[str, str]) -> Reading: ...
+
+
+# In the order that `auto` tries them.
+VENDORS: dict[str, Vendor] = {"npu": ascend, "cuda": nvidia}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    """cpu, cuda:N or npu:N, as a worker names it."""
+    kind: str
+    lock_id: str
+    """The same for every run on this hardware, however the run numbers it."""
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """For workers only. It was made on top of the `env` given to `resolve_device`, so it goes over that."""
+    fingerprint: dict[str, str | None] = field(default_factory=dict)
+    """`device_name`, `driver` and `cann`."""
+    address: tuple[str, ...] = ()
+    """How the vendor's tool names it."""
+    cann: Cann | None = None
+
+
+def resolve_device(
+    name: str,
+    options: DeviceOptions,
+    *,
+    python: str | None = None,
+    env: Mapping[str, str] = {},
+    needs_torch: bool = True,
+) -> Device:
+    """`env` is what the workers add to our environment. An absent device is an InputError."""
+    if name == "cpu":
+        return _cpu()
+    if name == "auto":
+        return _first_usable(options, python, env, needs_torch)
+    kind, _, index = name.partition(":")
+    if kind not in VENDORS or not re.fullmatch("[0-9]{0,3}", index):
+        raise InputError(f"'{name}' is not a device. Valid here: auto, cpu, cuda:N, npu:N.")
+    try:
+        return _accelerator(
+            kind, int(index or 0), visible_devices(kind, env), options, python, env, needs_torch
+        )
+    except FusebenchError as error:
+        raise InputError(f"device {name}: {error}") from None
+
+
+def visible_devices(kind: str, env: Mapping[str, str] = {}) -> list[Accelerator]:
+    """The devices of one kind, in the order that a worker numbers them."""
+    vendor = VENDORS[kind]
+    devices = vendor.installed(env)
+    setting = {**os.environ, **env}.get(vendor.VISIBLE)
+    return devices if setting is None or not devices else vendor.visible(devices, setting)
+
+
+def _first_usable(
+    options: DeviceOptions, python: str | None, env: Mapping[str, str], needs_torch: bool
+) -> Device:
+    for kind in VENDORS:
+        try:
+            if devices := visible_devices(kind, env):
+                return _accelerator(kind, 0, devices, options, python, env, needs_torch)
+        except FusebenchError as error:
+            logger.warning("device auto passes over %s:0: %s", kind, error)
+    return _cpu()
+
+
+def _accelerator(
+    kind: str,
+    index: int,
+    devices: list[Accelerator],
+    options: DeviceOptions,
+    python: str | None,
+    env: Mapping[str, str],
+    needs_torch: bool,
+) -> Device:
+    if index >= len(devices):
+        raise InputError(_why_absent(kind, len(devices), env))
+    cann = find_cann(options, env) if kind == "npu" else None
+    if kind == "npu" and cann is None:
+        raise InputError(f"there is an NPU, but CANN was not found. {INSTALL_ADVICE}")
+    # CUDA puts the fastest GPU first unless told otherwise, and we must lock the one that it uses.
+    added = dict(cann.env) if cann else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if needs_torch and (reason := why_unusable(kind, index, python, {**env, **added})):
+        raise InputError(reason)
+    found = devices[index]
+    fingerprint = {"device_name": found.model, "driver": found.driver, "cann": cann.version if cann else None}
+    return Device(
+        f"{kind}:{index}", kind, f"{kind}-{found.outer_id}", added, fingerprint, found.address, cann
+    )
+
+
+def _why_absent(kind: str, count: int, env: Mapping[str, str]) -> str:
+    vendor = VENDORS[kind]
+    setting = {**os.environ, **env}.get(vendor.VISIBLE)
+    there = f"only {kind}:0" + (f" to {kind}:{count - 1}" if count > 1 else "") if count else "no device"
+    if setting is not None and (count or vendor.installed(env)):
+        return f"{vendor.VISIBLE}={setting} leaves {there}. The devices that it names are numbered from 0."
+    return f"this machine has {there}." if count else vendor.ABSENT
+
+
+def _cpu() -> Device:
+    return Device("cpu", "cpu", "cpu", fingerprint={"device_name": cpu_model(), "driver": None, "cann": None})
+
+
+def cpu_model() -> str:
+    try:
+        with Path("/proc/cpuinfo").open(errors="replace") as file:
+            found = re.search(r"^model name\s*: (.+)", file.read(4096), re.MULTILINE)
+    except OSError:
+        found = None
+    return found[1].strip() if found else platform.machine()
