@@ -1,0 +1,85 @@
+"""The names of dump files and of the npy files made from them, and the folders that hold them."""
+
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusebench.errors import InputError
+from fusebench.files import read_text
+
+MAPPING = "mapping.csv"
+OVERFLOW_PREFIX = "Opdebug.Node_OpDebug."
+_MAX_NAME_BYTES = 255
+_DUMP = re.compile(r"([^.]+)\.(.+?)((?:\.[0-9]{1,20}){2,7})")
+_HASHED = re.compile(r"[0-9]{1,20}")
+_MAPPING_LINE = re.compile(r'\s*"?([0-9a-f]+(?:\.npy|\.bin)?)"?\s*[,;\t]\s*"?(.+?)"?[\s,;]*')
+
+
+@dataclass(frozen=True)
+class DumpName:
+    op_type: str
+    op_name: str
+    """Mangled."""
+    task: int
+    time_us: int
+
+
+def mangle(name: str) -> str:
+    """An operator's name or type as it appears in a file name. Different names can give the same."""
+    return re.sub(r"[ ./\\]", "_", name)
+
+
+def parse_dump_name(name: str) -> DumpName | None:
+    """`<type>.<name>.<task>[.<stream>].<time>`, which FFTS+ follows with four more numbers."""
+    match = _DUMP.fullmatch(name)
+    if not match:
+        return None
+    numbers = [int(number) for number in match[3].split(".")[1:]]
+    return DumpName(match[1], match[2], numbers[0], numbers[-5] if len(numbers) > 5 else numbers[-1])
+
+
+def is_dump_name(name: str) -> bool:
+    return bool(_DUMP.fullmatch(name) or _HASHED.fullmatch(name))
+
+
+def shorten(name: str) -> str:
+    """The name that msaccucmp gives to a file whose own would be too long."""
+    if len(os.fsencode(name)) < _MAX_NAME_BYTES:
+        return name
+    text = name.encode(errors="replace").decode()
+    return uuid.uuid3(uuid.NAMESPACE_DNS, text).hex + name[name.rindex(".") :]
+
+
+def read_mapping(folder: Path) -> dict[str, str]:
+    """From each hashed file name in `folder` to the name that was meant, which is never used as a path."""
+    path = folder / MAPPING
+    if not path.is_file():
+        return {}
+    lines = (_MAPPING_LINE.fullmatch(line) for line in read_text(path).split("\n") if len(line) < 8192)
+    return {line[1]: line[2] for line in lines if line}
+
+
+def walk(source: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder at or below `source` with its files, in order. Hidden entries are passed over."""
+    if source.is_file():
+        yield source.parent, [source.name]
+        return
+    if not source.is_dir():
+        raise InputError(f"{source}: no such file or folder.")
+    waiting, seen = [source], set()
+    while waiting:
+        folder = waiting.pop()
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(folder) as scan:
+                entries = sorted((entry for entry in scan if entry.name[0] != "."), key=lambda e: e.name)
+            waiting += [folder / entry.name for entry in reversed(entries) if entry.is_dir()]
+            names = [entry.name for entry in entries if entry.is_file()]
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be listed ({error.strerror}).") from None
+        yield folder, names
