@@ -7,6 +7,7 @@ when its process ends, and a checkpoint is 8 GB.
 import hashlib
 import http.client
 import logging
+import os
 import re
 import shutil
 import time
@@ -81,6 +82,8 @@ def _looks_whole(folder: Path) -> bool:
 
 
 def _in_hub_cache(repository: str, name: str, revision: str | None) -> Path | None:
+    # Read once, when the library is imported.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import try_to_load_from_cache
 
     try:
