@@ -1,0 +1,63 @@
+"""Deleting the traces of old runs. Results, samples, logs, tables and reports are never touched."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+from fusebench import runs
+from fusebench.config.history import Retention
+from fusebench.errors import InputError
+from fusebench.history.records import Run, utc_text
+from fusebench.history.shifts import load_shifts
+from fusebench.history.store import Filter, Store
+
+TRACES = "profiles"
+# Reports are rebuilt from these.
+_KEPT = (".parquet", ".html", ".xlsx")
+
+
+@dataclass(frozen=True)
+class Pruned:
+    runs: int
+    freed_bytes: int
+
+
+def prune(store: Store, rule: Retention, name: str | None = None) -> Pruned:
+    """Only folders that this machine can reach. The runs on each side of an open regression are spared."""
+    cutoff = utc_text(datetime.now(timezone.utc) - timedelta(days=rule.traces_days))
+    evidence = set()
+    for shift in load_shifts(store, name=name):
+        if shift.status == "open":
+            edge = store.runs(Filter(setup=shift.setup, until=shift.first.started_at), limit=2)
+            evidence |= {run.run_id for run in edge}
+    seen: Counter[str] = Counter()
+    freed = []
+    for run in store.runs(Filter(name=name)):
+        seen[run.name] += 1
+        old = run.started_at < cutoff and seen[run.name] > rule.keep_newest
+        if old and run.status != "running" and run.run_id not in evidence and _has_traces(run):
+            freed.append(_delete_traces(Path(run.run_dir) / TRACES))
+    return Pruned(sum(size > 0 for size in freed), sum(freed))
+
+
+def _has_traces(run: Run) -> bool:
+    """The index may be shared or stale, so the folder itself must say that it is this run."""
+    traces = Path(run.run_dir) / TRACES
+    try:
+        present = traces.is_dir() and not traces.is_symlink()
+        return present and runs.read_result(Path(run.run_dir)).get("run_id") == run.run_id
+    except (InputError, OSError):
+        return False
+
+
+def _delete_traces(traces: Path) -> int:
+    freed = 0
+    for folder, _, names in os.walk(traces, topdown=False):
+        for path in (Path(folder, name) for name in names if not name.endswith(_KEPT)):
+            freed += path.lstat().st_size
+            path.unlink(missing_ok=True)
+        if not any(Path(folder).iterdir()):
+            Path(folder).rmdir()
+    return freed

@@ -1,0 +1,95 @@
+"""The index's tables, and how an older index is brought up to date."""
+
+from collections.abc import Callable
+
+from sqlalchemy import (
+    JSON,
+    Column,
+    Connection,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    inspect,
+    select,
+)
+
+from fusebench.errors import InputError
+
+# To change a table, append a function that alters an index of the version before it.
+_UPGRADES: list[Callable[[Connection], None]] = []
+VERSION = 1 + len(_UPGRADES)
+
+# The prefix lets these tables share a database with Prefect's.
+_METADATA = MetaData()
+version = Table("fusebench_version", _METADATA, Column("version", Integer, nullable=False))
+runs = Table(
+    "fusebench_runs",
+    _METADATA,
+    Column("run_id", Text, primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ("name", "flow", "status", "started_at", "run_dir")),
+    Column("setup", Text, nullable=False),
+    *(Column(name, Text) for name in ("host", "device", "commit", "error", "report_url")),
+    Column("facts", JSON, nullable=False),
+    Index("fusebench_runs_by_time", "started_at", "run_id"),
+    Index("fusebench_runs_by_name", "name", "started_at", "run_id"),
+    Index("fusebench_runs_by_setup", "setup", "started_at", "run_id"),
+)
+comparisons = Table(
+    "fusebench_comparisons",
+    _METADATA,
+    Column("run_id", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("variant", Text, nullable=False),
+    Column("verdict", Text),
+    Column("reason", Text),
+    *(Column(name, Double) for name in ("improvement_pct", "ci_low_pct", "ci_high_pct", "relative_l2")),
+    *(Column(f"{side}_latency_s", Double) for side in ("baseline", "variant")),
+    *(Column(f"{side}_peak_memory_bytes", Double) for side in ("baseline", "variant")),
+    Column("operators", JSON, nullable=False),
+)
+shifts = Table(
+    "fusebench_shifts",
+    _METADATA,
+    Column("shift_id", Text, primary_key=True),
+    Column("name", Text, nullable=False, index=True),
+    Column("setup", Text, nullable=False, index=True),
+    Column("started_at", Text, nullable=False),
+    Column("shift", JSON, nullable=False),
+)
+alerts = Table(
+    "fusebench_alerts",
+    _METADATA,
+    Column("alert_id", Text, primary_key=True),
+    Column("alert", JSON, nullable=False),
+)
+deliveries = Table(
+    "fusebench_deliveries",
+    _METADATA,
+    Column("alert_id", Text, primary_key=True),
+    Column("target", Text, primary_key=True),
+    Column("state", Text, nullable=False, index=True),
+    Column("attempts", Integer, nullable=False),
+)
+
+
+def stored_version(connection: Connection) -> int | None:
+    if not inspect(connection).has_table(version.name):
+        return None
+    return connection.scalar(select(version.c.version))
+
+
+def upgrade(connection: Connection, where: str) -> None:
+    """Create or upgrade the tables. The caller holds the write lock."""
+    found = stored_version(connection)
+    if found is None:
+        _METADATA.create_all(connection)
+        connection.execute(version.insert().values(version=VERSION))
+        return
+    if found > VERSION:
+        raise InputError(f"{where}: this history was written by a newer fusebench. Upgrade to use it.")
+    for step in _UPGRADES[found - 1 :]:
+        step(connection)
+    connection.execute(version.update().values(version=VERSION))

@@ -1,0 +1,187 @@
+"""Shifts: the steps that several of a model's series take together, with what changed at the time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+from pydantic import TypeAdapter
+from sqlalchemy import select
+
+from fusebench.files import plain
+from fusebench.history import schema
+from fusebench.history.changes import Change, OperatorChange, changes_around, operator_changes
+from fusebench.history.records import Run, digest
+from fusebench.history.series import Point, Series, series_of, to_level, typical
+from fusebench.history.steps import LOOK_BACK, Step, newest_step
+from fusebench.history.store import Filter, Store
+
+Status = Literal["open", "accepted", "recovered", "improvement"]
+
+_TIME = ("latency_s", "improvement_pct")
+# Series that one cause has moved disagree, through noise, about the run that it started with.
+_SAME_CAUSE_RUNS = 4
+_RUNS_PROFILED = 5
+
+
+@dataclass(frozen=True)
+class Move:
+    """The step of one series."""
+
+    series: Series
+    before: float
+    after: float
+    noise_pct: float
+    worse: bool
+    first_run_id: str
+    started_at: str
+    found_run_id: str
+    found_at: str
+    recovered_run_id: str | None = None
+
+    @property
+    def change_pct(self) -> float | None:
+        """For a gain, in percentage points."""
+        if self.series.metric == "improvement_pct":
+            return self.after - self.before
+        return 100 * (self.after / self.before - 1) if self.before else None
+
+
+@dataclass(frozen=True)
+class Shift:
+    shift_id: str
+    name: str
+    setup: str
+    device: str | None
+    moves: tuple[Move, ...]
+    changes: tuple[Change, ...]
+    operators: tuple[OperatorChange, ...]
+    accepted_at: str | None = None
+
+    @property
+    def first(self) -> Move:
+        return self.moves[0]
+
+    @property
+    def status(self) -> Status:
+        worse = [move for move in self.moves if move.worse]
+        if not worse:
+            return "improvement"
+        if self.accepted_at:
+            return "accepted"
+        return "recovered" if all(move.recovered_run_id for move in worse) else "open"
+
+
+@cache
+def _adapter() -> TypeAdapter[Shift]:
+    return TypeAdapter(Shift)
+
+
+def load_shifts(store: Store, *, name: str | None = None, setup: str | None = None) -> list[Shift]:
+    """Oldest first."""
+    table = schema.shifts
+    given = [table.c[key] == value for key, value in (("name", name), ("setup", setup)) if value is not None]
+    query = select(table.c.shift).where(*given).order_by(table.c.started_at, table.c.shift_id)
+    return [_adapter().validate_python(stored) for stored in store.connection.scalars(query)]
+
+
+def save_shift(store: Store, shift: Shift) -> None:
+    table = schema.shifts
+    row = {"shift_id": shift.shift_id, "name": shift.name, "setup": shift.setup}
+    store.connection.execute(table.delete().where(table.c.shift_id == shift.shift_id))
+    store.connection.execute(
+        table.insert(), row | {"started_at": shift.first.started_at, "shift": plain(shift)}
+    )
+
+
+def look_for_shifts(store: Store, run: Run, min_shift_pct: float) -> None:
+    """Store the shifts that show once `run` is added to the runs before it."""
+    recent = store.runs(Filter(setup=run.setup, until=run.started_at), limit=LOOK_BACK)[::-1]
+    known = load_shifts(store, setup=run.setup)
+    shifts = list(known)
+    watched = {series: points for series, points in series_of(recent).items() if points[-1].run == run}
+    noisy = sum(len({point.value for point in points}) > 2 for points in watched.values())
+    for series, points in watched.items():
+        earlier = [move for shift in known for move in shift.moves if move.series == series]
+        if any(move.found_at >= run.started_at for move in earlier):
+            continue
+        level_since = max((move.started_at for move in earlier), default="")
+        points = [point for point in points if point.run.started_at >= level_since]
+        levels = [to_level(series.metric, point.value) for point in points]
+        step = newest_step(levels, math.log1p(min_shift_pct / 100), noisy)
+        if step:
+            move = _move(series, points, step)
+            shifts = [_after(shift, move, min_shift_pct) for shift in shifts]
+            _add(shifts, _shift(store, move, points, step.at), recent)
+    for shift in shifts:
+        if shift not in known:
+            save_shift(store, shift)
+
+
+def _move(series: Series, points: Sequence[Point], step: Step) -> Move:
+    values = [point.value for point in points]
+    return Move(
+        series=series,
+        before=typical(series.metric, values[: step.at], step.before),
+        after=typical(series.metric, values[step.at :], step.after),
+        noise_pct=100 * step.noise,
+        worse=step.after > step.before,
+        first_run_id=points[step.at].run.run_id,
+        started_at=points[step.at].run.started_at,
+        found_run_id=points[-1].run.run_id,
+        found_at=points[-1].run.started_at,
+    )
+
+
+def _shift(store: Store, move: Move, points: Sequence[Point], at: int) -> Shift:
+    runs, series = [point.run for point in points], move.series
+    operators: list[OperatorChange] = []
+    if series.metric in _TIME:
+        variant = series.variant or runs[-1].comparisons[0].variant
+        before, after = (
+            store.operators([run.run_id for run in group[-_RUNS_PROFILED:]], variant)
+            for group in (runs[:at], runs[at:])
+        )
+        operators = operator_changes(before, after, series.side)
+    run = runs[at]
+    shift_id = digest(run.setup, run.run_id, series.label)[:8]
+    changes = tuple(changes_around(runs, at))
+    return Shift(shift_id, run.name, run.setup, run.device, (move,), changes, tuple(operators))
+
+
+def _after(shift: Shift, move: Move, min_shift_pct: float) -> Shift:
+    """`shift`, with the regression that `move` undoes marked as recovered."""
+
+    def undone(old: Move) -> bool:
+        if move.worse or not old.worse or old.series != move.series or old.recovered_run_id:
+            return False
+        metric = move.series.metric
+        was, became, now = (to_level(metric, value) for value in (old.before, old.after, move.after))
+        allowed = max(math.log1p(min_shift_pct / 100), move.noise_pct / 100)
+        return now - was < min(allowed, (became - was) / 2)
+
+    moves = (replace(old, recovered_run_id=move.first_run_id) if undone(old) else old for old in shift.moves)
+    return replace(shift, moves=tuple(moves))
+
+
+def _add(shifts: list[Shift], new: Shift, recent: Sequence[Run]) -> None:
+    """Join `new` to the shift that has the same cause, so that one cause is one notification."""
+    positions = {run.run_id: at for at, run in enumerate(recent)}
+    move = new.first
+    for at, shift in reversed(list(enumerate(shifts))):
+        if shift.first.first_run_id not in positions or any(old.series == move.series for old in shift.moves):
+            continue
+        apart = abs(positions[shift.first.first_run_id] - positions[move.first_run_id])
+        kin = move.series.metric in _TIME and any(old.series.metric in _TIME for old in shift.moves)
+        kin = kin or any(old.series.metric == move.series.metric for old in shift.moves)
+        if apart <= (_SAME_CAUSE_RUNS if kin else 1):
+            named = {change.what for change in shift.changes}
+            shifts[at] = replace(
+                shift,
+                moves=(*shift.moves, move),
+                changes=(*shift.changes, *(change for change in new.changes if change.what not in named)),
+                operators=shift.operators or new.operators,
+            )
+            return
+    shifts.append(new)

@@ -1,0 +1,96 @@
+"""An alert as a request to a webhook: plain JSON, or a Feishu, DingTalk or WeCom bot's text message."""
+
+import base64
+import hmac
+import json
+import time
+from collections.abc import Callable
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError, URLError
+from urllib.parse import urlencode, urlsplit
+from urllib.request import HTTPRedirectHandler, Request, build_opener
+
+from fusebench import __version__, secrets
+from fusebench.config.history import Target, WebhookFormat
+from fusebench.errors import FusebenchError, InputError
+from fusebench.files import plain, to_json
+from fusebench.history.alerts import Alert, MaybeDelivered
+
+TIMEOUT_S = 15
+_MAX_TEXT_BYTES = {"feishu": 16_000, "dingtalk": 16_000, "wecom": 2048}
+
+
+class _NoRedirects(HTTPRedirectHandler):
+    """urllib would follow with a GET, and the alert would be lost behind a 200."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def send(target: Target, alert: Alert, load_block: Callable[[str], str] | None = None) -> None:
+    """No message of ours holds more of the address than its host: the rest is the bot's key."""
+    url = secrets.resolve(target.url or "", "notify.url", load_block).strip()
+    secret = secrets.resolve(target.secret or "", "notify.secret", load_block).strip()
+    for value in (url, secret):
+        secrets.remember(value)
+    headers = {"Content-Type": "application/json; charset=utf-8", "User-Agent": f"fusebench/{__version__}"}
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isascii() or not url.isprintable() or " " in url or "@" in parts.netloc:
+        raise InputError("notify.url: expected http://host/path or https://host/path, with no user name.")
+    url, body = message(target.format, url, secret, alert, time.time())
+    request = Request(url, to_json(body).encode(errors="replace"), headers)
+    try:
+        with build_opener(_NoRedirects).open(request, timeout=TIMEOUT_S) as response:
+            answer = response.read(1 << 16)
+    except HTTPError as error:
+        error.close()
+        raise FusebenchError(f"{parts.hostname} answered with status {error.code}.") from None
+    except URLError as error:
+        raise FusebenchError(f"{parts.hostname} cannot be reached ({error.reason}).") from None
+    except (OSError, HTTPException):
+        raise MaybeDelivered(f"{parts.hostname} took the request and gave no answer.") from None
+    if target.format != "json" and (refusal := _refusal(answer)):
+        raise FusebenchError(f"{parts.hostname} refused the {target.format} message ({refusal}).")
+
+
+def message(kind: WebhookFormat, url: str, secret: str, alert: Alert, now: float) -> tuple[str, Any]:
+    if kind == "json":
+        return url, {"schema_version": 1, **plain(alert)}
+    # Feishu reads <at ...> in plain text as a mention, and WeCom <@...>.
+    text = _cut(f"{alert.title}\n{alert.text}".replace("<", "＜"), _MAX_TEXT_BYTES[kind])
+    if kind == "feishu":
+        seconds = str(int(now))
+        signed = {"timestamp": seconds, "sign": _sign(f"{seconds}\n{secret}", "")} if secret else {}
+        return url, {**signed, "msg_type": "text", "content": {"text": text}}
+    if kind == "dingtalk" and secret:
+        milliseconds = str(int(now * 1000))
+        query = urlencode({"timestamp": milliseconds, "sign": _sign(secret, f"{milliseconds}\n{secret}")})
+        url += ("&" if "?" in url else "?") + query
+    return url, {"msgtype": "text", "text": {"content": text}}
+
+
+def _sign(key: str, text: str) -> str:
+    return base64.b64encode(hmac.digest(key.encode(), text.encode(), "sha256")).decode()
+
+
+def _cut(text: str, limit: int) -> str:
+    """Cut from the middle: the last lines say where the report is."""
+    data = text.encode(errors="replace")
+    if len(data) <= limit:
+        return text
+    return (data[: limit - 505] + b"\n...\n" + data[-500:]).decode(errors="ignore")
+
+
+def _refusal(answer: bytes) -> str | None:
+    """These services answer 200 whatever happens, with an error code in the body."""
+    try:
+        body = json.loads(answer)
+        code = next(body[key] for key in ("errcode", "code", "StatusCode") if key in body)
+    except (ValueError, TypeError, StopIteration, RecursionError):
+        return "the answer is not a bot's"
+    return None if code == 0 else f"{code}: {str(body.get('errmsg') or body.get('msg'))[:200]}"
