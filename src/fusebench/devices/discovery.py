@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +18,8 @@ from fusebench.devices.readings import Accelerator, Reading
 from fusebench.errors import FusebenchError, InputError
 
 logger = logging.getLogger(__name__)
+
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 class Vendor(Protocol):
@@ -65,7 +68,7 @@ def resolve_device(
 ) -> Device:
     """`env` is what the workers add to our environment. An absent device is an InputError."""
     if name == "cpu":
-        return _cpu()
+        return _cpu(options, env, needs_torch)
     if name == "auto":
         return _first_usable(options, python, env, needs_torch)
     kind, _, index = name.partition(":")
@@ -96,7 +99,7 @@ def _first_usable(
                 return _accelerator(kind, 0, devices, options, python, env, needs_torch)
         except FusebenchError as error:
             logger.warning("device auto passes over %s:0: %s", kind, error)
-    return _cpu()
+    return _cpu(options, env, needs_torch)
 
 
 def _accelerator(
@@ -133,8 +136,15 @@ def _why_absent(kind: str, count: int, env: Mapping[str, str]) -> str:
     return f"this machine has {there}." if count else vendor.ABSENT
 
 
-def _cpu() -> Device:
-    return Device("cpu", "cpu", "cpu", fingerprint={"device_name": cpu_model(), "driver": None, "cann": None})
+def _cpu(options: DeviceOptions, env: Mapping[str, str], needs_torch: bool) -> Device:
+    # Where torch_npu is installed, torch and diffusers import it unasked, and that fails without CANN.
+    added: dict[str, str] = {}
+    if needs_torch:
+        with suppress(InputError):
+            added |= cann.env if (cann := find_cann(options, env)) else {}
+        if _AUTOLOAD not in {**os.environ, **env}:
+            added[_AUTOLOAD] = "0"
+    return Device("cpu", "cpu", "cpu", added, {"device_name": cpu_model(), "driver": None, "cann": None})
 
 
 def cpu_model() -> str:

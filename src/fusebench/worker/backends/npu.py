@@ -1,0 +1,157 @@
+"""An Ascend NPU, through torch_npu. Its profiler swallows its own errors, so each stage checks the files."""
+
+import os
+import re
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..errors import NotApplied, WorkloadError
+from .accelerator import Accelerator, require
+from .base import Backend, RmsNorm
+
+_ADVICE = "Install CANN, and the torch and torch_npu that match it. `fusebench doctor` checks the three."
+_OUTPUT = "ASCEND_PROFILER_OUTPUT"
+# torch_npu 2.6 to 2.9 refuse a path with any other character, such as + or @.
+_PLAIN_PATH = re.compile(r"[./_\-\s~0-9a-zA-Z\u4e00-\u9fa5]+")
+# With either of these set, msprof has the device and torch_npu's profiler does nothing.
+_MSPROF_VARIABLES = ("PROFILER_SAMPLECONFIG", "PROFILING_MODE")
+
+
+class Npu(Accelerator):
+    def __init__(self, device: str) -> None:
+        torch = require("torch", _ADVICE)
+        self.torch_npu = require("torch_npu", _ADVICE)
+        super().__init__(device, torch, _ADVICE)
+
+    def describe(self) -> dict[str, str | None]:
+        return super().describe() | {"torch_npu": self.torch_npu.__version__}
+
+    def fused_rms_norm(self) -> RmsNorm:
+        npu_rms_norm = getattr(self.torch_npu, "npu_rms_norm", None)
+        if npu_rms_norm is None:
+            raise NotApplied(f"torch_npu {self.torch_npu.__version__} has no npu_rms_norm")
+
+        def kernel(hidden: Any, weight: Any, eps: float) -> Any:
+            if 2 <= hidden.dim() <= 8:
+                return npu_rms_norm(hidden, weight, epsilon=eps)[0]
+            return kernel(hidden.reshape(-1, hidden.shape[-1]), weight, eps).reshape(hidden.shape)
+
+        return self.guarded(kernel)
+
+    def profile(self, step: Callable[[], object], folder: Path, options: dict[str, Any]) -> None:
+        """Leaves raw data only. Parsing forks and takes minutes, so it is kept away from a loaded model."""
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = set(_captures(folder))
+        with _plain_folder(folder) as plain:
+            self.synchronize()
+            with self._profiler(plain, options) as profiler:
+                for _ in range(options["warmup_steps"] + options["steps"]):
+                    step()
+                    # Or a step's kernels would run, and be counted, in the next one.
+                    self.synchronize()
+                    profiler.step()
+            if plain != folder.resolve():
+                for capture in _captures(plain):
+                    shutil.move(capture, folder / capture.name)
+        if not any(map(_has_raw_device_data, set(_captures(folder)) - earlier)):
+            raise WorkloadError(_no_device_data(folder))
+
+    def _profiler(self, folder: Path, options: dict[str, Any]) -> Any:
+        api = self.torch_npu.profiler
+        metrics = "AiCoreNone" if options["level"] == "Level0" else options["aic_metrics"]
+        if not hasattr(api.AiCMetrics, metrics):
+            raise WorkloadError(
+                f"profile.aic_metrics: torch_npu {self.torch_npu.__version__} has no {metrics}."
+            )
+        return api.profile(
+            activities=[api.ProfilerActivity.CPU, api.ProfilerActivity.NPU],
+            schedule=api.schedule(wait=0, warmup=options["warmup_steps"], active=options["steps"], repeat=1),
+            on_trace_ready=api.tensorboard_trace_handler(str(folder), "fusebench", analyse_flag=False),
+            record_shapes=options["shapes"],
+            profile_memory=options["memory"],
+            with_stack=options["stacks"],
+            experimental_config=api._ExperimentalConfig(
+                profiler_level=getattr(api.ProfilerLevel, options["level"]),
+                aic_metrics=getattr(api.AiCMetrics, metrics),
+                export_type=api.ExportType.Db if options["export"] == "db" else api.ExportType.Text,
+            ),
+        )
+
+    def parse_profile(self, folder: Path) -> None:
+        captures = _captures(folder)
+        if not captures or not all(
+            _has_raw_device_data(capture) or _has_kernels(capture) for capture in captures
+        ):
+            raise WorkloadError(_no_device_data(folder))
+        # What an earlier try left may be cut short, and the parser starts afresh anyway.
+        for capture in filter(_has_raw_device_data, captures):
+            _analyse(capture)
+            if not _has_kernels(capture):
+                raise WorkloadError(
+                    f"Parsing {capture} gave no kernels. Either the step ran nothing on {self.device}, or CANN's "
+                    "parser failed: see the logs folder there. The raw data is kept. To parse it again, call "
+                    "torch_npu.profiler.profiler.analyse on that folder."
+                )
+
+
+def _analyse(capture: Path) -> None:
+    analyse = import_module("torch_npu.profiler.profiler").analyse
+    with _plain_folder(capture) as plain:
+        if plain == capture.resolve():
+            analyse(str(plain))
+            return
+        copy = shutil.copytree(capture, plain / capture.name)
+        analyse(str(copy))
+        shutil.rmtree(capture / _OUTPUT, ignore_errors=True)
+        for name in (_OUTPUT, "logs"):
+            if (copy / name).is_dir():
+                shutil.copytree(copy / name, capture / name, dirs_exist_ok=True)
+
+
+@contextmanager
+def _plain_folder(folder: Path) -> Iterator[Path]:
+    """`folder` without links if torch_npu would take its path, and otherwise a temporary one."""
+    if _PLAIN_PATH.fullmatch(str(folder.resolve())):
+        yield folder.resolve()
+        return
+    parent = None if _PLAIN_PATH.fullmatch(os.path.realpath(tempfile.gettempdir())) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="fusebench-profile-", dir=parent) as temporary:
+        yield Path(temporary).resolve()
+
+
+def _captures(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*_ascend_pt"))
+
+
+def _has_raw_device_data(capture: Path) -> bool:
+    return any(capture.glob("PROF_*/device_*/*"))
+
+
+def _has_kernels(capture: Path) -> bool:
+    with suppress(OSError), (capture / _OUTPUT / "kernel_details.csv").open("rb") as table:
+        return bool(table.readline() and table.readline().strip())
+    for database in (capture / _OUTPUT).resolve().glob("ascend_pytorch_profiler*.db"):
+        address = f"{database.as_uri()}?mode=ro&immutable=1"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as connection:
+            return connection.execute("SELECT 1 FROM COMPUTE_TASK_INFO LIMIT 1").fetchone() is not None
+    return False
+
+
+def _no_device_data(folder: Path) -> str:
+    taken = [name for name in _MSPROF_VARIABLES if os.environ.get(name)]
+    cause = (
+        f"{taken[0]} is set, which hands the device to msprof. Unset it."
+        if taken
+        else "Check that the disk has room and that no other profiler has this device, and see the worker's log."
+    )
+    return f"The NPU profiler ended without device data in {folder}. {cause}"
+
+
+def create(device: str) -> Backend:
+    return Npu(device)

@@ -1,0 +1,82 @@
+"""Strict stand-ins for a machine with accelerators: npu-smi, nvidia-smi, CANN's set_env.sh and torch_npu.
+
+They refuse what the real ones refuse, and replay corpus files. Where the real one would warn and fall back,
+they raise. No timing taken with them means anything.
+"""
+
+import json
+import os
+import shlex
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+HERE = Path(__file__).parent
+TABLE = "npu_smi/atlas800-tables/ai-server_atlas-800-training-server_model-9010_version-6.0.RC1"
+
+
+def program(folder, name, *arguments):
+    """Puts the stand-in `name` in `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-I", "-S", HERE / f"{name.replace('-', '_')}.py", *arguments]
+    (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+
+
+def npu_smi(folder, table, mapping="", **listings):
+    """An npu-smi that prints these texts. They are files in `folder`, which a test may rewrite."""
+    env = program(folder / "bin", "npu-smi", folder)
+    for name, text in {"info": table, "map": mapping, **listings}.items():
+        (folder / f"{name}.txt").write_text(text)
+    return env
+
+
+def nvidia_smi(folder, gpus):
+    """`gpus`: for each, its fields by nvidia-smi's names, and `apps`, a list of the same."""
+    env = program(folder / "bin", "nvidia-smi", folder / "gpus.json")
+    (folder / "gpus.json").write_text(json.dumps(gpus))
+    return env
+
+
+def cann(home, release="9.2.0"):
+    for name in ("bin", "lib64", "opp", "aarch64-linux", "python/site-packages"):
+        (home / name).mkdir(parents=True)
+    (home / "set_env.sh").write_text((HERE / "set_env.sh").read_text())
+    (home / "aarch64-linux" / "ascend_toolkit_install.info").write_text(
+        f"package_name=Ascend-cann-toolkit\ninnerversion=V100R001\nversion={release}\narch=aarch64\n"
+    )
+    return {"ASCEND_TOOLKIT_HOME": str(home)}
+
+
+def torch_npu(folder):
+    """As if installed: torch loads it by itself, and diffusers finds it."""
+    metadata = folder / "torch_npu-0.dist-info"
+    metadata.mkdir(parents=True)
+    release = version("torch").partition("+")[0]
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch_npu\nVersion: {release}\n")
+    (metadata / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
+    (metadata / "top_level.txt").write_text("torch_npu\n")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(HERE / "site")])}
+
+
+def ascend_machine(folder, corpus):
+    """The environment of a host with eight NPUs, on which CANN has not been sourced.
+
+    Add STANDIN_FAULT to make the profiler end with `no_device_data`, or its `parse_fails` or
+    `parse_fails_once`. `calls(folder)` gives what torch_npu was asked.
+    """
+    texts = ((corpus / f"{TABLE}{ending}.txt").read_text() for ending in ("", "_mapping"))
+    return {
+        **npu_smi(folder, *texts),
+        **cann(folder / "cann"),
+        **torch_npu(folder / "site"),
+        "STANDIN_CORPUS": str(corpus),
+        "STANDIN_LOG": str(folder / "calls.jsonl"),
+    }
+
+
+def calls(folder, name=None):
+    log = folder / "calls.jsonl"
+    logged = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+    return [call for call in logged if name in (None, call["call"])]

@@ -1,0 +1,94 @@
+"""Tensors "on the NPU" are CPU tensors whose storage is marked. Mixing the two fails, as it would there."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+state = {"index": None, "queued": False, "peak_bytes": 0}
+
+# These take tensors of both kinds, or only ask about them.
+_MAY_MIX = {"copy_", "__getitem__", "__setitem__", "expand_as", "view_as", "reshape_as", "is_same_size"}
+_UNTOUCHED = {"_parse_to", "__set__", "_has_compatible_shallow_copy_type", "untyped_storage", "device"}
+
+
+def on_npu(tensor):
+    with torch._C.DisableTorchFunction():
+        return tensor.layout == torch.strided and getattr(tensor.untyped_storage(), "on_npu", False)
+
+
+def _tensors(value):
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [found for item in value for found in _tensors(item)] if isinstance(value, list | tuple) else []
+
+
+def _place(result):
+    for tensor in _tensors(result):
+        if tensor.dtype == torch.complex128:
+            raise RuntimeError("complex128 is not supported on the NPU")
+        if not tensor.is_meta:
+            tensor.untyped_storage().on_npu = True
+            state["peak_bytes"] = max(state["peak_bytes"], tensor.untyped_storage().nbytes())
+    state["queued"] = True
+    return result
+
+
+def _is_npu(device):
+    device = torch.device(device)
+    if device.type == "npu" and device.index not in (None, state["index"] or 0):
+        raise RuntimeError(f"{device} is used, but the current device is npu:{state['index'] or 0}")
+    return device.type == "npu"
+
+
+def _move(tensor, *arguments, copy=False, **keywords):
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*arguments, **keywords)
+    if arguments and isinstance(arguments[0], torch.Tensor):
+        device = torch.device("npu") if on_npu(arguments[0]) else device
+    there = on_npu(tensor) if device is None else _is_npu(device)
+    moved = tensor.to(
+        device="cpu" if there else device,
+        dtype=dtype,
+        copy=copy or there != on_npu(tensor),
+        memory_format=memory_format or torch.preserve_format,
+    )
+    return _place(moved) if there else moved
+
+
+class Placement(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords = dict(keywords or {})
+        name = getattr(function, "__name__", "")
+        if name in _UNTOUCHED:
+            return function(*arguments, **keywords)
+        if name == "__get__":
+            asked = getattr(function.__self__, "__name__", "")
+            if asked in ("device", "is_cpu") and on_npu(arguments[0]):
+                return asked == "device" and torch.device("npu", state["index"] or 0)
+            return function(*arguments)
+        if name in ("to", "type_as"):
+            return _move(*arguments, **keywords)
+        if name == "cpu":
+            return _move(arguments[0], "cpu")
+
+        inputs = _tensors([*arguments, *keywords.values()])
+        placed = [on_npu(tensor) for tensor in inputs]
+        if keywords.get("device") is not None:
+            there = _is_npu(keywords["device"])
+            if there and keywords.get("generator") is not None:
+                raise RuntimeError("Expected a 'npu' device type for generator but found 'cpu'")
+            result = function(*arguments, **keywords | ({"device": "cpu"} if there else {}))
+            if not isinstance(result, torch.Tensor):
+                return result
+            # as_tensor may hand back its input.
+            return _place(result.clone()) if there else result.clone() if any(placed) else result
+        if not any(placed):
+            return function(*arguments, **keywords)
+        if name in ("numpy", "__array__") and not keywords.get("force"):
+            raise TypeError("can't convert npu:0 device type tensor to numpy. Use Tensor.cpu() first.")
+        if name in _MAY_MIX:
+            result = function(*arguments, **keywords)
+            return _place(result) if placed[0] else result
+        if any(tensor.dim() and not there for tensor, there in zip(inputs, placed, strict=True)):
+            raise RuntimeError(
+                f"{name}: Expected all tensors to be on the same device, but found npu and cpu"
+            )
+        return _place(function(*arguments, **keywords))
