@@ -24,7 +24,7 @@ lint: $(VENV)/.dev lint-tree
 lint-tree:
 	@mkdir -p build/lint/fusebench
 	@find build/lint/fusebench -maxdepth 1 -type l ! -exec test -e {} \; -delete
-	@for part in src/fusebench/* flows tasks configs; do ln -sfn "$(CURDIR)/$$part" "build/lint/fusebench/$${part##*/}"; done
+	@for part in src/fusebench/* flows tasks configs deployments; do ln -sfn "$(CURDIR)/$$part" "build/lint/fusebench/$${part##*/}"; done
 
 $(VENV)/.plain: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

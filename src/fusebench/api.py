@@ -36,5 +36,8 @@ def run(
 
 def run_flow(config: "JobConfig", out: str | Path | None) -> Path:
     configure_prefect()
+    from fusebench.tasks.connection import connect
+
+    connect()
     flow = resolve_name(jobs.JOBS[config.model_dump()["flow"]].flow)
     return Path(flow(config, str(Path(out).absolute()) if out else None))

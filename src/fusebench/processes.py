@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -22,6 +22,7 @@ TELEMETRY_OFF = {
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
 _GUARDIAN = Path(__file__).with_name("_guardian.py")
+_LASTING_GUARDIANS: list["subprocess.Popen[bytes]"] = []
 
 Command = Sequence[str | Path]
 
@@ -56,27 +57,31 @@ def describe_exit(returncode: int | None) -> str:
     return f"exited with status {returncode}"
 
 
-@contextmanager
-def _guardian() -> Iterator[tuple[str, IO[bytes]]]:
+def _start_guardian() -> tuple[str, "subprocess.Popen[bytes]"]:
+    """It acts when its standard input is closed, as leaving its `with` block does."""
     mark = f"FUSEBENCH_GUARD_{os.urandom(8).hex()}"
-    # An empty environment keeps it clear of the marks of outer guardians.
-    with subprocess.Popen(
+    return mark, subprocess.Popen(
         [sys.executable, "-I", "-S", _GUARDIAN, mark],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
+        # Without the marks of outer guardians, which would kill it before it has acted.
         env={key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"},
         start_new_session=True,
         bufsize=0,
-    ) as guardian:
-        assert guardian.stdin is not None
-        yield mark, guardian.stdin
+    )
 
 
 @contextmanager
-def guarded_descendants() -> Iterator[None]:
-    """Programs that libraries start inside this block are killed when it ends or this process dies."""
-    with _guardian() as (mark, _):
+def guarded_descendants(until_exit: bool = False) -> Iterator[None]:
+    """Programs that libraries start inside this block are killed when it ends or this process dies.
+
+    With `until_exit` they outlast the block.
+    """
+    mark, guardian = _start_guardian()
+    if until_exit:
+        _LASTING_GUARDIANS.append(guardian)
+    with nullcontext() if until_exit else guardian:
         os.environ[mark] = "1"
         try:
             yield
@@ -98,7 +103,9 @@ def spawn(
 
     With `grace_s` it first gets SIGTERM and that long to leave.
     """
-    with _guardian() as (mark, lifeline):
+    mark, guardian = _start_guardian()
+    assert guardian.stdin is not None
+    with guardian:
         try:
             process = subprocess.Popen(
                 command,
@@ -113,7 +120,7 @@ def spawn(
         except OSError as error:
             raise StartError(f"Cannot start {command[0]}: {error.strerror}.") from None
         try:
-            lifeline.write(f"{process.pid}\n".encode())
+            guardian.stdin.write(f"{process.pid}\n".encode())
             yield process
         finally:
             if grace_s and process.poll() is None:

@@ -3,13 +3,14 @@
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
-from fusebench import __version__
+from fusebench import __version__, secrets
 from fusebench.errors import InputError
-from fusebench.files import read_json, safe_name, write_json
+from fusebench.files import plain, read_json, safe_name, write_json
 
 SCHEMA_VERSION = 1
 RESULT = "result.json"
@@ -17,8 +18,8 @@ CONFIG = "config.json"
 HTML = "report.html"
 XLSX = "report.xlsx"
 
-# A run that was killed outright stays "running".
-Status = Literal["running", "finished", "failed", "interrupted"]
+# A run that was killed outright stays "running" until `fusebench serve` finds it "crashed".
+Status = Literal["running", "finished", "failed", "interrupted", "crashed"]
 
 
 def home() -> Path:
@@ -35,7 +36,9 @@ def start_run(flow: str, name: str, config: object, out: str | Path | None = Non
         run_dir.mkdir(parents=True)
     except OSError as error:
         raise InputError(f"{parent}: cannot make a run folder here ({error.strerror}).") from None
-    write_json(run_dir / CONFIG, config)
+    write_json(run_dir / CONFIG, secrets.storable_config(config))
+    if out:
+        _remember_elsewhere(run_dir)
     envelope = {
         "schema_version": SCHEMA_VERSION,
         "fusebench_version": __version__,
@@ -52,6 +55,14 @@ def start_run(flow: str, name: str, config: object, out: str | Path | None = Non
     return run_dir
 
 
+def _remember_elsewhere(run_dir: Path) -> None:
+    """So that the history can be rebuilt with the runs that lie outside the home."""
+    with suppress(OSError):
+        home().mkdir(parents=True, exist_ok=True)
+        with (home() / "elsewhere.txt").open("a", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(f"{run_dir}\n")
+
+
 def read_result(run_dir: Path) -> dict[str, Any]:
     path = run_dir / RESULT
     result = read_json(path)
@@ -64,7 +75,7 @@ def read_result(run_dir: Path) -> dict[str, Any]:
 
 def update_result(run_dir: Path, fields: Mapping[str, object]) -> None:
     """Set top-level keys of result.json. Stages call this as they finish, so a crash keeps their work."""
-    write_json(run_dir / RESULT, {**read_result(run_dir), **fields})
+    write_json(run_dir / RESULT, {**read_result(run_dir), **secrets.mask_data(plain(dict(fields)))})
 
 
 def finish_run(run_dir: Path, status: Status = "finished", error: str | None = None) -> None:

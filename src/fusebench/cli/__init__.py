@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fusebench import __version__
+from fusebench import __version__, secrets
 from fusebench.errors import FusebenchError
 from fusebench.reports.document import printable
 
@@ -71,7 +71,7 @@ def main() -> None:
     try:
         build_app()(prog_name="fusebench")
     except (FusebenchError, OSError) as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
+        typer.echo(f"Error: {printable(secrets.mask(str(error)))}", err=True)
         sys.exit(error.exit_code if isinstance(error, FusebenchError) else 1)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

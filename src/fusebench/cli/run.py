@@ -49,13 +49,12 @@ def run_and_finish(
     from fusebench.api import run_flow
     from fusebench.jobs import outcome_of
     from fusebench.measure.verdict import VERDICTS
-    from fusebench.processes import guarded_descendants
 
     for verdict in fail_on:
         if verdict not in VERDICTS:
             raise InputError(f"--fail-on {verdict}: not a verdict. {suggest(verdict, VERDICTS)}")
     # We print our own progress, and an error as one message.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    with guarded_descendants(), redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr):
         run_dir = run_flow(config, out)
     finish(outcome_of(run_dir), as_json, fail_on)

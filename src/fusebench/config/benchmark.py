@@ -10,7 +10,7 @@ from fusebench.config.measure import Limits, Measure
 from fusebench.config.signatures import check_call
 from fusebench.config.source import Source
 from fusebench.config.variant import Variant
-from fusebench.config.workload import Workload, checked_params, merged
+from fusebench.config.workload import Workload, checked_params, merged, with_command_in_params
 from fusebench.files import safe_name
 
 BASELINE = "baseline"
@@ -51,6 +51,16 @@ class BenchmarkConfig(JobConfig):
     device_options: DeviceOptions = Field(default_factory=DeviceOptions)
     """How the device is set up and watched."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fewer_turns_for_commands(cls, data: Any) -> Any:
+        """Each step of a command is a fresh process already, and may take minutes."""
+        if not isinstance(data, dict) or not isinstance(workload := data.get("workload"), dict):
+            return data
+        if workload.get("kind") != "command" or not isinstance(measure := data.get("measure") or {}, dict):
+            return data
+        return data | {"measure": {"warmup_steps": 0, "min_turns": 2} | measure}
+
     @field_validator("variants", mode="before")
     @classmethod
     def _check_params(cls, variants: Any, info: ValidationInfo) -> Any:
@@ -61,7 +71,9 @@ class BenchmarkConfig(JobConfig):
         for at, variant in enumerate(variants):
             if isinstance(variant, Variant):
                 variant = variant.model_dump(mode="json")
-            if isinstance(variant, dict) and isinstance(variant.get("params"), dict):
+            if isinstance(variant, dict) and workload.kind == "command":
+                variant = with_command_in_params(variant)
+            if isinstance(variant, dict) and isinstance(variant.get("params"), dict) and variant["params"]:
                 params = checked_params(workload.kind, variant["params"], info, at, over=workload.params)
                 variant = variant | {"params": params}
             checked.append(variant)
@@ -85,4 +97,20 @@ class BenchmarkConfig(JobConfig):
             factory = variant.factory or self.workload.factory
             if factory and checks_files(info):
                 check_call(factory, 1, merged(self.workload.params, variant.params), "variants", at)
+            if variant.optimizations and self.workload.kind == "command":
+                raise problem(
+                    "a command has no model to change. Use params.", "variants", at, "optimizations"
+                )
+        if self.workload.kind == "command" and not self.source and checks_files(info):
+            self._check_commands()
         return self
+
+    def _check_commands(self) -> None:
+        from fusebench.config.command import check_startable
+
+        sides: list[tuple[Workload | Variant, tuple[str | int, ...]]] = [(self.workload, ("workload",))]
+        sides += [(variant, ("variants", at)) for at, variant in enumerate(self.variants)]
+        for side, place in sides:
+            params = merged(self.workload.params, side.params)
+            folder = params.get("cwd") or params.get("config_dir")
+            check_startable(params["command"], folder, self.workload.env | side.env, *place, "params")

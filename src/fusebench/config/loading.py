@@ -62,7 +62,7 @@ def validate(
     model: type[ModelT], data: object, *, origin: str = "config", check_files: bool = True
 ) -> ModelT:
     """Any config model from plain data, with its faults as one InputError."""
-    return _validate(model, Parsed(origin, data), Path.cwd(), check_files)
+    return validate_parsed(model, Parsed(origin, data), Path.cwd(), check_files)
 
 
 def check_files(config: ModelT) -> ModelT:
@@ -116,7 +116,7 @@ def _build(parsed: Parsed, overrides: Sequence[str], base: Path, check_files: bo
         raise InputError(f"{parsed.origin}: flow: '{flow}' is not a flow. {suggest(str(flow), JOBS)}")
     model: type[JobConfig] = resolve_name(JOBS[flow].config)
     typed = {text for override in overrides for text in _texts(parse_override(override)[1])}
-    return _validate(model, parsed, base, check_files, overridden, typed)
+    return validate_parsed(model, parsed, base, check_files, overridden, typed)
 
 
 def _texts(value: object) -> list[str]:
@@ -127,7 +127,7 @@ def _texts(value: object) -> list[str]:
     return [value, value.rpartition(":")[0]] if isinstance(value, str) else []
 
 
-def _validate(
+def validate_parsed(
     model: type[ModelT],
     parsed: Parsed,
     base: Path,
@@ -165,3 +165,6 @@ def explain_fault(fault: ErrorDetails) -> tuple[Place, str]:
         return place, fault["msg"].removeprefix("Value error, ")
     message = "Input should be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
     return place, f"{message}, not {fault['input']!r:.60}."
+
+
+_validate = validate_parsed

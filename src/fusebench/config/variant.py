@@ -15,7 +15,7 @@ from fusebench.config.base import (
     problem,
 )
 from fusebench.config.signatures import check_call
-from fusebench.config.source import Patch
+from fusebench.config.source import Patches, Ref
 from fusebench.config.workload import short_dtype
 
 _OPTIONS = {"autocast": ("dtype",), "torch_compile": ("mode", "backend"), "python": ("function", "params")}
@@ -81,9 +81,9 @@ class Variant(Model):
     """Merged over the workload's environment."""
     factory: FunctionReference | None = None
     """For kind python: another factory in place of the workload's."""
-    patches: list[Patch] = Field(default_factory=list)
+    patches: Patches = Field(default_factory=list)
     """Changes to this side's copy of the source."""
-    ref: Text | None = None
+    ref: Ref | None = None
     """Another commit, tag or branch of the source."""
     accuracy: Literal["check", "skip"] = "check"
     """skip is for a variant that changes the output on purpose."""

@@ -43,6 +43,8 @@ class Workload(Model):
     @model_validator(mode="before")
     @classmethod
     def _check_params(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(data, dict) and data.get("kind") == "command":
+            data = with_command_in_params(data)
         if not isinstance(data, dict) or not isinstance(data.get("params"), dict):
             return data
         return data | {"params": checked_params(data.get("kind", "sana-video"), data["params"], info)}
@@ -59,10 +61,19 @@ class Workload(Model):
         return self
 
 
+def with_command_in_params(data: dict[str, Any]) -> dict[str, Any]:
+    """For kind command, its parameters may also stand directly under the workload or a variant."""
+    keys = data.keys() & resolve_name(PARAMS["command"]).model_fields.keys()
+    if not keys or not isinstance(params := data.get("params") or {}, dict):
+        return data
+    rest = {key: value for key, value in data.items() if key not in keys}
+    return rest | {"params": merged(params, {key: data[key] for key in keys})}
+
+
 def checked_params(
     kind: object, params: dict[str, Any], info: ValidationInfo, *place: str | int, over: Params | None = None
 ) -> dict[str, Any]:
-    """`params` as validated when merged `over` others: the same keys, with paths made absolute."""
+    """`params` as validated when merged `over` others, with paths made absolute and no defaults added."""
     if not isinstance(kind, str) or kind not in PARAMS:
         return params
     try:
@@ -71,7 +82,7 @@ def checked_params(
         inner, message = explain_fault(error.errors()[0])
         raise problem(message, *place, "params", *inner) from None
     dumped = checked.model_dump(mode="json", exclude_unset=True)
-    return {key: dumped[key] for key in params if key in dumped}
+    return {key: value for key, value in dumped.items() if key in params or key not in (over or {})}
 
 
 def complete_params(kind: str, params: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,11 @@ Looking at the interval after every round and stopping when it pleases would mis
 than 5%. So the looks are planned and share that 5% (Bonferroni): half for the early ones together and
 half for the last, which the budget fixes whatever the data say. The interval that is reported then
 holds at whichever look the measurement stopped.
+
+A round's ratio is a trimmed mean, which ignores preempted steps. It would also ignore a cost that the
+code itself pays only now and then, or a cache that skips every other step. Such a pattern, unlike noise,
+shows in round after round as a gap between the trimmed ratio and the ratio of total times; then the
+totals are used.
 """
 
 import math
@@ -17,9 +22,12 @@ from functools import cache
 import numpy as np
 
 MIN_ROUNDS = 3
+_MOST_ROUNDS = 200
 _ALPHA = 0.05
-# Cut from each end of a round's ratios: a step that was preempted says nothing about the code.
 _TRIM = 0.2
+# The least gap, and the least t statistic of it over the rounds, at which steps count as uneven.
+_UNEVEN_GAP = 0.01
+_UNEVEN_T = 3.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,14 @@ class RoundRatio:
     """ln(variant / baseline)."""
     variance: float
     """Of `log_ratio`, from the spread of the round's own steps."""
+    baseline_s: float = math.nan
+    """The baseline's step time in the turns that `log_ratio` rests on."""
+    untrimmed: "RoundRatio | None" = None
+    """The same from total times."""
+
+    @property
+    def variant_s(self) -> float:
+        return self.baseline_s * math.exp(self.log_ratio)
 
 
 @dataclass(frozen=True)
@@ -36,19 +52,32 @@ class Estimate:
     ci_low_pct: float | None
     ci_high_pct: float | None
     rounds: int
+    baseline_s: float = math.nan
+    variant_s: float = math.nan
+    uneven: bool = False
+    """The steps differ by design, so the figures rest on total times."""
 
 
 def round_ratio(baseline_s: Sequence[float], variant_s: Sequence[float]) -> RoundRatio:
     """The trimmed mean of the turns' log ratios, with Tukey and McLaughlin's variance."""
-    ratios = np.sort(np.log(np.asarray(variant_s) / np.asarray(baseline_s)))
+    baseline, variant = np.asarray(baseline_s, float), np.asarray(variant_s, float)
+    ratios = np.log(variant / baseline)
     count = len(ratios)
+    if count == 1:
+        return RoundRatio(float(ratios[0]), 0.0, float(baseline[0]))
     cut = int(_TRIM * count)
-    kept = ratios[cut : count - cut]
-    if len(kept) < 2:
-        return RoundRatio(float(kept[0]), 0.0)
-    winsorised = np.clip(ratios, kept[0], kept[-1])
-    squares = float(winsorised.var()) * count
-    return RoundRatio(float(kept.mean()), squares / (len(kept) * (len(kept) - 1)))
+    kept = np.argsort(ratios)[cut : count - cut]
+    squares = float(np.clip(ratios, ratios[kept[0]], ratios[kept[-1]]).var()) * count
+    baseline_mean, variant_mean = float(baseline.mean()), float(variant.mean())
+    residuals = variant / variant_mean - baseline / baseline_mean
+    return RoundRatio(
+        float(ratios[kept].mean()),
+        squares / (len(kept) * (len(kept) - 1)),
+        math.exp(np.log(baseline[kept]).mean()),
+        RoundRatio(
+            math.log(variant_mean / baseline_mean), float(residuals.var()) / (count - 1), baseline_mean
+        ),
+    )
 
 
 def early_looks(max_rounds: int) -> list[int]:
@@ -62,17 +91,34 @@ def early_looks(max_rounds: int) -> list[int]:
 
 def estimate(rounds: Sequence[RoundRatio], max_rounds: int, *, last: bool) -> Estimate:
     """The gain so far. Unless this is the `last` look, it must be one of `early_looks(max_rounds)`."""
-    count = len(rounds)
-    centre = math.fsum(one.log_ratio for one in rounds) / count
-    if count < MIN_ROUNDS:
-        return Estimate(_gain_pct(centre), None, None, count)
-    looks = early_looks(max_rounds)
-    alpha = _ALPHA if not looks else _ALPHA / 2 if last else _ALPHA / 2 / len(looks)
-    between = math.fsum((one.log_ratio - centre) ** 2 for one in rounds) / (count - 1)
-    # A few rounds can agree by luck, but not truly better than their own steps allow.
-    within = math.fsum(one.variance for one in rounds) / count
-    half = student_quantile(count - 1, 1 - alpha / 2) * math.sqrt(max(between, within) / count)
-    return Estimate(_gain_pct(centre), _gain_pct(centre + half), _gain_pct(centre - half), count)
+    used = ratios_in_use(rounds)
+    count = len(used)
+    centre, _ = _mean_and_variance([one.log_ratio for one in used])
+    low = high = None
+    if count >= MIN_ROUNDS:
+        looks = early_looks(max_rounds)
+        alpha = _ALPHA if not looks else _ALPHA / 2 if last else _ALPHA / 2 / len(looks)
+        half = _half_width(_round_variance(used), count, alpha)
+        low, high = _gain_pct(centre + half), _gain_pct(centre - half)
+    # Geometric, so that the two times give exactly the gain.
+    baseline_s = math.exp(math.fsum(math.log(one.baseline_s) for one in used) / count)
+    variant_s = baseline_s * math.exp(centre)
+    return Estimate(_gain_pct(centre), low, high, count, baseline_s, variant_s, uneven=used is not rounds)
+
+
+def ratios_in_use(rounds: Sequence[RoundRatio]) -> Sequence[RoundRatio]:
+    """`rounds` themselves, or their untrimmed forms if the steps are uneven."""
+    untrimmed = [one.untrimmed or one for one in rounds]
+    gaps = [total.log_ratio - one.log_ratio for total, one in zip(untrimmed, rounds, strict=True)]
+    gap, variance = _mean_and_variance(gaps)
+    return untrimmed if abs(gap) > max(_UNEVEN_GAP, _UNEVEN_T * math.sqrt(variance / len(gaps))) else rounds
+
+
+def rounds_to_reach(rounds: Sequence[RoundRatio], half_width_pct: float) -> int | None:
+    """How many rounds like these give an interval this narrow, with a quarter to spare."""
+    variance = _round_variance(ratios_in_use(rounds))
+    counts = range(MIN_ROUNDS, _MOST_ROUNDS + 1)
+    return next((n for n in counts if 125 * _half_width(variance, n, _ALPHA / 2) <= half_width_pct), None)
 
 
 @cache
@@ -80,6 +126,21 @@ def student_quantile(degrees: int, probability: float) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, probability))
+
+
+def _round_variance(rounds: Sequence[RoundRatio]) -> float:
+    _, between = _mean_and_variance([one.log_ratio for one in rounds])
+    # A few rounds can agree by luck, but not truly better than their own steps allow.
+    return max(between, math.fsum(one.variance for one in rounds) / len(rounds))
+
+
+def _half_width(variance: float, count: int, alpha: float) -> float:
+    return student_quantile(count - 1, 1 - alpha / 2) * math.sqrt(variance / count)
+
+
+def _mean_and_variance(values: Sequence[float]) -> tuple[float, float]:
+    mean = math.fsum(values) / len(values)
+    return mean, math.fsum((value - mean) ** 2 for value in values) / max(1, len(values) - 1)
 
 
 def _gain_pct(log_ratio: float) -> float:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..backends.base import Backend
 from ..errors import NotApplied
 from ..workloads.base import Workload
 
@@ -16,13 +15,34 @@ class Optimization:
     sides can take turns inside one process.
     """
 
+    precision: str | None = None
+    """The floating-point type that it computes in, if not the model's own."""
+    never_ran = "its modules were matched, but no step calls them"
+
     def __init__(self, targets: Sequence[Any], refused: Sequence[str] = ()) -> None:
         self.targets = list(targets)
         """The modules that it changes. Their time is set beside the baseline's."""
         self.refused = list(refused)
         """One sentence for each layer left alone because its meaning would change."""
+        self.matched = len(self.targets)
         self.calls = 0
-        """How often the optimised code has really run."""
+        # Off while timing and compiling: a compiler would start anew for each value of `calls`.
+        self.counting = False
+
+    def wrap(self, call: Callable[[], object]) -> Callable[[], object]:
+        """For a change to the step itself, where there is no module."""
+        return call
+
+    def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with its calls taken as the proof."""
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            output = function(*args, **kwargs)
+            if self.counting:
+                self.calls += 1
+            return output
+
+        return counted
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -30,9 +50,12 @@ class Optimization:
 
     def count(self, step: Callable[[], object]) -> int | None:
         """Run one step, already active, and return the proof: the calls of the optimised code."""
-        before = self.calls
-        step()
-        return self.calls - before
+        self.calls, self.counting = 0, True
+        try:
+            step()
+        finally:
+            self.counting = False
+        return self.calls
 
 
 class ForwardSwap(Optimization):
@@ -42,15 +65,7 @@ class ForwardSwap(Optimization):
         self, forwards: Sequence[tuple[Any, Callable[..., Any]]], refused: Sequence[str] = ()
     ) -> None:
         super().__init__([module for module, _ in forwards], refused)
-        self._forwards = [(module, self._counted(forward)) for module, forward in forwards]
-
-    def _counted(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
-            self.calls += 1
-            return output
-
-        return counted
+        self._forwards = [(module, self.counted(forward)) for module, forward in forwards]
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -77,6 +92,3 @@ def module_of(workload: Workload) -> Any:
     if workload.module is None:
         raise NotApplied("the workload has no nn.Module to change; let its factory return (step, module)")
     return workload.module
-
-
-Prepare = Callable[[Workload, Backend, dict[str, Any]], Optimization]

@@ -1,0 +1,22 @@
+"""`fusebench report`: a stored run's reports, drawn again."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusebench import jobs
+from fusebench.cli.output import JsonOption, finish
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(report)
+
+
+def report(
+    run_dir: Annotated[Path, typer.Argument(help="A run's folder.")], as_json: JsonOption = False
+) -> None:
+    """Rebuild a run's reports from its folder, and print its result."""
+    run_dir = run_dir.absolute()
+    jobs.write_reports(run_dir)
+    finish(jobs.outcome_of(run_dir), as_json)

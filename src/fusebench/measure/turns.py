@@ -1,0 +1,153 @@
+"""Two sides taking turns, and the rule for when to stop. Nothing here knows of processes."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from fusebench.config.measure import Measure
+from fusebench.measure.statistics import (
+    MIN_ROUNDS,
+    Estimate,
+    RoundRatio,
+    early_looks,
+    estimate,
+    ratios_in_use,
+    round_ratio,
+    rounds_to_reach,
+)
+from fusebench.measure.verdict import Verdict, speed_verdict
+
+Step = Callable[[], float]
+"""Does one step and returns its seconds."""
+Clock = Callable[[], float]
+
+# Slack for the last turn of a round taking longer than the ones before it.
+_MARGIN = 1.25
+# A process costs seconds to load, so a small budget is not cut finer than this.
+_LEAST_ROUND_S = 1.0
+_LEAST_PLANNED_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Round:
+    """The turns of one set of fresh processes."""
+
+    baseline_s: list[float]
+    variant_s: list[float]
+    at_s: list[float]
+    """When each turn began, from the start of the round's warm-up."""
+    spent_s: float
+    """Wall time, warm-up included."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The time for one round: it aims at `target_s`, and goes on to `limit_s` only to reach `min_turns`."""
+
+    target_s: float
+    limit_s: float
+    warmup_steps: int
+    min_turns: int
+
+
+def take_turns(
+    baseline: Step, variant: Step, allowance: Allowance, rng: random.Random, clock: Clock = time.monotonic
+) -> Round:
+    """Alternate step by step, as ABBA or BAAB by lot, so that drift and order cancel."""
+    start = clock()
+    warmed = 0
+    while warmed < allowance.warmup_steps:
+        baseline()
+        variant()
+        warmed += 1
+        if (clock() - start) * (warmed + 1) / warmed > allowance.limit_s / 2:
+            break
+    baseline_s: list[float] = []
+    variant_s: list[float] = []
+    at_s: list[float] = []
+    baseline_first = False
+    while True:
+        baseline_first = not baseline_first if len(at_s) % 2 else rng.random() < 0.5
+        at_s.append(clock() - start)
+        for is_baseline in (baseline_first, not baseline_first):
+            (baseline_s if is_baseline else variant_s).append(baseline() if is_baseline else variant())
+        spent_s, turns = clock() - start, len(at_s)
+        turn_s = (spent_s - at_s[0]) / turns
+        enough = turns >= allowance.min_turns and turns % 2 == 0 and spent_s + 2 * turn_s > allowance.target_s
+        if enough or spent_s + _MARGIN * turn_s > allowance.limit_s:
+            return Round(baseline_s, variant_s, at_s, spent_s)
+
+
+@dataclass
+class Tally:
+    """Collects rounds until the verdict is settled or the budget is spent."""
+
+    settings: Measure
+    rounds: list[Round] = field(default_factory=list)
+    done: bool = False
+    gain: Estimate | None = None
+    """Set at each planned look, and so always once `done`."""
+    _ratios: list[RoundRatio] = field(default_factory=list)
+
+    @property
+    def spent_s(self) -> float:
+        return math.fsum(one.spent_s for one in self.rounds)
+
+    @property
+    def ratios(self) -> Sequence[RoundRatio]:
+        """Each round's ratio, as the gain uses it."""
+        return ratios_in_use(self._ratios)
+
+    @property
+    def verdict(self) -> Verdict:
+        return speed_verdict(self.gain, self.settings.min_effect_pct) if self.gain else "inconclusive"
+
+    def allowance(self) -> Allowance:
+        settings = self.settings
+        least_s = min(_LEAST_ROUND_S, settings.budget_s / _LEAST_PLANNED_ROUNDS)
+        target_s = max(settings.budget_s / settings.max_processes, least_s)
+        # Enough is held back for the rounds without which there is no interval.
+        limit_s = (settings.budget_s - self.spent_s) / max(1, MIN_ROUNDS - len(self.rounds))
+        return Allowance(min(target_s, limit_s), limit_s, settings.warmup_steps, settings.min_turns)
+
+    def add(self, one: Round) -> None:
+        self.rounds.append(one)
+        self._ratios.append(round_ratio(one.baseline_s, one.variant_s))
+        most = self.settings.max_processes
+        last = len(self.rounds) >= most or not self._can_afford_another()
+        if last or len(self.rounds) in early_looks(most):
+            self.gain = estimate(self._ratios, most, last=last)
+            self.done = last or self.verdict != "inconclusive"
+
+    def _turn_s(self) -> float:
+        latest = self.rounds[-1]
+        return (latest.spent_s - latest.at_s[0]) / len(latest.at_s)
+
+    def _can_afford_another(self) -> bool:
+        left_s = self.settings.budget_s - self.spent_s
+        if len(self.rounds) < MIN_ROUNDS:
+            return left_s >= (1 + min(1, self.settings.warmup_steps)) * self._turn_s()
+        # A round much shorter than the others would only add noise.
+        return left_s >= 0.8 * self.spent_s / len(self.rounds)
+
+    def what_would_settle(self) -> str:
+        """For an inconclusive end: the settings that would probably give a verdict."""
+        settings = self.settings
+        full_round_s = _MARGIN * (settings.warmup_steps + settings.min_turns) * self._turn_s()
+        if self.gain is None or self.gain.ci_low_pct is None:
+            return (
+                f"The budget held only {len(self.rounds)} of the {MIN_ROUNDS} fresh processes a side that an "
+                f"interval needs. Set measure.budget_s to {math.ceil(2 * MIN_ROUNDS * full_round_s)} or more."
+            )
+        size, least = abs(self.gain.improvement_pct), settings.min_effect_pct
+        needed = rounds_to_reach(self._ratios, size if size >= least else least - size)
+        if needed is None:
+            return (
+                f"The estimate is too close to measure.min_effect_pct ({least:g}%) for this noise. "
+                "Change that threshold, or use a quieter machine."
+            )
+        needed = max(needed, len(self.rounds) + 2)
+        budget_s = math.ceil(needed * max(full_round_s, self.spent_s / len(self.rounds)))
+        return f"About measure.budget_s={budget_s} with measure.max_processes={needed} would settle it."

@@ -1,0 +1,149 @@
+"""The views of a benchmark run, drawn from its folder alone."""
+
+from pathlib import Path
+
+from fusebench import runs
+from fusebench.benchmark.result import SUMMARY_KEYS, BenchmarkResult, Comparison
+from fusebench.files import read_json
+from fusebench.jobs import Outcome
+from fusebench.reports import benchmark_charts as charts
+from fusebench.reports import benchmark_tables as tables
+from fusebench.reports.document import VERDICT_TONES, Block, Document, Link, Section, Table, Text
+from fusebench.reports.health import health_blocks
+
+_LAYOUTS = {
+    "shared": "both sides switching inside each process",
+    "separate": "a live process a side, taking turns",
+    "in_turn": "one side loaded at a time, so drift cancels less well",
+}
+
+
+def outcome(run_dir: Path) -> Outcome:
+    result = _read(run_dir)
+    comparisons = [{key: getattr(one, key) for key in SUMMARY_KEYS} for one in result.comparisons]
+    details = [Section("", _brief(one, run_dir)) for one in result.comparisons]
+    ending = Section("", [*_notes(result), Text(f"Report: {run_dir / runs.HTML}")])
+    overview = Section("", [*_warnings(result), tables.verdicts(result.comparisons, title="")])
+    return Outcome(
+        {"run_dir": str(run_dir), "comparisons": comparisons},
+        Document(result.name, [overview, *details, ending], _subtitle(result)),
+        [one.verdict for one in result.comparisons],
+    )
+
+
+def write_reports(run_dir: Path) -> None:
+    from fusebench.reports.html import write_html
+    from fusebench.reports.xlsx import write_xlsx
+
+    result = _read(run_dir)
+    samples = {
+        one.variant: read_json(run_dir / one.measurement.samples)["rounds"]
+        for one in result.comparisons
+        if one.measurement
+    }
+    sections = [Section("Verdict", _overview(result))]
+    sections += [Section(one.variant, _variant(one, samples.get(one.variant))) for one in result.comparisons]
+    sections.append(Section("Conditions", _conditions(result)))
+    write_html(Document(result.name, sections, _subtitle(result)), run_dir / runs.HTML)
+    sheets = [
+        tables.summary_sheet(result.comparisons),
+        tables.accuracy(result.comparisons),
+        tables.proofs(result.comparisons),
+        *(block for one in result.comparisons for block in _operators(one) if isinstance(block, Table)),
+        tables.samples(samples),
+        tables.environment(result, [text.text for text in (*_warnings(result), *_notes(result))]),
+    ]
+    write_xlsx([sheet for at, sheet in enumerate(sheets) if sheet.rows or not at], run_dir / runs.XLSX)
+
+
+def _read(run_dir: Path) -> BenchmarkResult:
+    return BenchmarkResult.model_validate(runs.read_result(run_dir))
+
+
+def _subtitle(result: BenchmarkResult) -> str:
+    device = [result.device, result.fingerprint.get("device_name")]
+    return " · ".join(filter(None, [*device, f"{result.started_at[:16].replace('T', ' ')} UTC"]))
+
+
+def _warnings(result: BenchmarkResult) -> list[Text]:
+    unfinished = f"This run is {result.status}; only finished variants are shown. {result.error or ''}"
+    texts = [] if result.status == "finished" else [Text(unfinished.strip(), "bad")]
+    return texts + [
+        Text(one, "warn") for one in (*result.warnings, *(result.health or {}).get("warnings", ()))
+    ]
+
+
+def _notes(result: BenchmarkResult) -> list[Text]:
+    return [Text(note) for note in result.workload.notes] if result.workload else []
+
+
+def _headline(one: Comparison) -> Text:
+    return Text(one.reason, VERDICT_TONES.get(one.verdict, "plain"), f"{one.variant}: {one.verdict}")
+
+
+def _evidence(one: Comparison) -> list[Block]:
+    lines = []
+    for proof in one.proofs:
+        calls = "" if proof.calls_per_step is None else f", {proof.calls_per_step} calls a step"
+        lines.append(f"{proof.name} ran: {proof.modules_matched} modules matched{calls}.")
+    if one.ceiling:
+        after = (
+            "" if one.ceiling.variant_us is None else f" and {one.ceiling.variant_us / 1000:,.2f} ms after"
+        )
+        lines.append(
+            f"Under the profiler those modules take {one.ceiling.baseline_us / 1000:,.2f} ms a step "
+            f"before{after}, so the most that this could gain is {one.ceiling.most_gain_pct:.1f}%."
+        )
+    cautions = [*(line for proof in one.proofs for line in proof.refused), *one.warnings]
+    return [*map(Text, lines), *(Text(line, "warn") for line in cautions)]
+
+
+def _operators(one: Comparison, brief: bool = False) -> list[Block]:
+    if not one.explanation:
+        return []
+    from fusebench.reports.profile_explanation import explanation_blocks
+
+    return explanation_blocks(one.explanation, one.variant, brief=brief)
+
+
+def _brief(one: Comparison, run_dir: Path) -> list[Block]:
+    log = [Text(f"Log: {run_dir / one.log}")] if one.log else []
+    return [_headline(one), *_evidence(one), *log, *_operators(one, brief=True)]
+
+
+def _overview(result: BenchmarkResult) -> list[Block]:
+    blocks: list[Block] = [*_warnings(result), *map(_headline, result.comparisons)]
+    blocks.append(tables.verdicts(result.comparisons, title=""))
+    if any(one.improvement_pct is not None for one in result.comparisons):
+        blocks.append(charts.gains(result.comparisons, result.min_effect_pct or 0))
+    return [*blocks, *_notes(result), Link("The same as a workbook", runs.XLSX)]
+
+
+def _variant(one: Comparison, rounds: list[charts.StoredRound] | None) -> list[Block]:
+    blocks: list[Block] = [_headline(one), *_evidence(one)]
+    if one.log and one.log_tail:
+        blocks += [
+            Text(one.log_tail, heading="The end of its log", preformatted=True),
+            Link("The log", one.log),
+        ]
+    if one.measurement and rounds:
+        taken = one.measurement
+        note = f"{taken.turns:,} turns in {taken.processes} fresh processes a side, {_LAYOUTS[taken.layout]}."
+        if taken.uneven:
+            note += " The steps are uneven by design, so the gain compares total times."
+        blocks += [charts.samples(one.variant, rounds, note), tables.costs([one])]
+    if one.accuracy_detail and one.accuracy_detail.precision:
+        blocks.append(tables.accuracy([one]))
+    blocks += _operators(one)
+    if one.explanation_report:
+        blocks.append(Link("All operators, modules and the timeline", one.explanation_report))
+    return blocks + [Link(Path(path).name, path) for path in one.media]
+
+
+def _conditions(result: BenchmarkResult) -> list[Block]:
+    media = result.workload.media if result.workload else []
+    return [
+        tables.environment(result),
+        *(health_blocks(result.health, warnings=False) if result.health else []),
+        *(Link(f"Baseline: {Path(path).name}", path) for path in media),
+    ]

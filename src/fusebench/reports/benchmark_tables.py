@@ -1,0 +1,149 @@
+"""The tables of a benchmark's reports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fusebench.benchmark.result import BenchmarkResult, Comparison
+from fusebench.files import to_json
+from fusebench.reports.benchmark_charts import StoredRound
+from fusebench.reports.document import Cell, Column, Table
+
+_MILLISECONDS = 1e3
+_MEGABYTES = 2**-20
+
+
+def _in(unit: float, value: float | None) -> float | None:
+    return None if value is None else value * unit
+
+
+def verdicts(comparisons: Sequence[Comparison], title: str = "Verdicts") -> Table:
+    columns = [
+        Column("Variant"),
+        Column("Verdict", toned=True),
+        Column("Gain %", "+.2f"),
+        Column("95% low", "+.2f"),
+        Column("95% high", "+.2f"),
+        Column("Baseline ms", ",.3f"),
+        Column("Variant ms", ",.3f"),
+        Column("Accuracy", toned=True),
+    ]
+    rows = [
+        [
+            one.variant,
+            one.verdict,
+            one.improvement_pct,
+            one.ci_low_pct,
+            one.ci_high_pct,
+            _in(_MILLISECONDS, one.baseline_latency_s),
+            _in(_MILLISECONDS, one.variant_latency_s),
+            one.accuracy,
+        ]
+        for one in comparisons
+    ]
+    return Table(title, columns, rows)
+
+
+def costs(comparisons: Sequence[Comparison]) -> Table:
+    columns = [
+        Column("Baseline peak MB", ",.0f"),
+        Column("Variant peak MB", ",.0f"),
+        Column("Changed modules before, ms", ",.3f"),
+        Column("Changed modules after, ms", ",.3f"),
+        Column("Most possible gain %", ".1f"),
+    ]
+    rows = [
+        [
+            _in(_MEGABYTES, one.baseline_peak_memory_bytes),
+            _in(_MEGABYTES, one.variant_peak_memory_bytes),
+            _in(1e-3, one.ceiling.baseline_us if one.ceiling else None),
+            _in(1e-3, one.ceiling.variant_us if one.ceiling else None),
+            one.ceiling.most_gain_pct if one.ceiling else None,
+        ]
+        for one in comparisons
+    ]
+    return Table("Memory, and time in the changed modules", columns, rows)
+
+
+def summary_sheet(comparisons: Sequence[Comparison]) -> Table:
+    first, second = verdicts(comparisons), costs(comparisons)
+    parts = zip(first.rows, second.rows, comparisons, strict=True)
+    return replace(
+        first,
+        columns=[*first.columns, *second.columns, Column("Reason")],
+        rows=[[*left, *right, one.reason] for left, right, one in parts],
+    )
+
+
+def accuracy(comparisons: Sequence[Comparison]) -> Table:
+    columns = [
+        Column("Variant"),
+        Column("Output"),
+        Column("Cosine", ".7f"),
+        Column("Largest absolute error", ".2e"),
+        Column("Relative L2 error", ".2e"),
+        Column("Tolerance", ".2e"),
+        Column("Precision"),
+        Column("Check", toned=True),
+    ]
+    rows: list[list[Cell]] = []
+    for one in comparisons:
+        if detail := one.accuracy_detail:
+            errors = [detail.cosine, detail.max_abs_error, detail.relative_l2]
+            rows.append(
+                [one.variant, "one model call", *errors, detail.tolerance, detail.precision, one.accuracy]
+            )
+            if final := detail.final:
+                errors = [final.cosine, final.max_abs_error, final.relative_l2]
+                rows.append(
+                    [one.variant, "after all steps", *errors, None, detail.precision, "reported only"]
+                )
+    return Table("Accuracy", columns, rows)
+
+
+def proofs(comparisons: Sequence[Comparison]) -> Table:
+    columns = [
+        Column("Variant"),
+        Column("Optimisation"),
+        Column("Modules matched", ",d"),
+        Column("Calls a step", ",d"),
+        Column("Left alone"),
+    ]
+    rows: list[list[Cell]] = [
+        [one.variant, proof.name, proof.modules_matched, proof.calls_per_step, "; ".join(proof.refused)]
+        for one in comparisons
+        for proof in one.proofs
+    ]
+    return Table("Proof", columns, rows)
+
+
+def samples(by_variant: Mapping[str, Sequence[StoredRound]]) -> Table:
+    columns = [
+        Column("Variant"),
+        Column("Process", "d"),
+        Column("Turn", "d"),
+        Column("Baseline ms", ",.4f"),
+        Column("Variant ms", ",.4f"),
+    ]
+    rows: list[list[Cell]] = [
+        [variant, process, turn, baseline_s * _MILLISECONDS, variant_s * _MILLISECONDS]
+        for variant, rounds in by_variant.items()
+        for process, one in enumerate(rounds, 1)
+        for turn, (baseline_s, variant_s) in enumerate(
+            zip(one["baseline_s"], one["variant_s"], strict=True), 1
+        )
+    ]
+    return Table("Samples", columns, rows)
+
+
+def environment(result: BenchmarkResult, notes: Sequence[str] = ()) -> Table:
+    rows: list[list[Cell]] = [["note", note] for note in notes]
+    rows.append(["run", result.run_id])
+    if workload := result.workload:
+        rows.append(["workload", " ".join(filter(None, [workload.kind, workload.model]))])
+        rows.append(["params", to_json(workload.params)])
+    if source := result.source:
+        rows += [["source", source["url"]], ["commit", source["commit"]]]
+        others = {name: commit for name, commit in source["variants"].items() if commit != source["commit"]}
+        rows += [[f"commit of {name}", commit] for name, commit in others.items()]
+    rows += [[key, value] for key, value in result.fingerprint.items() if value is not None]
+    return Table("Environment", [Column("What"), Column("Value")], rows)

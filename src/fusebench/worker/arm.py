@@ -1,0 +1,50 @@
+"""One side inside a worker: a workload, and the optimisations that go on for its steps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from .backends.base import Backend
+from .errors import NotApplied
+from .optimizations import prepare_optimization
+from .workloads.base import Call, Workload
+
+
+class Arm:
+    def __init__(self, workload: Workload, backend: Backend, options: Sequence[dict[str, Any]]) -> None:
+        self.workload = workload
+        self.backend = backend
+        # The compiler goes last, so that it sees every other change.
+        self.options = sorted(options, key=lambda one: one["name"] == "torch_compile")
+        self.optimizations = [prepare_optimization(workload, backend, one) for one in self.options]
+        self.step = self.wrap(workload.new_stepper())
+
+    def wrap(self, call: Call, upto: int | None = None) -> Call:
+        for optimization in self.optimizations[:upto]:
+            call = optimization.wrap(call)
+        return call
+
+    @contextmanager
+    def active(self, upto: int | None = None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimization in self.optimizations[:upto]:
+                stack.enter_context(optimization.active())
+            yield
+
+    def prove(self) -> list[dict[str, Any]]:
+        """Count each optimisation's calls in a step, without the later ones, which may compile it away."""
+        proofs = []
+        for upto, (options, optimization) in enumerate(zip(self.options, self.optimizations, strict=True), 1):
+            with self.active(upto):
+                calls = optimization.count(self.wrap(self.workload.new_stepper(), upto))
+            if calls == 0:
+                raise NotApplied(f"{options['name']}: {optimization.never_ran}")
+            proofs.append(
+                {
+                    "name": options["name"],
+                    "modules_matched": optimization.matched,
+                    "calls_per_step": calls,
+                    "refused": optimization.refused,
+                }
+            )
+        return proofs

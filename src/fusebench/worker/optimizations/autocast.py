@@ -1,0 +1,38 @@
+"""Run steps under torch.autocast."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..backends.base import Backend
+from ..precision import dtype_name, products_by_dtype
+from ..workloads.base import Workload
+from .base import Optimization
+
+
+class Autocast(Optimization):
+    never_ran = "no matrix product or convolution changed its precision"
+
+    def __init__(self, module: Any, device_type: str, dtype: torch.dtype) -> None:
+        super().__init__([] if module is None else [module])
+        self.precision = dtype_name(dtype)
+        self._device_type = device_type
+        self._dtype = dtype
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.autocast(self._device_type, self._dtype):
+            yield
+
+    def count(self, step: Callable[[], object]) -> int:
+        name = dtype_name(self._dtype)
+        with torch.autocast(self._device_type, enabled=False):
+            already = products_by_dtype(step)[name]
+        return max(0, products_by_dtype(step)[name] - already)
+
+
+def prepare(workload: Workload, backend: Backend, options: dict[str, Any]) -> Optimization:
+    dtype = torch.float16 if options.get("dtype") == "fp16" else torch.bfloat16
+    return Autocast(workload.module, backend.device.partition(":")[0], dtype)

@@ -1,0 +1,47 @@
+"""Compile the workload's module, or its step where it has none."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..backends.base import Backend
+from ..workloads.base import Workload
+from .base import Optimization, swapped_forwards
+
+
+class Compile(Optimization):
+    never_ran = (
+        "no compiled graph ran; torch.compile fell back to eager code, or the step bypasses the module"
+    )
+
+    def __init__(self, module: Any, backend: str, mode: str | None) -> None:
+        super().__init__([] if module is None else [module])
+        self._backend = backend
+        self._mode = mode
+        self._forward: Callable[..., Any] | None = None
+
+    def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
+        if self._backend != "inductor":
+            return self.counted(torch._dynamo.lookup_backend(self._backend)(graph, inputs))
+        from torch._inductor import list_mode_options
+        from torch._inductor.compile_fx import compile_fx
+
+        compiled: Any = compile_fx(graph, inputs, config_patches=list_mode_options(self._mode or "default"))
+        return self.counted(compiled)
+
+    def wrap(self, call: Callable[[], object]) -> Callable[[], object]:
+        return call if self.targets else torch.compile(call, backend=self._compile_graph)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # Taken here, when the earlier optimisations are on.
+        if self.targets and self._forward is None:
+            self._forward = torch.compile(self.targets[0].forward, backend=self._compile_graph)
+        with swapped_forwards([(self.targets[0], self._forward)] if self._forward else []):
+            yield
+
+
+def prepare(workload: Workload, backend: Backend, options: dict[str, Any]) -> Optimization:
+    return Compile(workload.module, options.get("backend") or "inductor", options.get("mode"))

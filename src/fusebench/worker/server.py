@@ -1,0 +1,33 @@
+"""Answers the host's requests, one at a time, until it hangs up."""
+
+import json
+import socket
+import sys
+import traceback
+from typing import Any
+
+from .errors import NotApplied, WorkloadError
+from .session import Session
+
+
+def serve(descriptor: int) -> None:
+    session = Session()
+    with socket.socket(fileno=descriptor) as host:
+        host.set_inheritable(False)
+        for line in host.makefile("rb"):
+            request = json.loads(line)
+            reply = _answer(session, request.pop("do"), request)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            host.sendall(json.dumps(reply).encode() + b"\n")
+
+
+def _answer(session: Session, action: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {"value": getattr(session, action)(**arguments)}
+    except NotApplied as error:
+        return {"fault": "not_applied", "message": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        message = str(error) if isinstance(error, WorkloadError) else f"{type(error).__name__}: {error}"
+        return {"fault": "failed", "message": message.strip()[:2000]}

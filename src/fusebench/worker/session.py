@@ -1,0 +1,147 @@
+"""What the host can ask of a worker. Each public method is one request."""
+
+import gc
+import os
+import platform
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from . import fingerprint, outputs, precision, references, seeds
+from .arm import Arm
+from .backends import create_backend
+from .errors import WorkloadError
+from .targets import labelled_targets
+from .workloads import build_workload
+from .workloads.base import Request
+
+
+class Session:
+    def __init__(self) -> None:
+        self._arms: dict[str, Arm] = {}
+        self._workspace: Path | None = None
+
+    def load(self, side: dict[str, Any], reuse: str | None = None) -> dict[str, Any]:
+        """Make a side ready under its name: built anew, or on the model of the side named by `reuse`."""
+        if reuse is None:
+            seeds.seed_now_and_on_import()
+            if side["workspace"]:
+                self._workspace = Path(side["workspace"])
+                references.import_from(self._workspace)
+            # A command opens the device itself, and we must hold none of its memory.
+            backend = create_backend("cpu" if side["kind"] == "command" else side["device"])
+            request = Request(
+                side["device"], side["params"], side["settings"], self._workspace, Path(side["scratch"])
+            )
+            workload = build_workload(side["kind"], request)
+            _keep_diffusers_norm_decomposed()
+        else:
+            workload, backend = self._arms[reuse].workload, self._arms[reuse].backend
+        self._arms[side["name"]] = Arm(workload, backend, side["optimizations"])
+        return {
+            "notes": workload.notes,
+            "has_output": workload.has_output,
+            "has_module": workload.module is not None,
+            "has_final": workload.final is not None,
+            "can_profile": workload.can_profile,
+            "self_timed": workload.reported_s is not None,
+            "steps_per_sample": workload.steps_per_sample,
+        }
+
+    def time(self, name: str, loops: int = 1) -> float:
+        """Seconds a step, over `loops` steps, with the device idle before and after."""
+        arm = self._arms[name]
+        with arm.active():
+            arm.backend.synchronize()
+            start = time.perf_counter()
+            for _ in range(loops):
+                arm.step()
+            arm.backend.synchronize()
+            seconds = (time.perf_counter() - start) / loops
+        if arm.workload.reported_s:
+            seconds = arm.workload.reported_s()
+        if not 0 < seconds < float("inf"):
+            raise WorkloadError(f"a step's time must be a positive number, and was {seconds}")
+        return seconds
+
+    def threads(self) -> int | None:
+        """The compute threads that the workload has chosen, where that can be told."""
+        torch = sys.modules.get("torch")
+        return torch.get_num_threads() if torch else None
+
+    def settle(self, cores: list[int] | None) -> None:
+        """Prepare for timing, once loading is over."""
+        # Otherwise a full collection walks all that was imported, inside some unlucky step.
+        gc.freeze()
+        if cores:
+            for thread in Path("/proc/self/task").iterdir():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread.name), cores)
+
+    def prove(self, name: str) -> list[dict[str, Any]]:
+        return self._arms[name].prove()
+
+    def save_output(self, name: str, folder: str, final: bool = False, media: str | None = None) -> list[str]:
+        """Write the output of one model call, or of the whole job. Returns the media files written."""
+        arm = self._arms[name]
+        call = arm.workload.final if final else arm.workload.probe
+        assert call is not None
+        seeds.seed_now()
+        with arm.active():
+            output = arm.wrap(call)()
+        outputs.save(output, Path(folder))
+        if not (media and arm.workload.save_media):
+            return []
+        Path(media).mkdir(parents=True, exist_ok=True)
+        return arm.workload.save_media(output, Path(media))
+
+    def save_module_outputs(self, name: str, folder: str) -> None:
+        from .module_outputs import record
+
+        arm = self._arms[name]
+        seeds.seed_now()
+        with arm.active():
+            record(arm.workload.module, arm.wrap(arm.workload.probe), Path(folder))
+
+    def memory(self, name: str) -> dict[str, Any]:
+        backend = self._arms[name].backend
+        backend.reset_peak_memory()
+        self.time(name)
+        peak = backend.peak_memory_bytes()
+        return {"peak_bytes": peak, "headroom": backend.memory_headroom()}
+
+    def precisions(self, name: str, observe: bool) -> list[str]:
+        """The floating-point types that this side holds and, with `observe`, is seen to multiply in."""
+        arm = self._arms[name]
+        found = precision.of_parameters(arm.workload.module)
+        found.update(one.precision for one in arm.optimizations if one.precision)
+        if observe and "torch" in sys.modules:
+            with arm.active():
+                found.update(precision.products_by_dtype(arm.step))
+        return sorted(found)
+
+    def profile(self, name: str, folder: str, options: dict[str, Any], targets: dict[str, Any]) -> None:
+        """`targets` maps a label to the optimisations whose modules get a range of that name."""
+        arm = self._arms[name]
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with arm.active(), labelled_targets(arm, targets):
+            arm.backend.profile(arm.step, Path(folder), options)
+
+    def parse_profile(self, device: str, folder: str) -> None:
+        create_backend(device).parse_profile(Path(folder))
+
+    def fingerprint(self, name: str) -> dict[str, str | None]:
+        described = self._arms[name].backend.describe()
+        return {"python": platform.python_version(), **fingerprint.loaded_packages(), **described}
+
+    def imported_sources(self) -> dict[str, str]:
+        return fingerprint.imported_sources(self._workspace) if self._workspace else {}
+
+
+def _keep_diffusers_norm_decomposed() -> None:
+    # diffusers calls npu_rms_norm by itself wherever torch_npu is installed, which would compare the
+    # fused kernel with itself on an NPU, and crash on a CPU.
+    if normalization := sys.modules.get("diffusers.models.normalization"):
+        vars(normalization)["is_torch_npu_available"] = lambda: False

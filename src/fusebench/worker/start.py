@@ -1,0 +1,28 @@
+"""A worker's entry point, run as a script so that its interpreter needs no installed fusebench.
+
+Usage: start.py FD, where FD is a socket that carries one JSON request, then one reply, a line.
+"""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+PACKAGE = "fusebench_worker"
+OLDEST_PYTHON = (3, 10)
+
+
+def main() -> None:
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit("A worker needs Python 3.10 or newer; this is " + sys.version.split()[0] + ".")
+    folder = Path(__file__).resolve().parent
+    # Our modules must not hide the model's own.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
+    spec = importlib.util.spec_from_file_location(PACKAGE, folder / "__init__.py")
+    assert spec is not None
+    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    importlib.import_module(PACKAGE + ".server").serve(int(sys.argv.pop(1)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""A user's own function: `build(device, **params)` returns the step, and can hand over its module."""
+
+import sys
+from typing import Any
+
+from ..errors import WorkloadError
+from ..references import load_function
+from .base import Request, Workload
+
+
+def build(request: Request) -> Workload:
+    factory = load_function(request.settings["factory"])
+    built = factory(request.device, **request.params)
+    step, module = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+    if _is_module(step) and module is not None and not _is_module(module):
+        step, module = module, step
+    if not callable(step):
+        raise WorkloadError(
+            f"{request.settings['factory']} must return a callable that does one step, or (step, module); "
+            f"it returned {type(built).__name__}"
+        )
+    if module is None:
+        handed = (getattr(step, "module", None), getattr(step, "__self__", None))
+        module = next((one for one in (step, *handed) if _is_module(one)), None)
+    elif not _is_module(module):
+        raise WorkloadError(f"the second value from the factory must be an nn.Module, not {type(module)}")
+    return Workload(new_stepper=lambda: step, probe=step, module=module, can_profile="torch" in sys.modules)
+
+
+def _is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)

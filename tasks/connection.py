@@ -1,0 +1,62 @@
+"""Reaching the configured Prefect server, or starting the embedded one, before a flow is called."""
+
+import logging
+import signal
+from concurrent.futures import Future
+from functools import cache
+from threading import Thread
+
+import httpx
+from filelock import FileLock
+from prefect.client.orchestration import get_client
+from prefect.settings import get_current_settings
+
+from fusebench.errors import FusebenchError
+from fusebench.processes import guarded_descendants
+
+logger = logging.getLogger(__name__)
+
+
+def connect() -> None:
+    url = get_current_settings().api.url
+    if not url:
+        _start_embedded_server()
+        return
+    try:
+        with get_client(sync_client=True) as client:
+            client.hello()
+    except (httpx.HTTPError, RuntimeError) as error:
+        refused = (
+            isinstance(error, httpx.HTTPStatusError)
+            and error.response.status_code == httpx.codes.UNAUTHORIZED
+        )
+        fix = (
+            "Set PREFECT_API_AUTH_STRING"
+            if refused
+            else "Start it, or unset PREFECT_API_URL to use the embedded one"
+        )
+        raise FusebenchError(f"The Prefect server at {url} does not answer ({error}). {fix}.") from None
+
+
+@cache
+def _start_embedded_server() -> None:
+    home = get_current_settings().home
+    first = not (home / "prefect.db").exists()
+    logger.info("Starting Prefect's embedded server%s", " (the first start takes about 20 s)" * first)
+    started: Future[None] = Future()
+
+    def start() -> None:
+        # The server inherits the mask, and so outlives a Ctrl-C for long enough to record it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            get_client(sync_client=True)
+            started.set_result(None)
+        except (RuntimeError, ValueError, OSError, httpx.HTTPError) as error:
+            started.set_exception(FusebenchError(f"Prefect's embedded server did not start: {error}"))
+        except Exception as error:
+            started.set_exception(error)
+
+    # The lock keeps two runs from migrating one database at once.
+    with FileLock(home / "start.lock"), guarded_descendants(until_exit=True):
+        Thread(target=start, daemon=True).start()
+        started.result()
