@@ -126,7 +126,7 @@ def _byte_values(dtype: DType) -> Array:
         "DT_FLOAT4_E1M2": [step / 4 for step in range(8)],
     }.get(dtype.name)
     nibbles = np.array([*sizes, *(-size for size in sizes)] if sizes else [*range(8), *range(-8, 0)])
-    # The low half of a byte comes first.
+    # The low half of a byte comes first, as CANN's aclnnConvertWeightToINT4Pack packs it.
     return np.stack([nibbles[codes & 15], nibbles[codes >> 4]], axis=1).astype(dtype.npy)
 
 

@@ -134,7 +134,8 @@ def _second_generation(path: Path, header: bytes, file_size: int) -> RawDump:
         raise InputError(f"{path}: the header is damaged ({error}). {_RECOPY}") from None
     if end > file_size:
         raise InputError(
-            f"{path}: truncated: its header describes {end:,} bytes, but the file has {file_size:,}. {_RECOPY}"
+            f"{path}: truncated: its header describes {end:,} bytes, but the file has {file_size:,}. "
+            + _RECOPY
         )
     return dump
 

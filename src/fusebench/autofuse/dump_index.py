@@ -45,11 +45,18 @@ class Execution:
     """By index, ascending."""
     outputs: Mapping[int, Tensor] = field(default_factory=dict)
     exact_name: bool = False
+    task: int = 0
 
     @property
     def iteration(self) -> int | None:
         """The folder's name, if it can be an iteration. Iterations that share a folder differ in time."""
         return int(self.folder.name) if re.fullmatch(r"[0-9]{1,9}", self.folder.name) else None
+
+    @property
+    def device(self) -> int | None:
+        """From GE's folders, `<YYYYMMDDhhmmss>/<device>/`."""
+        found = re.findall(r"/[0-9]{14}/([0-9]{1,4})(?=/|$)", self.folder.absolute().as_posix())
+        return int(found[-1]) if found else None
 
     def tensors(self, kind: Kind) -> Mapping[int, Tensor]:
         return self.inputs if kind == "input" else self.outputs
@@ -117,8 +124,8 @@ def index_dumps(source: Path) -> DumpIndex:
     return DumpIndex(root, tuple(sorted(executions, key=_order)), tuple(unreadable))
 
 
-def _order(execution: Execution) -> tuple[int, list[str], list[str]]:
-    return execution.time_us or 0, _natural(str(execution.folder)), _natural(execution.name)
+def _order(execution: Execution) -> tuple[int, list[str], int, list[str]]:
+    return execution.time_us or 0, _natural(str(execution.folder)), execution.task, _natural(execution.name)
 
 
 def _natural(text: str) -> list[str]:
@@ -136,6 +143,7 @@ def _raw_execution(path: Path, meant: str) -> Execution:
         inputs={tensor.index: Tensor(path, tensor) for tensor in dump.inputs},
         outputs={tensor.index: Tensor(path, tensor) for tensor in dump.outputs},
         exact_name=bool(dump.op_name),
+        task=parsed.task if parsed else 0,
     )
 
 
@@ -157,7 +165,9 @@ def _npy_executions(
             key, kind, index = converted[1], converted[2], int(converted[3])
             tensor = replace(tensor, rearranged=bool(converted[4]))
             parsed = dump_names.parse_dump_name(mapping.get(key, key))
-            head = Execution(parsed.op_name, parsed.op_type, folder, parsed.time_us) if parsed else plain(key)
+            head = plain(key)
+            if parsed:
+                head = Execution(parsed.op_name, parsed.op_type, folder, parsed.time_us, task=parsed.task)
         elif framework := _FRAMEWORK.fullmatch(meant):
             kind, index = "output", int(framework[2])
             # The outputs of one execution each have a time of their own.

@@ -77,10 +77,11 @@ class Field:
     def store(self, tree: Tree, value: Any) -> None:
         if self.repeated:
             tree.setdefault(self.name, []).append(value)
-        elif self.keeps_default or isinstance(value, dict):
+        elif self.keeps_default or isinstance(value, dict) or not self._is_default(value):
             tree[self.name] = value
-        elif value and not (self.type in ENUMS and value == ENUMS[self.type][0]):
-            tree[self.name] = value
+
+    def _is_default(self, value: Any) -> bool:
+        return bool(value == ENUMS[self.type][0]) if self.type in ENUMS else not value
 
 
 def field(text: str) -> Field:

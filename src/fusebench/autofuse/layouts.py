@@ -62,7 +62,7 @@ def to_logical(
     `shape` is the model's shape and `origin` its order, where known: dumps record only the first.
     """
     if not is_blocked(layout):
-        return _reorder(
+        return reorder(
             array, layout, target if target != "ND" else _plain_origin(array, layout, shape, origin)
         )
     if shape is None:
@@ -97,7 +97,7 @@ def to_logical(
         order = likely[0]
     whole = _merge_blocks(array, layout, readings[order])
     cropped = whole[tuple(slice(readings[order][axis]) for axis in merged)]
-    return _reorder(cropped, merged, target if len(target) == len(merged) else order)
+    return reorder(cropped, merged, target if len(target) == len(merged) else order)
 
 
 def _plain_origin(array: Array, layout: str, shape: Sequence[int] | None, origin: str | None) -> str:
@@ -105,10 +105,11 @@ def _plain_origin(array: Array, layout: str, shape: Sequence[int] | None, origin
     if shape is None or layout not in _ORDERS:
         return layout
     orders = (order for order in (origin, layout, *_ORDERS) if order)
-    return next((order for order in orders if _reorder(array, layout, order).shape == tuple(shape)), layout)
+    return next((order for order in orders if reorder(array, layout, order).shape == tuple(shape)), layout)
 
 
-def _reorder(array: Array, source: str, target: str) -> Array:
+def reorder(array: Array, source: str, target: str) -> Array:
+    """A view with the axes in another order; `array` itself unless both orders name all its axes."""
     if source in _ORDERS and target in _ORDERS and len(source) == len(target) == array.ndim:
         return array.transpose([source.index(axis) for axis in target])
     return array

@@ -1,0 +1,44 @@
+"""`fusebench accuracy`: two runs of a model, tensor by tensor."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusebench.cli.output import JsonOption, OutOption, finish
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(accuracy)
+
+
+def accuracy(
+    reference: Annotated[Path, typer.Argument(help="The tensors taken as right: npy files or raw dumps.")],
+    actual: Annotated[Path, typer.Argument(help="The tensors to check, in either form.")],
+    graph: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The GE Build graph of ACTUAL, to match fused operators."),
+    ] = None,
+    reference_graph: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The GE Build graph of REFERENCE.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a limit: thresholds.fail_cosine=0.999."),
+    ] = None,
+    out: OutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare two folders of tensors, and name the operator where they part. Exits with 3 on a FAIL."""
+    from fusebench.accuracy.results import run_without_flow
+    from fusebench.config.accuracy import AccuracyConfig
+    from fusebench.config.loading import config_from_data
+    from fusebench.errors import InputError
+    from fusebench.jobs import outcome_of
+
+    paths = {"reference": reference, "actual": actual, "graph": graph, "reference_graph": reference_graph}
+    data = {"flow": "accuracy", "name": "accuracy", **{key: str(path) for key, path in paths.items() if path}}
+    config = config_from_data(data, overrides or (), origin="fusebench accuracy")
+    if not isinstance(config, AccuracyConfig):
+        raise InputError("--set flow: this command runs only the accuracy job.")
+    finish(outcome_of(run_without_flow(config, out)), as_json)
