@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from prefect import task
-from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
 
 from fusebench import jobs, runs
 from fusebench.config.base import JobConfig
 from fusebench.config.loading import check_files
-from fusebench.reports.markdown import to_markdown
+from fusebench.service.liveness import marked_alive
+from fusebench.service.report_store import link
+from fusebench.tasks import publish
+from fusebench.tasks.history import record_run
 
 logger = logging.getLogger(__name__)
 
@@ -21,22 +24,51 @@ logger = logging.getLogger(__name__)
 def recorded_run(flow: str, config: JobConfig, out: str | None) -> Iterator[Path]:
     """Yield a new run folder; when the block ends, however it ends, record how, report and publish."""
     check_files(config)
-    run_dir = runs.start_run(flow, config.name, config, out)
-    logger.info("Run folder: %s", run_dir)
-    try:
-        yield run_dir
-    except BaseException as error:
-        # Ctrl-C and Prefect's cancellation are not Exceptions.
-        status: runs.Status = "failed" if isinstance(error, Exception) else "interrupted"
-        with suppress(Exception):
-            runs.finish_run(run_dir, status, str(error) or type(error).__name__)
-            jobs.write_reports(run_dir)
-        raise
-    runs.finish_run(run_dir)
-    report(run_dir)
+    context = FlowRunContext.get()
+    assert context and context.flow_run, "recorded_run belongs inside a flow"
+    client, flow_run = context.client, context.flow_run
+    publish.name_run(client, flow_run, config.name)
+    with publish.live_view(client, flow_run.id) as view:
+        run_dir = runs.start_run(flow, config.name, config, out)
+        with marked_alive({"run_dir": str(run_dir), "name": config.name, "flow_run_id": str(flow_run.id)}):
+            logger.info("Run folder: %s", run_dir)
+            server = None
+            try:
+                server = publish.report_server(client, run_dir)
+                report_url = link(server[0], run_dir.name, runs.HTML) if server else None
+                runs.update_result(run_dir, {"flow_run_id": str(flow_run.id), "report_url": report_url})
+                yield run_dir
+            except BaseException as error:
+                # Ctrl-C and Prefect's cancellation are not Exceptions.
+                failed = isinstance(error, Exception)
+                reason = (str(error) or type(error).__name__) if failed else "Cancelled or interrupted."
+                with _optional("record how the run ended"):
+                    runs.finish_run(run_dir, "failed" if failed else "interrupted", reason)
+                    report.fn(run_dir, server)
+                raise
+            runs.finish_run(run_dir)
+            report(run_dir, server)
+            view.show_progress(1, "Finished")
 
 
 @task(cache_policy=NO_CACHE)
-def report(run_dir: Path) -> None:
-    jobs.write_reports(run_dir)
-    create_markdown_artifact(to_markdown(jobs.outcome_of(run_dir).brief))
+def report(run_dir: Path, server: tuple[str, str | None] | None) -> None:
+    try:
+        jobs.write_reports(run_dir)
+    finally:
+        # Before anything is uploaded, because it also takes secrets out of the logs.
+        record_run(run_dir)
+    with _optional("show the verdict in Prefect"):
+        publish.publish_verdict(run_dir)
+    if server:
+        with _optional("publish the reports"):
+            publish.publish_reports(run_dir, *server)
+
+
+@contextmanager
+def _optional(step: str) -> Iterator[None]:
+    """The results are on disk by now, and an absent server must not turn them into a failure."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning("Could not %s: %s", step, error)

@@ -23,3 +23,19 @@ def configure_prefect() -> None:
     for key, value in defaults.items():
         os.environ.setdefault(key, value)
     Path(os.environ["PREFECT_HOME"]).expanduser().mkdir(parents=True, exist_ok=True)
+
+
+def configure_service() -> None:
+    """As `configure_prefect`, for a process that takes runs from a server."""
+    configure_prefect()
+    defaults = {
+        "PREFECT_WORKER_QUERY_SECONDS": "5",
+        # Six missed heartbeats mark a worker's runs crashed.
+        "PREFECT_WORKER_HEARTBEAT_SECONDS": "10",
+    }
+    for key, value in defaults.items():
+        os.environ.setdefault(key, value)
+    # A proxy, as is usual behind a company's firewall, cannot reach a server on this machine.
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if exempt != "*":
+        os.environ["no_proxy"] = ",".join(filter(None, (exempt, "127.0.0.1", "localhost")))

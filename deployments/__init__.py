@@ -1,0 +1,1 @@
+"""Schedules, and examples of how fusebench is run unattended."""

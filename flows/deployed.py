@@ -1,0 +1,20 @@
+"""The entry point of every deployment: from a run's parameters to the flow that its config names."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from prefect import flow
+
+from fusebench.jobs import JOBS
+from fusebench.tasks.deployed import answer_suite, config_of_run, taking_form_fields
+
+
+@flow(name="job", validate_parameters=False)
+@taking_form_fields
+def job(*, config: str | dict[str, Any], set: list[str] | None = None, **fields: Any) -> str:
+    """Run any fusebench job. `config` is a preset's name, a file on the worker, or the config itself."""
+    checked = config_of_run(config, fields, set or [])
+    # The flow's function, not a subflow: the run that a person started is the one that shows the result.
+    run_dir: str = resolve_name(JOBS[checked.model_dump()["flow"]].flow).fn(checked, None)
+    answer_suite(run_dir)
+    return run_dir

@@ -1,0 +1,51 @@
+"""`fusebench deploy`: register the deployments for a fleet of workers."""
+
+from typing import Annotated
+
+import typer
+
+from fusebench.cli.output import JsonOption
+from fusebench.cli.serve import ConfigsArgument, SchedulesOption, checked_kind
+from fusebench.files import to_json
+from fusebench.reports.document import Column, Document, Section, Table, Text
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(deploy)
+
+
+def deploy(
+    configs: ConfigsArgument = None,
+    pool: Annotated[
+        str, typer.Option(metavar="KIND", help="Where jobs whose device is auto go: cpu, cuda or npu.")
+    ] = "cpu",
+    schedules: SchedulesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Register every flow and preset with the configured server, on a work pool per kind of device."""
+    from fusebench.prefect_settings import configure_prefect
+    from fusebench.reports.terminal import print_document
+    from fusebench.service.catalog import read_catalog
+
+    kind, catalog = checked_kind(pool), read_catalog(configs or (), schedules)
+    configure_prefect()
+
+    from fusebench.tasks.serving import deploy_fleet
+
+    deployed = deploy_fleet(kind, catalog)
+    if as_json:
+        typer.echo(to_json({"deployments": deployed}, indent=2))
+        return
+    rows = [
+        [
+            deployment["name"],
+            deployment["pool"],
+            ", ".join(
+                f"{timer['name']} ({'on' if timer['active'] else 'off'})" for timer in deployment["schedules"]
+            ),
+        ]
+        for deployment in deployed
+    ]
+    table = Table("", [Column("Deployment"), Column("Pool"), Column("Schedules")], rows)
+    hint = Text(f"Start a worker for each device with `fusebench serve --pool {kind}`, or its own kind.")
+    print_document(Document("Deployed", [Section("", [table, hint])]))

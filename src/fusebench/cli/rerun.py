@@ -1,0 +1,28 @@
+"""`fusebench rerun`: repeat a stored run."""
+
+from typing import Annotated
+
+import typer
+
+from fusebench.cli.output import FailOnOption, JsonOption, OutOption, SetOption
+from fusebench.cli.run import run_and_finish
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(rerun)
+
+
+def rerun(
+    run: Annotated[str, typer.Argument(help="A run's folder, its id, or a unique part of its id.")],
+    overrides: SetOption = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="For a suite: run only its unfinished cells.")
+    ] = False,
+    out: OutOption = None,
+    fail_on: FailOnOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Repeat a run from its stored config, at the commits that it used, into a new folder."""
+    from fusebench.service.rerun import find_run, rerun_config
+
+    run_and_finish(rerun_config(find_run(run), overrides or (), resume=resume), out, as_json, fail_on or ())

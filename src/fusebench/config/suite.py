@@ -1,0 +1,67 @@
+"""The config of a suite: a matrix of benchmarks."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+
+from fusebench.config.base import InputPath, JobConfig, Model, Name, Params, Text, existing_path, problem
+from fusebench.config.loading import presets
+from fusebench.config.schedule import Changes
+from fusebench.config.variant import Variant
+from fusebench.config.workload import Dtype
+from fusebench.errors import suggest
+
+DeviceKind = Literal["cpu", "cuda", "npu"]
+
+
+def _preset_or_file(model: str, info: ValidationInfo) -> str:
+    if model in presets():
+        return model
+    if "/" not in model and "." not in model:
+        raise problem(f"'{model}' is neither a preset nor a YAML file. {suggest(model, presets())}")
+    return existing_path(model, info)
+
+
+ModelReference = Annotated[Text, AfterValidator(_preset_or_file)]
+
+
+class Size(Model):
+    name: Name
+    """Names the size in the summary."""
+    params: Params = Field(default_factory=dict)
+    """Merged over the workload's parameters."""
+    models: list[ModelReference] = Field(default_factory=list)
+    """The models that it applies to. By default, all."""
+
+
+class SuiteConfig(JobConfig):
+    flow: Literal["suite"] = "suite"
+    """The kind of job."""
+    models: list[ModelReference] = Field(min_length=1)
+    """Benchmarks: names of presets, or config files."""
+    dtypes: list[Dtype] = Field(default_factory=list)
+    """Values of each workload's `dtype` parameter. By default, its own."""
+    sizes: list[Size] = Field(default_factory=list)
+    """Named sets of workload parameters. A model that none applies to runs at its own size."""
+    variants: list[Variant] = Field(default_factory=list)
+    """Replace each model's own variants."""
+    changes: Changes = Field(default_factory=dict)
+    """Settings for every cell, such as `measure.budget_s: 30`."""
+    pool: DeviceKind | None = None
+    """Send cells to workers: those whose device is auto go to this kind. By default, all run here."""
+    wait_s: float = Field(6 * 3600, gt=0)
+    """With `pool`: the longest that cells may queue while none of them is running."""
+    earlier_run: InputPath | None = None
+    """The folder of a suite run whose stored models and commits are used. `fusebench rerun` sets it."""
+    resume: bool = False
+    """Keep the finished cells of `earlier_run`."""
+
+    @model_validator(mode="after")
+    def _check_axes(self) -> "SuiteConfig":
+        if self.resume and not self.earlier_run:
+            raise problem("there is no 'earlier_run' to resume.", "resume")
+        for at, size in enumerate(self.sizes):
+            for model in size.models:
+                if model not in self.models:
+                    raise problem(f"'{model}' is not one of the suite's models.", "sizes", at, "models")
+        return self

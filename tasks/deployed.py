@@ -1,0 +1,79 @@
+"""The two ends of a deployed run: its config from its parameters, and its answer to a waiting suite."""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import Any
+
+from prefect.artifacts import create_table_artifact
+from prefect.client.orchestration import get_client
+from prefect.runtime import deployment, flow_run
+
+from fusebench import jobs
+from fusebench.config.base import JobConfig
+from fusebench.config.loading import load_config
+from fusebench.config.schedule import as_overrides, dotted
+from fusebench.errors import InputError
+from fusebench.files import plain
+from fusebench.service.form import submitted_config
+from fusebench.service.matrix import cell_result
+from fusebench.tasks.history import notify_crashed
+
+CELL_RESULT = "Result for the suite"
+
+
+class _Field(Parameter):
+    """A keyword whose name, such as `measure.budget_s`, need not be an identifier."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__("field", Parameter.KEYWORD_ONLY, annotation=Any)
+        self._key = key
+
+    @property
+    def name(self) -> str:
+        return self._key
+
+
+def taking_form_fields(function: Callable[..., str]) -> Callable[..., str]:
+    """Declare the parameters of the run that this process is for, in place of the function's `**fields`.
+
+    Prefect refuses any parameter that a signature does not name, and each deployment's form is different.
+    """
+    own = {name: part for name, part in signature(function).parameters.items() if name != "fields"}
+    fields = [_Field(key) for key in flow_run.parameters if key not in own]
+    function.__signature__ = Signature([*own.values(), *fields])  # type: ignore[attr-defined]
+    return function
+
+
+def config_of_run(config: object, fields: Mapping[str, Any], overrides: Sequence[str]) -> JobConfig:
+    try:
+        if isinstance(config, str):
+            return load_config(config, [*as_overrides(dotted(fields)), *overrides])
+        if not isinstance(config, dict):
+            raise InputError("config: give a preset's name, a file on the worker, or a config's keys.")
+        deployed = _deployed_config() if "flow" not in config else None
+        if deployed:
+            # A part of a config, which Prefect has put in the place of the whole.
+            return submitted_config(deployed, fields, [*as_overrides(dotted(config)), *overrides])
+        return submitted_config(config, fields, overrides)
+    except InputError as error:
+        # It will never have a folder, so nothing else would tell anyone that a nightly run is broken.
+        notify_crashed(name=str(deployment.name), key=str(flow_run.id), reason=f"It could not start. {error}")
+        raise
+
+
+def _deployed_config() -> dict[str, Any] | None:
+    if not deployment.id:
+        return None
+    with get_client(sync_client=True) as client:
+        config = client.read_deployment(deployment.id).parameters.get("config")
+    if isinstance(config, str):
+        config = plain(load_config(config, check_files=False))
+    return config if isinstance(config, dict) and "flow" in config else None
+
+
+def answer_suite(run_dir: str) -> None:
+    """The suite may be on another machine, so the result goes through the server."""
+    if flow_run.parent_flow_run_id:
+        answer = cell_result(Path(run_dir), jobs.outcome_of(Path(run_dir)).summary)
+        create_table_artifact([answer], description=CELL_RESULT)
