@@ -89,7 +89,7 @@ def visible(npus: list[Accelerator], setting: str) -> list[Accelerator]:
     """The runtime reads the list up to its first id that is not a device, and wants it ascending."""
     chosen: list[int] = []
     for word in setting.split(","):
-        if not word.strip().isdecimal() or int(word) >= len(npus):
+        if not word.isdecimal() or int(word) >= len(npus):
             break
         chosen.append(int(word))
     if chosen != sorted(set(chosen)):
@@ -106,7 +106,7 @@ def read(address: tuple[str, ...], env: Mapping[str, str]) -> Reading:
             return row.reading
     # The table's layout changes with the driver. The listings have kept theirs.
     values: dict[str, str] = {}
-    for kind in ("usages", "common"):
+    for kind in ("common", "usages"):
         values |= npu_smi.parse_listing(_ask("-t", kind, "-i", str(card), env=env)).chips.get(chip, {})
     if not values:
         raise FusebenchError(f"npu-smi says nothing about card {card}, chip {chip}.")

@@ -95,6 +95,8 @@ def _source(script: Path, env: Mapping[str, str]) -> dict[str, str]:
     parts = finished.output.split(_DIVIDER)
     before, after = (_variables(parts[0]), _variables(parts[2])) if len(parts) == 3 else ({}, {})
     added = {name: value for name, value in after.items() if before.get(name) != value}
+    if any(value.endswith("\r") for value in added.values()):
+        raise InputError(f"{script}: bash cannot read its Windows line ends. Save it with LF line ends.")
     # A script whose last line is a false test ends with 1 and has still done its work.
     if not after or not (finished.ok or (finished.returncode == 1 and after.get("ASCEND_HOME_PATH"))):
         said = parts[1].strip()[-500:] if len(parts) > 1 else ""

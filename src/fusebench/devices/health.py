@@ -45,9 +45,11 @@ class _Strangers:
         if self._before_us is None:
             self._before_us = set(others)
         unlisted = on_device - {pid for user in listed for pid in (user.pid, user.container_pid)}
-        # Workers come and go, so the newest ids are the likeliest to be theirs.
-        newest = sorted(set(others) - self._before_us, key=lambda pid: (self._listed[pid], pid))
-        unexplained = set(others) - set(newest[: len(unlisted)])
+        # An id that was taken for ours before is taken for ours again.
+        likeliest = sorted(
+            set(others) - self._before_us, key=lambda pid: (self._unexplained[pid], -self._listed[pid], pid)
+        )
+        unexplained = set(others) - set(likeliest[: len(unlisted)])
         self._listed.update(set(others))
         self._unexplained.update(unexplained)
         self._names |= {pid: user.name for pid, user in others.items()}
@@ -148,13 +150,12 @@ class Watch:
         name = self._device.name
         warnings = []
         if health["shared"]:
-            who = ", ".join(
-                f"{other['name'] or 'process'} ({other['pid']})" for other in health["other_processes"][:5]
-            )
-            how = f": other work used {health['others_pct']:.0f}% of its cores" if self._host else ""
+            others = health["other_processes"][:5]
+            who = ", ".join(f"{other['name'] or 'a process'} (id {other['pid']})" for other in others)
+            load = f", which used {health['others_pct']:.0f}% of its cores" if self._host else ""
             warnings.append(
-                f"{name} was shared{how}{f' ({who})' if how and who else f' with {who}' if who else ''}. "
-                "Timings may be off: run again when it is idle."
+                f"{name} was shared with other work{load}{f': {who}' if who else ''}. "
+                "Timings may be off. Run again when it is idle."
             )
         if health["hot"]:
             warnings.append(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -40,11 +41,20 @@ def _cpu_s(processes: Iterable[psutil.Process]) -> float:
     return total
 
 
+class _Clocks(NamedTuple):
+    """Core-seconds."""
+
+    total_s: float
+    busy_s: float
+    ours_s: float
+
+
 class HostLoad:
     """Reads the cores that this process may use. Each reading covers the time since the last."""
 
     def __init__(self) -> None:
-        self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        allowed = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
+        self._cores = set(allowed(0))
         self._servers = set()
         self._at_start = {}
         for process in psutil.process_iter():
@@ -52,37 +62,46 @@ class HostLoad:
                 self._at_start[process] = sum(process.cpu_times()[:2])
                 if any(mark in " ".join(process.cmdline()) for mark in _PREFECT_SERVER):
                     self._servers.add(process)
-        self._first = self._last = self._clocks()
+        self._last = self._clocks()
+        self._total_s = self._others_s = 0.0
 
     def _ours(self) -> set[psutil.Process]:
         return {*family(), *self._servers}
 
-    def _clocks(self) -> tuple[float, float, float, int]:
-        """Core-seconds in all, those that were busy, those that were ours, and the number of cores."""
+    def _clocks(self) -> _Clocks:
         each = psutil.cpu_times(percpu=True)
-        each = [times for at, times in enumerate(each) if self._cores is None or at in self._cores] or each
-        # Guest time is already part of user time.
-        total = sum(sum(times[:8]) for times in each)
-        idle = sum(times.idle + getattr(times, "iowait", 0) for times in each)
-        return total, total - idle, _cpu_s(self._ours()), len(each)
+        # A container may show only its own cores, numbered from 0.
+        if len(each) > len(self._cores):
+            each = [times for at, times in enumerate(each) if at in self._cores]
+        # The fields after the eighth, guest time, are already part of user time.
+        total_s = sum(sum(times[:8]) for times in each)
+        idle_s = sum(times.idle + getattr(times, "iowait", 0) for times in each)
+        return _Clocks(total_s, total_s - idle_s, _cpu_s(self._ours()))
 
     def read(self) -> tuple[Reading, float | None]:
         """The host's state, and the percentage of our cores that others used."""
         now = self._clocks()
-        busy_pct, others_pct = _shares(self._last, now)
-        if busy_pct is not None:
+        total_s, busy_s, ours_s = (after - before for after, before in zip(now, self._last, strict=True))
+        busy_pct = others_pct = None
+        if total_s >= _MIN_SPAN_S * len(self._cores):
             self._last = now
+            busy_pct = _percent(busy_s / total_s)
+            # Our time falls when a descendant is orphaned and takes its own along. That span tells nothing.
+            if ours_s > -_MIN_SPAN_S:
+                others_pct = _percent((busy_s - ours_s) / total_s)
+                self._total_s += total_s
+                self._others_s += busy_s - ours_s
         memory = psutil.virtual_memory()
-        used_mb = round((memory.total - memory.available) / 2**20)
-        return Reading(busy_pct, used_mb, round(memory.total / 2**20), _temperature_c()), others_pct
+        used_mb = (memory.total - memory.available) >> 20
+        return Reading(busy_pct, used_mb, memory.total >> 20, _temperature_c()), others_pct
 
     def others_pct(self) -> float | None:
         """Over all readings so far."""
-        return _shares(self._first, self._last)[1]
+        return _percent(self._others_s / self._total_s) if self._total_s else None
 
     def busiest_others(self) -> list[tuple[int, str]]:
         """Ids and names of those still alive, leaving out any that used under 5% of a core."""
-        least_s = 0.05 * (self._last[0] - self._first[0]) / self._last[3]
+        least_s = 0.05 * self._total_s / len(self._cores)
         ours = self._ours()
         found = []
         for process in psutil.process_iter():
@@ -91,15 +110,6 @@ class HostLoad:
                 if used_s > least_s and process not in ours:
                     found.append((used_s, process.pid, process.name()))
         return [(pid, name) for _, pid, name in sorted(found, reverse=True)[:5]]
-
-
-def _shares(
-    before: tuple[float, float, float, int], after: tuple[float, float, float, int]
-) -> tuple[float | None, float | None]:
-    total, busy, ours = (after[at] - before[at] for at in range(3))
-    if total < _MIN_SPAN_S * after[3]:
-        return None, None
-    return _percent(busy / total), _percent((busy - max(ours, 0)) / total)
 
 
 def _percent(share: float) -> float:

@@ -79,7 +79,8 @@ def _chip(first: list[str], second: list[str]) -> Chip | None:
         return None
     power, temperature = _leading(first[-1], 2)
     # The last pair is the HBM where there is any, and otherwise the only memory.
-    used, total = (_PAIR.findall(second[-1]) or [("", "")])[-1]
+    pair = re.search(f"{_PAIR.pattern}$", second[-1])
+    used, total = pair.groups() if pair else ("", "")
     reading = Reading(
         utilization_pct=_leading(second[-1], 1)[0],
         memory_used_mb=number(used) if number(total) else None,

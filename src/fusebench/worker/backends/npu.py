@@ -48,7 +48,7 @@ class Npu(Accelerator):
         """Leaves raw data only. Parsing forks and takes minutes, so it is kept away from a loaded model."""
         folder.mkdir(parents=True, exist_ok=True)
         earlier = set(_captures(folder))
-        with _plain_folder(folder) as plain:
+        with plain_folder(folder) as plain:
             self.synchronize()
             with self._profiler(plain, options) as profiler:
                 for _ in range(options["warmup_steps"] + options["steps"]):
@@ -94,15 +94,15 @@ class Npu(Accelerator):
             _analyse(capture)
             if not _has_kernels(capture):
                 raise WorkloadError(
-                    f"Parsing {capture} gave no kernels. Either the step ran nothing on {self.device}, or CANN's "
-                    "parser failed: see the logs folder there. The raw data is kept. To parse it again, call "
-                    "torch_npu.profiler.profiler.analyse on that folder."
+                    f"Parsing {capture} gave no kernels. Either the step ran nothing on {self.device}, or "
+                    "CANN's parser failed: see the logs folder there. The raw data is kept. To parse it "
+                    "again, call torch_npu.profiler.profiler.analyse on that folder."
                 )
 
 
 def _analyse(capture: Path) -> None:
     analyse = import_module("torch_npu.profiler.profiler").analyse
-    with _plain_folder(capture) as plain:
+    with plain_folder(capture) as plain:
         if plain == capture.resolve():
             analyse(str(plain))
             return
@@ -115,7 +115,7 @@ def _analyse(capture: Path) -> None:
 
 
 @contextmanager
-def _plain_folder(folder: Path) -> Iterator[Path]:
+def plain_folder(folder: Path) -> Iterator[Path]:
     """`folder` without links if torch_npu would take its path, and otherwise a temporary one."""
     if _PLAIN_PATH.fullmatch(str(folder.resolve())):
         yield folder.resolve()
@@ -148,7 +148,7 @@ def _no_device_data(folder: Path) -> str:
     cause = (
         f"{taken[0]} is set, which hands the device to msprof. Unset it."
         if taken
-        else "Check that the disk has room and that no other profiler has this device, and see the worker's log."
+        else "Check that the disk has room and that no other profiler has the device. See the worker's log."
     )
     return f"The NPU profiler ended without device data in {folder}. {cause}"
 

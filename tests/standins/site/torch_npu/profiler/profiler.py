@@ -13,6 +13,7 @@ from .._placement import state
 from .options import ProfilerActivity, _ExperimentalConfig, check
 
 _REPLAYS = {"db": "db-level1-2rank", "Level0": "text-level0-2rank"}
+_PROCESSES = 1
 _active = []
 
 
@@ -105,7 +106,7 @@ class profile:
         _active.remove(self) if exe_type else self.stop()
 
 
-def analyse(profiler_path, max_process_number=1, export_type=None):
+def analyse(profiler_path, max_process_number=_PROCESSES, export_type=None):
     """Like the real one, it raises nothing when parsing fails."""
     folder = _checked_path(profiler_path)
     check(not multiprocessing.current_process().daemon, "process: a daemon cannot parse")
