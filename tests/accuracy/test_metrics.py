@@ -18,7 +18,8 @@ def noisy(shape, seed=0):
 def test_figures_equal_their_textbook_formulas(shape):
     reference, actual = noisy(shape)
     gap, relative = np.abs(actual - reference), np.abs((actual - reference) / reference)
-    wanted, got = (np.maximum((x - x.min()) / (x - x.min()).sum(), 2.0**-52) for x in (reference, actual))
+    weights = (np.maximum((x - x.min()) / np.ptp(x), 2.0**-23) for x in (reference, actual))
+    wanted, got = (weight / weight.sum() for weight in weights)
     expected = {
         "cosine": (reference * actual).sum() / np.linalg.norm(reference) / np.linalg.norm(actual),
         "max_abs_error": gap.max(),

@@ -40,6 +40,8 @@ class Stored:
     dtype: str | None = None
     shape: tuple | None = None
     groups: int = 0
+    size: int | None = None
+    """What the header claims, if not the array's size."""
 
 
 def dump_bytes(name, inputs=(), outputs=(), *, time_us=TIME_US, generation=2, buffers=(), spaces=()):
@@ -50,7 +52,7 @@ def dump_bytes(name, inputs=(), outputs=(), *, time_us=TIME_US, generation=2, bu
             stored = tensor if isinstance(tensor, Stored) else Stored(np.asarray(tensor))
             dtype = dtypes.BY_NAME[stored.dtype or _NAMES[stored.array.dtype]]
             entry = kind.add(data_type=dtype.file_number, format=_FORMATS[stored.layout])
-            entry.sub_format = stored.groups
+            entry.sub_format, entry.size = stored.groups, stored.size or 0
             entry.shape.dim.extend(stored.array.shape if stored.shape is None else stored.shape)
             entry.original_shape.dim.extend(stored.original_shape or ())
             if stored.origin:
@@ -62,7 +64,7 @@ def dump_bytes(name, inputs=(), outputs=(), *, time_us=TIME_US, generation=2, bu
         if generation == 1:
             entry.data = data
         else:
-            entry.size = len(data)
+            entry.size = entry.size or len(data)
     header = dump.SerializeToString()
     if generation == 1:
         return header

@@ -18,7 +18,8 @@ Array = NDArray[Any]
 
 OUTLIER_ERROR = 0.1
 _CHUNK = 1 << 16
-_EPSILON = sys.float_info.epsilon
+# msaccucmp's floor under a probability: float32's epsilon.
+_KL_FLOOR = 2.0**-23
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class TensorMetrics:
     mean_abs_error: float | None = None
     rmse: float | None = None
     max_relative_error: float | None = None
-    """Like the next two, taken where the reference is not 0."""
+    """As in msaccucmp, this and the next two count a place where the reference is 0 as having no error."""
     mean_relative_error: float | None = None
     accumulated_relative_error: float | None = None
     kl_divergence: float | None = None
@@ -105,7 +106,7 @@ class _Side:
     high: float = -math.inf
     total: float = 0.0
     squares: float = 0.0
-    above_low: float = 0.0
+    weight: float = 0.0
     deviations: float = 0.0
 
     @property
@@ -130,7 +131,7 @@ class _Side:
         real = _real(scaled)
         self.total += float(real.sum())
         self.squares += _dot(real, real)
-        self.above_low += float((real - math.ldexp(self.low, -self.exponent)).sum())
+        self.weight += float(self._weights(real).sum())
         return scaled
 
     def spread(self, values: Array) -> Array:
@@ -138,9 +139,11 @@ class _Side:
         real = _real(self.scaled(values))
         centred = real - self.total / self.count
         self.deviations += _dot(centred, centred)
-        if self.above_low == 0:
-            return np.full(real.shape, 1 / self.count)
-        return np.maximum((real - math.ldexp(self.low, -self.exponent)) / self.above_low, _EPSILON)
+        return self._weights(real) / self.weight
+
+    def _weights(self, real: Array) -> Array:
+        low, high = (math.ldexp(end, -self.exponent) for end in (self.low, self.high))
+        return np.maximum((real - low) / ((high - low) or 1), _KL_FLOOR)
 
     def unscaled(self, value: float) -> float:
         return _finite(np.ldexp(value, self.exponent))
@@ -184,7 +187,7 @@ def _figures(
         "mean_abs_error": error.unscaled(error.total / count),
         "rmse": error.unscaled(math.sqrt(error.squares / count)),
         "max_relative_error": _finite(relative_max) if nonzero else None,
-        "mean_relative_error": _finite(relative_sum / nonzero) if nonzero else None,
+        "mean_relative_error": _finite(relative_sum / count) if nonzero else None,
         "accumulated_relative_error": _finite(relative_sum) if nonzero else None,
         "kl_divergence": max(divergence, 0.0) if count > 1 else None,
         "reference_mean": left.unscaled(left.total / count),

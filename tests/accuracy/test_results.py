@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+
+from fusebench import api, jobs, runs
+from fusebench.accuracy.results import run_without_flow
+from fusebench.config.accuracy import AccuracyConfig
+from fusebench.errors import InputError
+from tests.autofuse.ge_files import TIME_US, write_dump
+
+X = np.linspace(1, 2, 20, dtype=np.float32)
+HOSTILE = "=1+1<script>alert(1)</script>"
+
+
+@pytest.fixture
+def sides(tmp_path):
+    for side, scale in (("reference", 1), ("actual", 1.5)):
+        write_dump(tmp_path / side, "Abs", "first", [-X], [X + (scale - 1) * 1e-3])
+        write_dump(tmp_path / side, "Mul", HOSTILE, [X], [X * scale], time_us=TIME_US + 1)
+    write_dump(tmp_path / "actual", "Cast", "extra", [], [X], time_us=TIME_US + 2)
+    return tmp_path / "reference", tmp_path / "actual"
+
+
+def config(sides):
+    return AccuracyConfig(name="test", reference=str(sides[0]), actual=str(sides[1]))
+
+
+def test_the_command_exits_with_3_names_the_operator_and_needs_no_heavy_import(cli, sides, tmp_path):
+    ran = cli("accuracy", *sides, "--out", tmp_path / "out", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    summary = json.loads(ran.stdout)
+    assert (ran.returncode, summary["status"], summary["first_divergence"]["operator"]) == (
+        3,
+        "FAIL",
+        HOSTILE,
+    )
+    assert summary["counts"] == {"PASS": 3, "WARNING": 0, "FAIL": 1, "unmatched": 1}
+    assert Path(summary["run_dir"]).parent == tmp_path / "out"
+    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"prefect", "torch"}
+
+
+def test_a_warning_exits_with_0(cli, sides):
+    ran = cli("accuracy", *sides, "--set", "thresholds.fail_relative_l2=0.6")
+    assert ran.returncode == 0
+    assert "1 WARNING" in ran.stdout
+    assert "extra" in ran.stdout
+
+
+def test_reports_are_rebuilt_from_the_folder_and_keep_names_as_text(sides, tmp_path):
+    run_dir = run_without_flow(config(sides), tmp_path / "out")
+    for name in (runs.HTML, runs.XLSX):
+        (run_dir / name).unlink()
+    for side in sides:
+        side.rename(side.with_name(f"{side.name}_gone"))
+    jobs.write_reports(run_dir)
+    page = (run_dir / runs.HTML).read_text()
+    assert "&lt;script&gt;alert(1)" in page
+    assert "<script>alert(1)" not in page
+    header, *rows = openpyxl.load_workbook(run_dir / runs.XLSX)["Tensors"].iter_rows()
+    last = {title.value: cell for title, cell in zip(header, rows[-1], strict=True)}
+    assert (last["Operator"].value, last["Operator"].data_type) == (HOSTILE, "s")
+    assert (last["Relative L2"].value, last["Max abs error"].value) == pytest.approx((0.5, 1))
+    assert runs.read_result(run_dir)["comparisons"][0]["verdict"] == "wrong"
+
+
+def test_nothing_in_common_is_bad_input_not_a_pass(sides, tmp_path):
+    write_dump(tmp_path / "other", "Add", "unrelated", [], [X])
+    with pytest.raises(InputError, match=r"No tensor .*'unrelated'.*--graph"):
+        run_without_flow(config((sides[0], tmp_path / "other")), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_pickled_file_is_bad_input_and_the_rest_is_still_reported(sides, tmp_path):
+    np.save(sides[0] / "extra.npy", np.array([{}]), allow_pickle=True)
+    with pytest.raises(InputError, match=r"extra\.npy: holds pickled"):
+        run_without_flow(config(sides), tmp_path / "out")
+    (run_dir,) = (tmp_path / "out").iterdir()
+    outcome = jobs.outcome_of(run_dir)
+    assert (len(outcome.summary["tensors"]), "failed" in outcome.verdicts) == (4, True)
+    assert "pickled" in (run_dir / runs.HTML).read_text()
+
+
+def test_a_run_that_stored_nothing_still_has_a_report(sides):
+    run_dir = runs.start_run("accuracy", "test", config(sides))
+    runs.finish_run(run_dir, "failed", "the disk went away")
+    jobs.write_reports(run_dir)
+    assert "the disk went away" in (run_dir / runs.HTML).read_text()
+    assert jobs.outcome_of(run_dir).summary["status"] is None
+
+
+def test_the_preset_runs_as_a_flow_with_the_commands_result(prefect_server, sides, tmp_path):
+    summary = api.run("accuracy", overrides={"reference": sides[0], "actual": sides[1]}, out=tmp_path / "out")
+    direct = jobs.outcome_of(run_without_flow(config(sides), None)).summary
+    assert {**summary, "run_dir": None} == {**direct, "run_dir": None}
+    assert (Path(summary["run_dir"]) / runs.XLSX).is_file()
