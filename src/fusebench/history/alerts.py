@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import select
 
@@ -28,7 +28,7 @@ _VERDICTS: tuple[AlertKind, ...] = ("failed", "wrong", "not_applied")
 @dataclass(frozen=True)
 class Alert:
     alert_id: str
-    kind: AlertKind
+    kind: AlertKind | Literal["test"]
     name: str
     title: str
     text: str

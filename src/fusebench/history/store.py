@@ -91,12 +91,14 @@ class Store:
         query = select(table).where(*_conditions(wanted or Filter()))
         query = query.order_by(table.c.started_at.desc(), table.c.run_id.desc()).limit(limit)
         rows = self.connection.execute(query).mappings().all()
-        compared = self._comparisons([row["run_id"] for row in rows])
+        compared = self._comparisons([row["run_id"] for row in rows], wanted.variant if wanted else None)
         return [Run(**dict(row), comparisons=tuple(compared[row["run_id"]])) for row in rows]
 
-    def _comparisons(self, run_ids: list[str]) -> dict[str, list[Comparison]]:
+    def _comparisons(self, run_ids: list[str], variant: str | None) -> dict[str, list[Comparison]]:
         table = schema.comparisons
         query = select(table.c.run_id, *(table.c[name] for name in Comparison.__dataclass_fields__))
+        if variant is not None:
+            query = query.where(table.c.variant == printable(variant))
         found = defaultdict(list)
         for start in range(0, len(run_ids), _IDS_PER_QUERY):
             chosen = query.where(table.c.run_id.in_(run_ids[start : start + _IDS_PER_QUERY]))

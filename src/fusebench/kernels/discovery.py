@@ -37,6 +37,10 @@ def is_kernel_profile(path: Path) -> bool:
     return found
 
 
+def holds_kernel_files(root: Path) -> bool:
+    return any(_is_kernel_file(name) for _, names in walk(root) for name in names)
+
+
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with the names of its files, in a stable order. Links to folders are not followed."""
     for count, (folder, children, names) in enumerate(os.walk(root)):

@@ -1,0 +1,199 @@
+"""The views of the history: the list of runs, and a model's trend page."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from fusebench.history.changes import changes_between
+from fusebench.history.records import Run
+from fusebench.history.series import METRIC_NAMES, Metric, Point, Series, series_of
+from fusebench.history.shifts import Shift
+from fusebench.history.steps import MIN_AFTER, MIN_BEFORE
+from fusebench.history.wording import change_text, move_text, operator_text, value_text
+from fusebench.reports.document import (
+    BASELINE_COLOUR,
+    GAIN_COLOUR,
+    LOSS_COLOUR,
+    Block,
+    Cell,
+    Chart,
+    Column,
+    Document,
+    Section,
+    Table,
+    Text,
+    Tone,
+)
+
+_TONES: dict[str, Tone] = {"open": "bad", "accepted": "plain", "recovered": "good", "improvement": "good"}
+_AXES: dict[Metric, tuple[str, float]] = {
+    "latency_s": ("ms", 1e3),
+    "improvement_pct": ("%", 1),
+    "peak_memory_bytes": ("MiB", 2**-20),
+    "relative_l2": ("relative L2", 1),
+}
+_COLOURS = ("#2563eb", "#e8890c", "#9333ea", "#0e9aa7", "#b59f00", "#db2777")
+_MAX_SERIES = 12
+_CHANGES_IN_CELL = 2
+
+
+def listing(runs: Sequence[Run], shifts: Sequence[Shift], more: bool) -> Document:
+    """`runs` are newest first."""
+    table = _runs_table(runs, wide=False)
+    blocks: list[Block] = [table] if runs else [Text("No runs match.")]
+    blocks += [Text("There are more: raise --limit.")] * more
+    unlike = [
+        f"{run.run_id}: {_changes_text(older, run, _CHANGES_IN_CELL * 2)}"
+        for older, run in _neighbours(runs)
+        if run.comparisons and changes_between(older, run)
+    ]
+    sections = [Section("", blocks)]
+    if unlike:
+        sections.append(Section("* Unlike the run of that name below it", [Text(line) for line in unlike]))
+    if shifts:
+        sections.append(Section("Shifts", [shift_text(shift) for shift in reversed(shifts)]))
+    return Document("", sections)
+
+
+def shift_text(shift: Shift) -> Text:
+    lines = [f"{shift.name} on {shift.device or 'an unknown device'}, since {shift.first.first_run_id}"]
+    lines += [f"  {move_text(move)}" for move in shift.moves]
+    lines += [f"  changed: {change_text(change)}" for change in shift.changes]
+    lines += ["  Nothing that is recorded about the environment changed."] * (not shift.changes)
+    lines += [f"  operator {operator_text(op)}" for op in shift.operators]
+    if shift.status == "open":
+        lines.append(f"  To accept it as the new normal: fusebench history --accept {shift.shift_id}")
+    kind = "improvement" if shift.status == "improvement" else f"regression, {shift.status}"
+    return Text("\n".join(lines), _TONES[shift.status], f"{shift.shift_id}: {kind}", preformatted=True)
+
+
+def _neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
+    """Each measured run with the one of its name before it. `runs` are newest first, and so is the result."""
+    newer: dict[str, Run] = {}
+    pairs = []
+    for run in runs:
+        if run.comparisons:
+            pairs += [(run, newer[run.name])] if run.name in newer else []
+            newer[run.name] = run
+    return sorted(pairs, key=lambda pair: pair[1].started_at, reverse=True)
+
+
+def _changes_text(older: Run, run: Run, limit: int | None = None) -> str:
+    changes = [change_text(change) for change in changes_between(older, run)]
+    rest = [f"and {len(changes) - limit} more"] if limit and changes[limit:] else []
+    return "; ".join([*changes[:limit], *rest])
+
+
+def _runs_table(runs: Sequence[Run], wide: bool) -> Table:
+    unlike = {run.run_id for older, run in _neighbours(runs) if changes_between(older, run)}
+    columns = [Column("Run"), Column("Variant"), Column("Verdict", toned=True), Column("Gain (%)", "+.1f")]
+    columns += [Column("Baseline (ms)", ",.3f"), Column("Variant (ms)", ",.3f")]
+    columns += [Column("Host"), Column("Commit")] * wide
+    rows: list[list[Cell]] = []
+    for run in runs:
+        label = run.run_id + " *" * (run.run_id in unlike)
+        place = [run.host, (run.commit or "")[:12]] * wide
+        if not run.comparisons or run.status != "finished":
+            rows.append([label, "", run.status, "", "", "", *place])
+            label = ""
+        for item in run.comparisons:
+            times = [time and time * 1e3 for time in (item.baseline_latency_s, item.variant_latency_s)]
+            rows.append([label, item.variant, item.verdict, item.improvement_pct, *times, *place])
+            label = ""
+    return Table(
+        "", columns, rows, "* Its environment is unlike the previous run's." * (wide and bool(unlike))
+    )
+
+
+def trend(name: str, runs: Sequence[Run], shifts: Sequence[Shift]) -> Document:
+    """One section for each setup, since runs on unlike devices or workloads share no axis."""
+    setups = defaultdict(list)
+    for run in reversed(runs):
+        if series_of([run]):
+            setups[run.setup].append(run)
+    groups = sorted(setups.values(), key=lambda group: group[-1].started_at, reverse=True)
+    ranked = sorted(reversed(shifts), key=lambda shift: shift.status != "open")
+    quiet = f"None. Finding one takes at least {MIN_BEFORE} runs before it and {MIN_AFTER} after."
+    sections = [Section("Shifts", [shift_text(shift) for shift in ranked] or [Text(quiet)])]
+    for group in groups:
+        own = [shift for shift in shifts if shift.setup == group[0].setup]
+        sections.append(Section(_setup_title(group[-1], groups), list(_setup_blocks(group, own))))
+    sections.append(Section("Runs", [_runs_table(runs, wide=True)]))
+    span = f"{runs[-1].started_at[:10]} to {runs[0].started_at[:10]}"
+    return Document(name, sections, f"Trend of {len(runs):,} runs, {span}. Times are in UTC.")
+
+
+def _setup_title(run: Run, groups: Sequence[Sequence[Run]]) -> str:
+    telling = [
+        f"{key.rpartition('.')[2]} {value}"
+        for key, value in run.facts.items()
+        if key.startswith(("workload.params.", "workload.model", "workload.kind"))
+        and any(group[-1].facts.get(key) != value for group in groups)
+    ]
+    return ", ".join([run.device or "Unknown device", *telling])
+
+
+def _setup_blocks(runs: Sequence[Run], shifts: Sequence[Shift]) -> Iterator[Block]:
+    changed = {run.run_id: text for older, run in pairwise(runs) if (text := _changes_text(older, run))}
+    series = series_of(runs)
+    subjects = list(dict.fromkeys(one.subject for one in series if one.subject != "baseline"))
+    colours = {subject: _COLOURS[at % len(_COLOURS)] for at, subject in enumerate(subjects)}
+    moved = {move.series for shift in shifts for move in shift.moves}
+    for metric, title in METRIC_NAMES.items():
+        chosen = sorted((one for one in series if one.metric == metric), key=lambda one: one not in moved)
+        if not chosen:
+            continue
+        traces = [_trace(one, series[one], colours, changed) for one in chosen[:_MAX_SERIES]]
+        unit = _AXES[metric][0]
+        layout = {
+            "height": 300,
+            "showlegend": True,
+            "xaxis": {"type": "date"},
+            "yaxis": {"title": {"text": unit}, "exponentformat": "e"},
+            "shapes": _marks(metric, shifts, runs[0].started_at),
+        }
+        note = "A diamond is a run whose environment changed. A dashed line is the start of a shift."
+        cut = f" {_MAX_SERIES} of {len(chosen)} series are drawn." * (len(chosen) > _MAX_SERIES)
+        yield Chart(title.capitalize(), traces, layout, note * (metric == "latency_s") + cut)
+    if changed:
+        rows = [[run_id, text] for run_id, text in reversed(changed.items())]
+        yield Table("What changed from the run before", [Column("Run"), Column("Changes")], rows)
+
+
+def _trace(
+    series: Series, points: Sequence[Point], colours: dict[str, str], changed: dict[str, str]
+) -> dict[str, Any]:
+    marked = [point.run.run_id in changed for point in points]
+    return {
+        "name": series.subject,
+        "mode": "lines+markers",
+        "x": [point.run.started_at[:23] for point in points],
+        "y": [point.value * _AXES[series.metric][1] for point in points],
+        "line": {"color": colours.get(series.subject, BASELINE_COLOUR), "width": 1.5},
+        "marker": {
+            "symbol": ["diamond" if mark else "circle" for mark in marked],
+            "size": [11 if mark else 6 for mark in marked],
+            "opacity": 1,
+        },
+        "hoverinfo": "text",
+        "hovertext": [
+            f"{series.label}: {value_text(series.metric, point.value)}<br>{point.run.run_id}<br>"
+            + changed.get(point.run.run_id, "")[:300].replace("; ", "<br>")
+            for point in points
+        ],
+    }
+
+
+def _marks(metric: Metric, shifts: Sequence[Shift], since: str) -> list[dict[str, Any]]:
+    moves = [move for shift in shifts for move in shift.moves if move.series.metric == metric]
+    return [
+        {
+            "type": "line",
+            **dict.fromkeys(("x0", "x1"), move.started_at[:23]),
+            **{"yref": "paper", "y0": 0, "y1": 1},
+            "line": {"color": LOSS_COLOUR if move.worse else GAIN_COLOUR, "width": 1.5, "dash": "dash"},
+        }
+        for move in moves
+        if move.started_at >= since
+    ]

@@ -1,0 +1,192 @@
+"""The views of a kernel run."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusebench import runs
+from fusebench.jobs import Outcome
+from fusebench.kernels.comparing import Kernel, Pair, kernels_of
+from fusebench.kernels.model import Launch
+from fusebench.kernels.runs import Details, read_details
+from fusebench.reports import kernel_charts as charts
+from fusebench.reports import kernel_tables as tables
+from fusebench.reports.document import Block, Document, Link, Section, Table, Text
+
+_KERNELS_IN_BRIEF = 3
+_KERNELS_IN_PAGE = 12
+_ROWS_IN_BRIEF = 8
+_ROWS_IN_PAGE = 200
+_GROUPS = ("PipeUtilization", "ArithmeticUtilization", "Memory", "L2Cache", "ResourceConflictRatio")
+
+
+def outcome(run_dir: Path) -> Outcome:
+    result, details = runs.read_result(run_dir), read_details(run_dir)
+    keys = ("kernels", "pairs", "prints", "timing_valid", "warnings")
+    summary = {"run_dir": str(run_dir), **{key: result.get(key) for key in keys}}
+    sections = [_overview(result, details, _ROWS_IN_BRIEF)]
+    for pair in _matched(details.pairs)[:_KERNELS_IN_BRIEF]:
+        shown = [one for one in pair.differences if one.topic in ("Pipes", "Blocks", "Instructions")]
+        blocks = [*_warnings(pair.warnings), tables.differences(shown[: 2 * _ROWS_IN_BRIEF])]
+        sections.append(Section(_pair_title(pair), blocks))
+    for kernel in [] if details.pairs else kernels_of(details.launches)[:_KERNELS_IN_BRIEF]:
+        launch = kernel.typical
+        own = [line for line in launch.lines if not line.in_toolkit] or launch.lines
+        short = [
+            tables.pipes(launch),
+            tables.balance(launch),
+            tables.instructions(launch.instructions[:_ROWS_IN_BRIEF], detail=False),
+            tables.lines(own[:_ROWS_IN_BRIEF]),
+        ]
+        sections.append(Section(_title(kernel), [*_findings(launch), *_filled(short), *_files(launch)]))
+    sections += _prints(result, run_dir, _ROWS_IN_BRIEF)
+    sections.append(Section("", [Text(f"Report: {run_dir / runs.HTML}")]))
+    return Outcome(summary, Document(result["name"], sections, _subtitle(result)))
+
+
+def write_reports(run_dir: Path) -> None:
+    from fusebench.reports.html import write_html
+    from fusebench.reports.xlsx import write_xlsx
+
+    result, details = runs.read_result(run_dir), read_details(run_dir)
+    kernels = kernels_of(details.launches)
+    overview = _overview(result, details, None)
+    more = f"The {_KERNELS_IN_PAGE} longest kernels are shown in detail. " * (len(kernels) > _KERNELS_IN_PAGE)
+    link = Link(f"{more}The workbook has every launch and block.", runs.XLSX)
+    sections = [Section("Summary", [*overview.blocks, link])]
+    for pair in _matched(details.pairs)[:_KERNELS_IN_PAGE]:
+        blocks = [
+            *_warnings(pair.warnings),
+            *charts.pipes_compared(pair),
+            tables.differences(pair.differences),
+        ]
+        sections.append(Section(_pair_title(pair), blocks))
+    sections += [
+        Section(_title(kernel), list(_in_full(kernel.typical))) for kernel in kernels[:_KERNELS_IN_PAGE]
+    ]
+    sections += _prints(result, run_dir, _ROWS_IN_PAGE)
+    write_html(Document(result["name"], sections, _subtitle(result)), run_dir / runs.HTML)
+    write_xlsx(_sheets(result, details), run_dir / runs.XLSX)
+
+
+def _subtitle(result: dict[str, Any]) -> str:
+    return " · ".join(filter(None, ["Custom kernel", result.get("device"), result["run_id"]]))
+
+
+def _title(kernel: Kernel) -> str:
+    launch, count = kernel.typical, len(kernel.launches)
+    which = f" (launch {launch.index}, the median of {count})" if count > 1 else ""
+    return launch.name + (" (simulated)" if launch.source == "simulator" else "") + which
+
+
+def _matched(pairs: Sequence[Pair]) -> list[Pair]:
+    return [pair for pair in pairs if pair.baseline_name and pair.variant_name]
+
+
+def _pair_title(pair: Pair) -> str:
+    same = pair.baseline_name == pair.variant_name
+    return f"{pair.variant_name} against {'its baseline' if same else pair.baseline_name}"
+
+
+def _warnings(warnings: Sequence[str]) -> list[Block]:
+    return [Text(warning, "warn") for warning in warnings]
+
+
+def _filled(candidates: Sequence[Table]) -> list[Table]:
+    return [table for table in candidates if table.rows]
+
+
+def _overview(result: dict[str, Any], details: Details, rows: int | None) -> Section:
+    blocks: list[Block] = []
+    if result.get("error"):
+        blocks.append(Text(result["error"], "bad", heading=result["status"], preformatted=True))
+    blocks += _warnings(result.get("warnings") or [])
+    if details.pairs:
+        blocks.append(tables.pairs(details.pairs[:rows]))
+    elif result.get("kernels"):
+        blocks.append(tables.kernels(result["kernels"], rows))
+    return Section("", blocks)
+
+
+def _findings(launch: Launch) -> list[Block]:
+    bound = (
+        [Text(launch.bound.text, heading=f"{launch.bound.kind.capitalize()} bound")] if launch.bound else []
+    )
+    return [*bound, *(Text(advice) for advice in launch.advice), *_warnings(launch.warnings)]
+
+
+def _files(launch: Launch) -> list[Block]:
+    insight = f"Open in MindStudio Insight: {launch.insight_file}"
+    absent = "This folder has no visualize_data.bin, the file that MindStudio Insight opens."
+    trace = [Text(f"The whole timeline, for Perfetto: {launch.trace_file}")] if launch.trace_file else []
+    return [Text(insight if launch.insight_file else absent), *trace]
+
+
+def _in_full(launch: Launch) -> Iterator[Block]:
+    yield from _findings(launch)
+    yield from _filled([tables.pipes(launch)])
+    yield from charts.pipe_map(launch)
+    yield from _filled([tables.balance(launch)])
+    yield from charts.block_times(launch)
+    yield from charts.bandwidth_map(launch)
+    yield from charts.roofline(launch)
+    yield from _filled([tables.rooflines(launch), *tables.figures(launch)])
+    yield from charts.timeline(launch)
+    yield from _filled([tables.instructions(launch.instructions[:_ROWS_IN_PAGE])])
+    yield from _filled([tables.lines(launch.lines[:_ROWS_IN_PAGE])])
+    if launch.source == "device":
+        absent = [group for group in _GROUPS if not any(group in core.counters for core in launch.cores)]
+        if absent:
+            yield Text(f"Not in this profile: {', '.join(absent)}. The metric group Default collects them.")
+        if not launch.rooflines:
+            yield Text("No roofline: it takes ArithmeticUtilization and Memory, for every core.")
+    yield from _files(launch)
+
+
+def _prints(result: dict[str, Any], run_dir: Path, rows: int) -> list[Section]:
+    prints = result.get("prints")
+    if not prints:
+        return []
+    problems = prints["problems"]
+    unshown = [f"{len(problems) - rows:,} more tensors are left out."] if problems[rows:] else []
+    folder = run_dir / prints["folder"]
+    blocks = [
+        *_warnings([*problems[:rows], *unshown]),
+        *_filled([tables.texts(prints["text"], rows), tables.tensors(prints["tensors"], rows)]),
+        Text(
+            f"To check them: fusebench accuracy REFERENCE {folder}" if prints["tensors"] else f"In {folder}"
+        ),
+    ]
+    return [Section("Prints", blocks)]
+
+
+def _sheets(result: dict[str, Any], details: Details) -> list[Table]:
+    launches, prints = details.launches, result.get("prints") or {"text": [], "tensors": []}
+    differences = [
+        (pair.variant_name or "", None, tables.differences(pair.differences))
+        for pair in _matched(details.pairs)
+    ]
+    makers = {
+        "Pipes": tables.pipes,
+        "Balance": tables.balance,
+        "Counters": tables.all_figures,
+        "Roofline": tables.rooflines,
+        "Blocks": tables.blocks,
+        "Instructions": lambda launch: tables.instructions(launch.instructions),
+        "Source lines": lambda launch: tables.lines(launch.lines),
+    }
+    notes = [result.get("error"), *(result.get("warnings") or [])]
+    sheets = [
+        tables.pairs(details.pairs),
+        tables.stacked("Differences", differences),
+        tables.kernels(result.get("kernels") or [], None),
+        tables.launches(launches),
+        *(
+            tables.stacked(title, [(one.name, one.index, make(one)) for one in launches])
+            for title, make in makers.items()
+        ),
+        tables.texts(prints["text"], None),
+        tables.tensors(prints["tensors"], None),
+        tables.notes(notes, launches),
+    ]
+    return _filled(sheets)
