@@ -94,6 +94,8 @@ def collect(output, program, settings):
     if not any(raw.iterdir()):
         shutil.rmtree(capture)
         refuse("Failed to find profiling data")
+    for device in raw.glob("device_*"):
+        (capture / device.name).mkdir()
     # Like raw data, an archive is of no use to a reader until the export.
     shutil.make_archive(str(capture / "host" / "raw"), "zip", raw)
     shutil.rmtree(raw)

@@ -4,20 +4,24 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from fusebench.config.base import DeviceName, Environment, InputPath, JobConfig, Model, checks_files, problem
+from fusebench.config.base import DeviceName, Environment, InputPath, JobConfig, Model, checks_files
 from fusebench.config.command import CommandLine, check_startable, config_folder
-from fusebench.config.device import DeviceOptions
+from fusebench.config.device import DeviceOptions, refuse_blog_metrics
 
-AicMetrics = Literal[
-    "PipeUtilization",
-    "ArithmeticUtilization",
-    "Memory",
-    "MemoryL0",
-    "MemoryUB",
-    "MemoryAccess",
-    "ResourceConflictRatio",
-    "L2Cache",
-    "PipelineExecuteUtilization",
+# msprof has one group more than torch_npu's profiler.
+MetricGroup = Annotated[
+    Literal[
+        "PipeUtilization",
+        "ArithmeticUtilization",
+        "Memory",
+        "MemoryL0",
+        "MemoryUB",
+        "MemoryAccess",
+        "ResourceConflictRatio",
+        "L2Cache",
+        "PipelineExecuteUtilization",
+    ],
+    BeforeValidator(refuse_blog_metrics),
 ]
 
 
@@ -28,7 +32,7 @@ def _task_time(level: Any) -> Any:
 class MsprofOptions(Model):
     task_time: Annotated[Literal["l0", "l1", "l2"], BeforeValidator(_task_time)] = "l1"
     """l0 records only times, at the least cost; l1 adds types, shapes and counters; l2 adds attributes."""
-    aic_metrics: AicMetrics | None = None
+    aic_metrics: MetricGroup | None = None
     """The group of AI Core counters. By default PipeUtilization, and none at l0."""
     aicpu: bool = False
     """Record the details of AI CPU operators."""
@@ -49,13 +53,6 @@ class MsprofOptions(Model):
         "dvpp-profiling": "dvpp",
         "mstx": "msproftx",
     }
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_the_right_group(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("aic_metrics") == "memory_bandwidth":
-            raise problem("'memory_bandwidth' is not valid. Did you mean 'Memory'?", "aic_metrics")
-        return data
 
 
 class TorchOptions(Model):

@@ -24,6 +24,7 @@ from .base import Request, Workload
 
 # `${output}` is left to a shell, and `{{output}}` stands for the plain text `{output}`.
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\{)?(output|device|python|source|config)\}(?(1)\})")
+_VISIBLE = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
@@ -60,6 +61,12 @@ def prepare(
     config = str(Path(params.get("config_dir") or ".").absolute())
     values = {"output": str(output), "device": device, "python": python, "config": config}
     added = {}
+    kind, _, index = device.partition(":")
+    if int(index or 0):
+        # An unchanged program takes its first device, which must be the one that the run has locked.
+        visible = env.get(_VISIBLE[kind])
+        added[_VISIBLE[kind]] = visible.split(",")[int(index)].strip() if visible else index
+        values["device"] = f"{kind}:0"
     if workspace:
         values["source"] = str(workspace)
         # An installed copy of the same package would otherwise hide this side's patches.
@@ -116,7 +123,6 @@ class _Program:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._params = request.params
-        self._digests: dict[str, bytes] = {}
         self._has_run = False
         self.last_s = 0.0
 
@@ -191,22 +197,7 @@ class _Program:
             # A single file's name may hold the time of the run, so it is no part of the result.
             top = os.path.commonpath(files)
             outputs = {os.path.relpath(path, top): results.read_output(path, dtype) for path in files}
-            return self._as_arrays(outputs["."] if len(files) == 1 else outputs, template)
-
-    def _as_arrays(self, output: Any, name: str) -> Any:
-        import numpy as np
-
-        if isinstance(output, dict):
-            return {key: self._as_arrays(item, f"{name}: {key}") for key, item in output.items()}
-        if not isinstance(output, bytes):
-            return output
-        # A digest that changes by itself would widen the tolerance until anything passes.
-        if self._digests.setdefault(name, output) != output:
-            raise WorkloadError(
-                f"The output ({name}) differs between two runs of the same command, so it cannot be "
-                "compared exactly. Name a file that holds no times, or write the numbers as .npy."
-            )
-        return np.frombuffer(output, np.uint8)
+            return outputs["."] if len(files) == 1 else outputs
 
 
 def _reported_s(metric: dict[str, Any], written: _Written | None, folder: Path) -> float:
@@ -237,15 +228,13 @@ def _tail(folder: Path, lines: int) -> str:
 
 
 def _notes(params: Mapping[str, Any]) -> list[str]:
-    metric, output = params["metric"], params["output"]
+    metric = params["metric"]
     notes = ["A step is one whole run of the command, by wall time, its start-up included."]
     if metric:
         source = metric["key"] or metric["pattern"]
         notes = [f"A step's time is what the command itself reports ({source}), not its wall time."]
         if metric["unit"] == "per_s":
             notes.append("Its rate is shown as the time for one item: a rate 25% higher is a gain of 20%.")
-    if output and not results.is_numeric(Path(output), params["output_dtype"]):
-        notes.append("An output that holds no numbers must match exactly; its figures are of a checksum.")
     return notes
 
 

@@ -15,8 +15,8 @@ from typing import Any
 from ..errors import WorkloadError
 
 MAX_TEXT_BYTES = 64 << 20
-NUMERIC_SUFFIXES = (".npy", ".npz", ".json")
 
+_NUMERIC_SUFFIXES = (".npy", ".npz", ".json")
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _JSON_START = re.compile(r'\{\s*"|^\[\s*\{', re.MULTILINE)
@@ -137,20 +137,16 @@ def _values_at(value: Any, parts: list[str]) -> list[Any]:
     return []
 
 
-def is_numeric(path: Path, dtype: str | None) -> bool:
-    return dtype is not None or path.suffix.lower() in NUMERIC_SUFFIXES
-
-
 def read_output(path: Path, dtype: str | None) -> Any:
-    """An array or a mapping of arrays. What is not a number gives its SHA-256, as bytes."""
-    import numpy as np
-
-    if not is_numeric(path, dtype):
+    """An array, or a mapping of arrays and texts. Any other file gives its checksum, to be matched exactly."""
+    if dtype is None and path.suffix.lower() not in _NUMERIC_SUFFIXES:
         digest = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(1 << 20):
                 digest.update(block)
-        return digest.digest()
+        return f"{path.stat().st_size} bytes, SHA-256 {digest.hexdigest()}"
+    import numpy as np
+
     suffix = path.suffix.lower()
     try:
         if suffix == ".npy":
@@ -173,7 +169,7 @@ def _arrays(value: Any, dtype: str | None) -> Any:
     if isinstance(value, dict):
         return {key: _arrays(item, dtype) for key, item in value.items()}
     if not isinstance(value, list) and not isinstance(value, (int, float)):
-        return hashlib.sha256(json.dumps(value).encode()).digest()
+        return json.dumps(value, ensure_ascii=False)
     try:
         array = np.array(value)
     except ValueError:  # Rows of unequal length.
