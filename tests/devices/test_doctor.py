@@ -40,6 +40,7 @@ def test_a_host_without_accelerators_is_told_what_each_preset_needs():
         False,
         "an Ascend NPU",
     )
+    assert found["accuracy"]["needs"] == ["your own reference and actual (--set reference=...)"]
     assert "CANN's msprof" in found["tf-autofuse-ge"]["needs"]
 
 

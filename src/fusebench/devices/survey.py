@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
@@ -18,7 +19,7 @@ from fusebench.devices.discovery import VENDORS, cpu_model, visible_devices
 from fusebench.devices.interpreter import package_versions, why_unusable
 from fusebench.devices.pairing import check_pairing
 from fusebench.devices.readings import Reading
-from fusebench.errors import FusebenchError
+from fusebench.errors import FusebenchError, InputError
 
 SCHEMA_VERSION = 1
 
@@ -124,10 +125,12 @@ def _tools(cann: Cann | None) -> dict[str, str | None]:
 
 
 def _preset(name: str, machine: _Machine) -> dict[str, Any]:
+    device, lacks = _requirements(load_config(name, check_files=False), machine)
     try:
-        device, lacks = _requirements(load_config(name), machine)
-    except FusebenchError as error:
-        device, lacks = None, [str(error)]
+        load_config(name)
+    except InputError as error:
+        keys = re.findall(r"^.*?, line \d+: ([\w.]+): ", str(error), re.MULTILINE)
+        lacks.append(f"your own {' and '.join(keys)} (--set {keys[0]}=...)" if keys else str(error))
     return {"name": name, "can_run": not lacks, "device": device, "needs": list(dict.fromkeys(lacks))}
 
 
@@ -135,7 +138,9 @@ def _requirements(config: JobConfig, machine: _Machine) -> tuple[str | None, lis
     """The device that a job would take, and what it lacks here."""
     settings = config.model_dump(mode="json")
     if "models" in settings:
-        parts = [_requirements(load_config(model), machine) for model in settings["models"]]
+        parts = [
+            _requirements(load_config(model, check_files=False), machine) for model in settings["models"]
+        ]
         return parts[0][0], [lack for _, lacks in parts for lack in lacks]
     kind = settings.get("workload", {}).get("kind", settings["flow"])
     needs_cann = settings.get("engine") == "ge" or settings["flow"] == "kernel"
@@ -151,7 +156,8 @@ def _requirements(config: JobConfig, machine: _Machine) -> tuple[str | None, lis
         lacks.append({"npu": "an Ascend NPU", "cuda": "an NVIDIA GPU"}[device_kind])
     elif device_kind in machine.unusable and not needs_cann:
         lacks.append(f"a torch that can use {device}")
-    if needs_cann and not machine.tools["msprof"]:
+    under_msprof = needs_cann or (kind == "profile" and device_kind == "npu")
+    if under_msprof and not machine.tools["msprof"]:
         lacks.append("CANN's msprof")
     extra, names = _PACKAGES.get(kind, ("", ()))
     if absent := [name for name in names if not machine.packages[name]]:
