@@ -28,6 +28,8 @@ class Workspace:
     """None when the source is a folder without history."""
     diff: str
     """All that the patches changed, as a unified diff against the commit."""
+    changed: tuple[str, ...] = ()
+    """The files that the side's own patches changed, added or deleted."""
 
 
 def prepare_workspace(
@@ -43,16 +45,25 @@ def prepare_workspace(
     root.mkdir(parents=True)
     with tempfile.TemporaryDirectory(prefix="fusebench-git-") as git_dir:
         git = _scratch_repository(Path(git_dir), root)
-        clean = current = _check_out(git, Path(git_dir), root, snapshot)
-        for patch in (*source.patches, *patches):
-            apply_patch(patch, root, git)
-            before, current = current, _tree(git)
-            if current == before:
-                raise PatchError(f"{patch_name(patch)} changes nothing in the source.")
+        clean = _check_out(git, Path(git_dir), root, snapshot)
+        shared = _patched(git, root, clean, source.patches)
+        own = _patched(git, root, shared, patches)
+        if patches and own == shared:
+            raise PatchError(f"{patch_name(patches[-1])} undoes those before it, so nothing is changed.")
         diff = git.diff_tree(
-            "-p", "--binary", clean, current, stdout_as_string=False, strip_newline_in_stdout=False
+            "-p", "--binary", clean, own, stdout_as_string=False, strip_newline_in_stdout=False
         )
-    return Workspace(root, snapshot.commit, diff.decode(errors="backslashreplace"))
+        changed = git.diff_tree("-r", "-z", "--name-only", shared, own).split("\0")[:-1]
+    return Workspace(root, snapshot.commit, diff.decode(errors="backslashreplace"), tuple(changed))
+
+
+def _patched(git: "Git", root: Path, tree: str, patches: Sequence[Patch]) -> str:
+    for patch in patches:
+        apply_patch(patch, root, git)
+        before, tree = tree, _tree(git)
+        if tree == before:
+            raise PatchError(f"{patch_name(patch)} changes nothing in the source.")
+    return tree
 
 
 def _scratch_repository(git_dir: Path, root: Path) -> "Git":

@@ -46,7 +46,8 @@ def _obstacle(layer: Any) -> str | None:
 def _as_matmul(layer: Any, input: torch.Tensor) -> torch.Tensor:
     axes = len(layer.kernel_size)
     channel = -axes - 1
-    weight = layer.weight.flatten(1)
+    # Given a weight that requires gradients, matmul transposes and copies the whole input.
+    weight = (layer.weight if torch.is_grad_enabled() else layer.weight.detach()).flatten(1)
     # A convolution's output has its input's memory order, and callers rely on that when they `view` it.
     channels_last = (
         axes > 1 and input.dim() == axes + 2 and input.stride(1) == 1 and not input.is_contiguous()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -169,5 +169,12 @@ def import_upstream(root: Path | None) -> Upstream:
 
 def import_vae() -> Any:
     """Upstream's VAE module. The caller gives it a `find_model`, whose own module needs torchvision."""
-    with _standing_in({"tools": _module("tools"), "tools.download": _module("download", find_model=None)}):
+    # omegaconf only fills in a dataclass's defaults there.
+    defaults = SimpleNamespace(structured=lambda schema: schema(), to_object=lambda filled: filled)
+    absent = {
+        "omegaconf": _module("omegaconf", OmegaConf=defaults, MISSING="???"),
+        "tools": _module("tools"),
+        "tools.download": _module("tools.download", find_model=None),
+    }
+    with _standing_in(absent):
         return require("diffusion.model.wan.vae")

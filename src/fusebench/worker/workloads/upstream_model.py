@@ -77,8 +77,9 @@ def empty_model(upstream: Upstream, config: Any, params: dict[str, Any]) -> nn.M
             keywords.update(
                 num_heads=params["heads"], hidden_size=params["heads"] * keywords["linear_head_dim"]
             )
+    # `requires_grad` stays as upstream has it: matmul chooses its kernel by it, even without gradients.
     with nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, name, parameter: nn.Parameter(parameter.to("meta"), requires_grad=False)
+        lambda module, name, parameter: nn.Parameter(parameter.to("meta"), parameter.requires_grad)
     ):
         model: nn.Module = factory(**keywords)
     if params["fp32_attention"]:

@@ -1,0 +1,3 @@
+task: t2v
+text_encoder:
+  chi_prompt: ["Describe this well.", "Prompt: "]

@@ -1,0 +1,1 @@
+raise ImportError("like the real one, this imports what only training needs")

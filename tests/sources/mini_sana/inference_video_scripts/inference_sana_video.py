@@ -1,0 +1,2 @@
+class Options:
+    negative_prompt: str = "a dull blur"
