@@ -50,13 +50,14 @@ def test_a_path_and_values_stay_text(tmp_path):
     home = tmp_path / "昇腾 $(touch made) 'x'"
     standins.cann(home)
     with (home / "set_env.sh").open("a") as script:
-        script.write("echo A=printed; export NOTE=$'two\\nlines=1'\n")
+        script.write("echo A=printed; export NOTE=$'two\\nlines=1\\xb5'\n")
     cann = find_cann(DeviceOptions(set_env=str(home / "set_env.sh")))
-    assert (cann.home, cann.env["NOTE"], "A" in cann.env) == (home, "two\nlines=1", False)
+    assert (cann.home, cann.env["NOTE"], "A" in cann.env) == (home, "two\nlines=1\udcb5", False)
 
 
 @pytest.mark.parametrize(
-    "script", ["echo no licence; exit 0", "echo no licence; return 3", "echo no licence\nif then"]
+    "script",
+    ["echo no licence", "echo no licence; exit 0", "echo no licence; return 3", "echo no licence\nif then"],
 )
 def test_a_broken_script_is_named_with_what_it_said(tmp_path, script):
     (tmp_path / "set_env.sh").write_text(script)

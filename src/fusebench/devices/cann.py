@@ -3,9 +3,12 @@
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 from fusebench import processes
 from fusebench.config.device import DeviceOptions
@@ -62,8 +65,7 @@ def find_cann(options: DeviceOptions | None = None, env: Mapping[str, str] = {})
     elif (script := next(_usual_scripts(outer), None)) is None:
         return None
     added = _source(script, env)
-    named_homes = (values[name] for values in (added, outer) for name in _HOME_VARIABLES if values.get(name))
-    home = Path(next(named_homes, script.parent))
+    home = Path({**outer, **added}["ASCEND_HOME_PATH"])
     return Cann(home, _version(home), script, added)
 
 
@@ -90,19 +92,25 @@ def _scripts_near(folder: Path) -> Iterator[Path]:
 
 
 def _source(script: Path, env: Mapping[str, str]) -> dict[str, str]:
-    shell = shutil.which("bash") or "/bin/bash"
-    finished = processes.run([shell, "-c", _SOURCE, "bash", script], timeout_s=_SOURCE_LIMIT_S, env=env)
-    parts = finished.output.split(_DIVIDER)
+    command = [shutil.which("bash") or "/bin/bash", "-c", _SOURCE, "bash", str(script)]
+    status = None
+    # Not `processes.run`, whose text would spoil a path in another encoding.
+    with tempfile.TemporaryFile() as output:
+        with processes.spawn(command, output=output, env=env) as shell, suppress(TimeoutExpired):
+            status = shell.wait(_SOURCE_LIMIT_S)
+        output.seek(0)
+        parts = os.fsdecode(output.read()).split(_DIVIDER)
     before, after = (_variables(parts[0]), _variables(parts[2])) if len(parts) == 3 else ({}, {})
     added = {name: value for name, value in after.items() if before.get(name) != value}
     if any(value.endswith("\r") for value in added.values()):
         raise InputError(f"{script}: bash cannot read its Windows line ends. Save it with LF line ends.")
     # A script whose last line is a false test ends with 1 and has still done its work.
-    if not after or not (finished.ok or (finished.returncode == 1 and after.get("ASCEND_HOME_PATH"))):
+    if status not in (0, 1) or not after.get("ASCEND_HOME_PATH"):
         said = parts[1].strip()[-500:] if len(parts) > 1 else ""
         raise InputError(
-            f"{script}: sourcing it with bash {finished.ending}, leaving no CANN environment. "
-            f"Repair it, or name another in device_options.set_env. {said}".strip()
+            f"{script}: sourcing it with bash {processes.describe_exit(status)}, and left no CANN "
+            "environment (ASCEND_HOME_PATH). Repair it, or name another in device_options.set_env. "
+            f"{said}".strip()
         )
     return {name: value for name, value in added.items() if name not in ("_", "PWD", "OLDPWD", "SHLVL")}
 

@@ -10,7 +10,7 @@ import psutil
 
 from fusebench.devices.readings import Reading
 
-_PREFECT_SERVER = ("prefect.server.api.server", "prefect server start")
+_PREFECT_SERVER = ("prefect.server.api.server", "prefect server start", "fusebench.tasks.server")
 _CPU_SENSORS = ("coretemp", "k10temp", "cpu_thermal", "cpu-thermal")
 # The kernel counts in ticks of 10 ms, so a shorter span is mostly rounding.
 _MIN_SPAN_S = 0.2

@@ -17,7 +17,7 @@ _DEVICE_COLUMNS = {
     "health": Column("Health"),
     "memory_used_mb": Column("Used (MB)", ",.0f"),
     "memory_total_mb": Column("Total (MB)", ",.0f"),
-    "temperature_c": Column("°C", ".0f"),
+    "temperature_c": Column("Temp (C)", ".0f"),
     "processes": Column("Processes", "d"),
 }
 
