@@ -1,0 +1,158 @@
+"""Runs the user's TensorFlow script on the NPU: to dump its graph and tensors, or to time its steps."""
+
+import logging
+import math
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from fusebench import processes
+from fusebench.autofuse.flags import DFX_FLAGS, fusion_environment, with_flag
+from fusebench.autofuse.ge_plan import Material, build_graphs
+from fusebench.autofuse.operators import DISABLED, ENABLED, WHOLE_MODEL, Finding, Operator, side_order
+from fusebench.autofuse.results import fixed_estimate, judged, store_samples
+from fusebench.autofuse.setting import Setting
+from fusebench.config.autofuse import Capture
+from fusebench.errors import FusebenchError, InputError
+from fusebench.worker import fusebench_dump
+
+logger = logging.getLogger(__name__)
+
+_RECOVERY_SINCE = (9, 1)
+_RECOVERED = "subgraph_recover"
+_HOW_TO_DUMP = (
+    "In the script, import fusebench_dump and use fusebench_dump.session_config() on TensorFlow 1.15, or "
+    "fusebench_dump.configure_npu_device() on 2.6.5. It must reach the iteration in capture.dump_step."
+)
+
+
+def check_cann(version: str | None) -> None:
+    numbers = re.match(r"(\d+)\.(\d+|RC)", version or "")
+    if not numbers:
+        logger.warning("CANN's version is not known. Subgraph recovery needs 9.1 or later.")
+    elif (int(numbers[1]), int(numbers[2].replace("RC", "0"))) < _RECOVERY_SINCE:
+        raise InputError(
+            f"CANN {version} cannot write the subgraphs that a replay needs: that takes 9.1. Upgrade, "
+            "or name a newer toolkit in device_options.set_env."
+        )
+
+
+def check_disk(folder: Path, least_gb: float) -> None:
+    free_gb = shutil.disk_usage(folder).free / 1e9
+    if free_gb < least_gb:
+        raise InputError(
+            f"{folder}: only {free_gb:.1f} GB are free, and a dump holds every tensor of an iteration. Free "
+            f"some space, choose another disk with --out, or lower capture.min_free_gb ({least_gb:g})."
+        )
+
+
+def capture(setting: Setting, side: str) -> Material:
+    """One run of the script with dumping on, into `capture/<side>`."""
+    options = _options(setting)
+    check_cann(setting.device.fingerprint.get("cann"))
+    check_disk(setting.run_dir, options.min_free_gb)
+    folder = setting.run_dir / "capture" / side
+    graphs, dumps = folder / "graphs", folder / "dump"
+    for made in (graphs, dumps):
+        made.mkdir(parents=True)
+    env = dict(setting.env) | {
+        fusebench_dump.DUMP_PATH: str(dumps),
+        fusebench_dump.DUMP_STEP: options.dump_step,
+        "DUMP_GE_GRAPH": "2",
+        "DUMP_GRAPH_LEVEL": "3",
+        "DUMP_GRAPH_FORMAT": "ge_proto",
+        "DUMP_GRAPH_PATH": str(graphs),
+    }
+    if "ASCEND_DUMP_PATH" in {**os.environ, **env}:
+        # It overrides DUMP_GRAPH_PATH.
+        env["ASCEND_DUMP_PATH"] = str(graphs)
+    if side == ENABLED:
+        env = with_flag(env, DFX_FLAGS, "--subgraph_recover", "true")
+    logger.info("Capturing %s with %s", Path(options.script).name, side.replace("_", " "))
+    _run_script(setting, side, env, folder, f"capture-{side}.log")
+    if not any(path.is_file() for path in dumps.rglob("*")):
+        raise InputError(f"{options.script}: it ran, but dumped nothing. {_HOW_TO_DUMP}")
+    return Material(build_graphs(graphs), folder / _RECOVERED, dumps)
+
+
+def time_whole_model(setting: Setting) -> Finding:
+    """The steps that the script times itself, in fresh processes with dumping off."""
+    config, whole = setting.config, Operator(WHOLE_MODEL)
+    times_us: dict[str, list[list[float]]] = {DISABLED: [], ENABLED: []}
+    try:
+        for number in range(config.replay.passes):
+            logger.info("Timing the whole model: pass %d of %d", number + 1, config.replay.passes)
+            steps = {side: _time_steps(setting, side, number) for side in side_order(number)}
+            for side, values in steps.items():
+                times_us[side].append(values[: min(map(len, steps.values()))])
+    except FusebenchError as error:
+        return Finding(whole, "failed", str(error))
+    store_samples(setting.run_dir, {WHOLE_MODEL: times_us})
+    gain = fixed_estimate(times_us[DISABLED], times_us[ENABLED])
+    return judged(whole, gain, config.measure.min_effect_pct, "Raise replay.passes.")
+
+
+def _time_steps(setting: Setting, side: str, number: int) -> list[float]:
+    folder = setting.run_dir / "whole_model" / f"{side}-{number + 1}"
+    folder.mkdir(parents=True)
+    record = folder / "steps.txt"
+    record.touch()
+    env = {**setting.env, fusebench_dump.STEP_TIMES: str(record)}
+    _run_script(setting, side, env, folder, f"whole_model-{side}.log")
+    steps_us = [1e6 * float(line) for line in record.read_text().split()]
+    # The first step compiles.
+    unsteady = 1 + setting.config.measure.warmup_steps
+    if len(steps_us) <= unsteady or not all(0 < step < math.inf for step in steps_us):
+        raise FusebenchError(
+            f"The script timed {len(steps_us)} steps, and the first {unsteady} are warm-up. "
+            "Put each iteration inside `with fusebench_dump.step():`, and run more of them."
+        )
+    return steps_us[unsteady:]
+
+
+def _options(setting: Setting) -> Capture:
+    assert setting.config.capture is not None
+    return setting.config.capture
+
+
+def _run_script(setting: Setting, side: str, env: Mapping[str, str], folder: Path, log_name: str) -> None:
+    options, log = _options(setting), setting.logs / log_name
+    # Alone in a folder, so that our other modules stay off the script's path.
+    helper = setting.run_dir / "capture" / "helper"
+    helper.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(fusebench_dump.__file__, helper / "fusebench_dump.py")
+    paths = [str(helper), {**os.environ, **env}.get("PYTHONPATH", "")]
+    env = fusion_environment(env, setting.device_index, fused=side == ENABLED)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    command = [setting.config.python or sys.executable, options.script, *options.args]
+    workdir = Path(options.workdir) if options.workdir else folder
+    with _collecting_subgraphs(workdir, folder):
+        finished = processes.run(command, timeout_s=options.timeout_s, env=env, cwd=workdir, log=log)
+    if not finished.ok:
+        limit = " (capture.timeout_s)" if finished.returncode is None else ""
+        raise FusebenchError(
+            f"{options.script} {finished.ending}{limit}. The end of {log}:\n{finished.output}"
+        )
+
+
+@contextmanager
+def _collecting_subgraphs(workdir: Path, folder: Path) -> Iterator[None]:
+    """GE writes subgraphs below the working directory, over those of any earlier run. Keep the two apart."""
+    if workdir == folder:
+        yield
+        return
+    recovered = workdir / _RECOVERED
+    earlier = workdir / f"{_RECOVERED}.set-aside-{os.urandom(4).hex()}"
+    if os.path.lexists(recovered):
+        recovered.rename(earlier)
+    try:
+        yield
+    finally:
+        if recovered.exists():
+            shutil.move(recovered, folder / _RECOVERED)
+        if os.path.lexists(earlier):
+            earlier.rename(recovered)

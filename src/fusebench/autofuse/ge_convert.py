@@ -1,0 +1,38 @@
+"""Stages 2 and 3: a capture's dumps as npy, and its graphs as JSON, kept in the run's folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fusebench.autofuse.dump_convert import convert_dumps
+from fusebench.autofuse.dump_names import mangle
+from fusebench.autofuse.ge_plan import Material, Survey
+from fusebench.autofuse.graph_convert import convert_graph
+from fusebench.autofuse.setting import Setting
+
+
+def graphs_as_json(setting: Setting, material: Material) -> Material:
+    graphs: list[Path] = []
+    for number, graph in enumerate(material.graphs):
+        if graph.suffix.lower() == ".json":
+            graphs.append(graph)
+            continue
+        # Each process of a script numbers its graphs from 0, so names can repeat.
+        graphs.append(setting.run_dir / "graphs" / str(number) / f"{graph.stem}.json")
+        setting.add_facts({"graph_converter": convert_graph(graph, graphs[-1], setting.env)})
+    return replace(material, graphs=graphs)
+
+
+def dumps_as_npy(setting: Setting, found: Survey) -> None:
+    """For the user to look at. Only fused operators are converted, since the rest can be many times larger.
+
+    The replay reads the dumps themselves, whose headers tell each tensor's type and layout.
+    """
+    executions = (execution for name in found.ops for execution in found.dumps.find(name))
+    if not any(tensor.raw for execution in executions for tensor in execution.inputs.values()):
+        return
+    wanted = set(map(mangle, found.ops))
+    conversion = convert_dumps(found.dumps.root, setting.run_dir / "npy", wanted=wanted.__contains__)
+    if conversion.failures:
+        setting.add_note(
+            f"{len(conversion.failures)} dump(s) were not converted: {conversion.failures[0].message}"
+        )

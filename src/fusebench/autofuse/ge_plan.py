@@ -1,0 +1,328 @@
+"""From a Build graph, subgraph files and dumps to the calls that a replay makes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fusebench.autofuse import dtypes, layouts
+from fusebench.autofuse.dump_index import DumpIndex, Execution, Tensor, index_dumps
+from fusebench.autofuse.graph import Descriptor, Op, read_graph
+from fusebench.autofuse.graph_parse import parse_binary
+from fusebench.autofuse.operators import Finding, Node, Operator, OperatorError, chosen_names, tensor_text
+from fusebench.autofuse.wire import WireError
+from fusebench.config.autofuse import AutofuseConfig
+from fusebench.errors import InputError
+from fusebench.files import safe_name
+
+FUSED_TYPES = ("AscBackend", "FusedAscBackend")
+NO_KERNEL_TYPE = "AscBackendNoKernelOp"
+# Newest first.
+SUBGRAPH_SUFFIXES = ("_origin_subgraph.air", ".txt")
+
+_RECOVERY = (
+    'Run the model with AUTOFUSE_DFX_FLAGS="--subgraph_recover=true" (CANN 9.1 or later): GE then writes '
+    "<op>_origin_subgraph.air to subgraph_recover/ in the model's working directory."
+)
+
+
+@dataclass(frozen=True)
+class Material:
+    """What a capture leaves, or the user brings."""
+
+    graphs: Sequence[Path]
+    subgraph_dir: Path
+    dump_path: Path
+
+
+@dataclass(frozen=True)
+class Input:
+    path: Path
+    """An npy file whose values are the device's bytes."""
+    shape: tuple[int, ...]
+    dtype: int
+    """As `ge::DataType` numbers it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: Operator
+    subgraph: Path
+    inputs: Sequence[Input]
+
+
+@dataclass(frozen=True)
+class Plan:
+    calls: Sequence[Call]
+    skipped: Sequence[Finding]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The fused operators, with the files that there are for each."""
+
+    ops: dict[str, Op]
+    ambiguous: frozenset[str]
+    subgraphs: dict[str, Path]
+    dumps: DumpIndex
+
+
+def build_graphs(path: Path) -> list[Path]:
+    """A graph file, or the Build graphs at any depth of a folder. A JSON stands for the txt beside it."""
+    if not path.is_dir():
+        return [path]
+    found = {
+        file.with_suffix(""): file
+        for suffix in ("txt", "json")
+        for file in path.rglob(f"ge_proto_*_Build.{suffix}")
+    }
+    if not found:
+        raise InputError(f"{path}: holds no ge_proto_*_Build.txt. GE writes it when data dump is on.")
+    return sorted(found.values())
+
+
+def given_material(config: AutofuseConfig) -> Material:
+    assert config.whole_graph and config.subgraph_dir and config.dump_path
+    return Material(build_graphs(Path(config.whole_graph)), Path(config.subgraph_dir), Path(config.dump_path))
+
+
+def survey(material: Material, patterns: Sequence[str] = ()) -> Survey:
+    """Raises InputError where nothing could be replayed, or a file that is needed is damaged."""
+    ops, ambiguous = _fused_ops(material.graphs)
+    ops = {name: ops[name] for name in chosen_names(sorted(ops), patterns)}
+    timed = [name for name, op in ops.items() if op.type in FUSED_TYPES]
+    if not timed:
+        raise InputError(
+            f"operators: only operators of type {NO_KERNEL_TYPE} match, and they have no kernel."
+        )
+    subgraphs = _subgraphs(material.subgraph_dir, timed)
+    dumps = index_dumps(material.dump_path)
+    for name in timed:
+        if problems := dumps.problems(name):
+            raise InputError(problems[0])
+        for execution in dumps.find(name)[:1]:
+            for tensor in execution.inputs.values():
+                _check_whole(tensor)
+    if not any(execution.inputs for name in timed for execution in dumps.find(name)):
+        raise InputError(
+            f"{material.dump_path}: holds no inputs of the graph's fused operators, such as {timed[0]}. "
+            "Dump with dump_mode 'all', in the same run that wrote the graph."
+        )
+    return Survey(ops, ambiguous, subgraphs, dumps)
+
+
+def _check_whole(tensor: Tensor) -> None:
+    if tensor.raw is None:
+        tensor.load()
+    elif tensor.raw.dtype.bits:
+        tensor.raw.check()
+
+
+def _fused_ops(graphs: Sequence[Path]) -> tuple[dict[str, Op], frozenset[str]]:
+    """By name; and the names that stand for different operators in different graphs."""
+    found = [
+        op for path in graphs for op in read_graph(path).ops if op.type in (*FUSED_TYPES, NO_KERNEL_TYPE)
+    ]
+    if not any(op.type in FUSED_TYPES for op in found):
+        where = graphs[0] if len(graphs) == 1 else f"{graphs[0]} and {len(graphs) - 1} more"
+        raise InputError(
+            f"{where}: no fused operator (type {' or '.join(FUSED_TYPES)}). Give the Build graph of a run "
+            'with AUTOFUSE_FLAGS="--enable_autofuse=true". Reductions and concats fuse only if it also has '
+            "--autofuse_enable_pass=reduce,concat."
+        )
+    forms = Counter(
+        name for name, *_ in {(op.name, op.original_names, *map(_text, op.inputs)) for op in found}
+    )
+    return {op.name: op for op in found}, frozenset(name for name, count in forms.items() if count > 1)
+
+
+def _subgraphs(folder: Path, names: Sequence[str]) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: not a folder of subgraph files. {_RECOVERY}")
+    # Looked up in a listing, so that a name in the graph cannot point outside the folder.
+    paths = sorted(folder.rglob("*"), key=lambda path: -len(path.parts))
+    files = {path.name: path for path in paths if path.name.endswith(SUBGRAPH_SUFFIXES) and path.is_file()}
+    found = {
+        name: files[name + suffix]
+        for suffix in SUBGRAPH_SUFFIXES[::-1]
+        for name in names
+        if name + suffix in files
+    }
+    if not found:
+        raise InputError(
+            f"{folder}: holds no subgraph file of a fused operator, such as {names[0]}. {_RECOVERY}"
+        )
+    return found
+
+
+def plan_replay(found: Survey, folder: Path) -> Plan:
+    """Writes each call's inputs below `folder`. An operator that cannot be replayed is set aside."""
+    calls, skipped = [], []
+    for number, (name, op) in enumerate(found.ops.items()):
+        operator = Operator(name, _listed_nodes(op))
+        if op.type == NO_KERNEL_TYPE:
+            skipped.append(Finding(operator, None, "It has no kernel, so there is nothing to time."))
+            continue
+        try:
+            if name in found.ambiguous:
+                raise OperatorError("Two graphs have different operators of this name. Give one graph.")
+            inner = _read_subgraph(found.subgraphs.get(name))
+            operator = Operator(name, _drawn_nodes(inner, op))
+            inputs = _inputs(op, found.dumps.find(name), inner, folder / f"{number}-{safe_name(name)}")
+            calls.append(Call(operator, found.subgraphs[name].absolute(), inputs))
+        except OperatorError as error:
+            skipped.append(Finding(operator, "failed", str(error)))
+    return Plan(calls, skipped)
+
+
+def _read_subgraph(path: Path | None) -> list[Op]:
+    if path is None:
+        raise OperatorError(
+            "There is no subgraph file for it. Take the graph and the subgraphs from one run."
+        )
+    try:
+        graph = read_graph(path).graphs[0]
+    except InputError as error:
+        raise OperatorError(str(error)) from None
+    try:
+        parse_binary(path.read_bytes())
+    except WireError:
+        raise OperatorError(
+            f"{path} is text, and the library loads only binary graphs. {_RECOVERY}"
+        ) from None
+    return list(graph.ops)
+
+
+def _inputs(op: Op, executions: Sequence[Execution], inner: Sequence[Op], folder: Path) -> list[Input]:
+    if not executions:
+        raise OperatorError("There is no dump of it. Dump an iteration in which it runs.")
+    # With several iterations, the first.
+    tensors = executions[0].inputs
+    used = {index: desc for index, desc in enumerate(op.inputs) if not desc.unused}
+    if list(tensors) not in (list(used), list(range(len(used))), list(range(len(op.inputs)))):
+        raise OperatorError(
+            f"The graph gives it {len(used)} inputs, but its dump has {list(tensors) or 'none'}. "
+            "Dump with dump_mode 'all', in the same run that wrote the graph."
+        )
+    # A dump may or may not keep the places of unconnected inputs.
+    places = used if len(tensors) > len(used) else tensors
+    folder.mkdir(parents=True, exist_ok=True)
+    inputs = []
+    for (index, desc), place in zip(used.items(), places, strict=True):
+        try:
+            array = _device_array(desc, tensors[place])
+        except ValueError as error:
+            raise OperatorError(
+                f"Input {index}, {_text(desc)} in the graph: {error} ({tensors[place].path})."
+            ) from None
+        np.save(folder / f"input.{index}.npy", array, allow_pickle=False)
+        inputs.append(Input(folder / f"input.{index}.npy", array.shape, dtypes.BY_NAME[desc.dtype].ge_number))
+    return _in_subgraph_order(inputs, inner)
+
+
+def _device_array(desc: Descriptor, tensor: Tensor) -> dtypes.Array:
+    """Contiguous, in the logical shape, and with exactly the bytes that the library will read."""
+    dtype = dtypes.BY_NAME.get(desc.dtype)
+    if dtype is None or dtype.bits is None or dtype.name == "DT_UNDEFINED":
+        raise ValueError(f"{desc.dtype} cannot be replayed")
+    if tensor.raw and tensor.raw.dtype != dtype:
+        raise ValueError(f"its dump is {tensor.raw.dtype.name}")
+    array = tensor.load()
+    logical = desc.shape if desc.origin_shape is None else desc.origin_shape
+    layout = tensor.raw.layout if tensor.raw else desc.layout
+    if tensor.rearranged:
+        array = _shaped(array, logical)
+    elif layouts.is_blocked(layout):
+        # The library passes every input as ND.
+        shape = (tensor.raw and tensor.raw.original_shape) or desc.origin_shape
+        stored = _shaped(array, desc.shape)
+        array = layouts.to_logical(stored, layout, shape, origin=desc.origin_layout)
+    else:
+        array = _shaped(array, desc.shape)
+    converted = dtypes.to_device(array, dtype)
+    # Python's buffer protocol, which the library uses, does not know bfloat16 or fp8.
+    return converted.view(f"u{converted.itemsize}") if dtype.stored else converted
+
+
+def _fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    if tuple(declared) == (-2,):
+        return True
+    return len(shape) == len(declared) and all(
+        want in (-1, size) for size, want in zip(shape, declared, strict=True)
+    )
+
+
+def _shaped(array: dtypes.Array, declared: Sequence[int]) -> dtypes.Array:
+    """The dump's own shape resolves dynamic axes. msaccucmp gives a scalar the shape (1,)."""
+    if _fits(array.shape, declared):
+        return array
+    if min(declared, default=0) >= 0 and array.ndim <= 1 and array.size == math.prod(declared):
+        return array.reshape(declared)
+    raise ValueError(f"its dump has the shape {array.shape}")
+
+
+def _data_ops(inner: Iterable[Op]) -> list[Op]:
+    return sorted((op for op in inner if op.type == "Data"), key=lambda op: op.attrs.get("index") or 0)
+
+
+def _in_subgraph_order(inputs: Sequence[Input], inner: Sequence[Op]) -> list[Input]:
+    """GE numbers a subgraph's inputs by the names of its nodes, which need not give the operator's order."""
+    wanted = [next(iter((*op.outputs, *op.inputs)), None) for op in _data_ops(inner)]
+
+    def suits(given: Input, desc: Descriptor | None) -> bool:
+        if desc is None or desc.dtype == "DT_UNDEFINED":
+            return True
+        same_type = dtypes.BY_GE_NUMBER[given.dtype].name == desc.dtype
+        return same_type and any(
+            _fits(given.shape, one) for one in (desc.shape, desc.origin_shape) if one is not None
+        )
+
+    if len(wanted) == len(inputs):
+        if all(map(suits, inputs, wanted)):
+            return list(inputs)
+        matches = [[given for given in inputs if suits(given, desc)] for desc in wanted]
+        if all(len(match) == 1 for match in matches) and len({match[0] for match in matches}) == len(inputs):
+            return [match[0] for match in matches]
+    have = (tensor_text(_short(dtypes.BY_GE_NUMBER[one.dtype].name), one.shape) for one in inputs)
+    raise OperatorError(
+        f"Its subgraph takes ({', '.join(_text(desc) if desc else '?' for desc in wanted)}), and its dump "
+        f"has ({', '.join(have)}): they cannot be paired with certainty."
+    )
+
+
+def _short(dtype: str) -> str:
+    return dtype.removeprefix("DT_").lower()
+
+
+def _text(desc: Descriptor) -> str:
+    return tensor_text(_short(desc.dtype), desc.shape)
+
+
+def _listed_nodes(op: Op) -> list[Node]:
+    """What the Build graph tells of an operator's contents: names and types, but no edges."""
+    types = (*op.original_types, *["?"] * len(op.original_names))
+    ports = [
+        Node(f"input {at}", "", (), "input", _text(desc))
+        for at, desc in enumerate(op.inputs)
+        if not desc.unused
+    ]
+    return [*ports, *(Node(name, kind) for name, kind in zip(op.original_names, types, strict=False))]
+
+
+def _drawn_nodes(inner: Sequence[Op], fused: Op) -> list[Node]:
+    by_name = {op.name: op for op in inner}
+    nodes = [
+        Node(op.name, "", (), "input", "".join(map(_text, op.outputs[:1])) or "?") for op in _data_ops(inner)
+    ]
+    for op in inner:
+        sources = [source for source in op.sources if source and source[0] in by_name]
+        if op.type == "NetOutput":
+            for at, (name, index) in enumerate(sources):
+                text = "".join(map(_text, by_name[name].outputs[index : index + 1])) or "?"
+                nodes.append(Node(f"{op.name}:{at}", "", [name], "output", text))
+        elif op.type != "Data":
+            nodes.append(Node(op.name, op.type, [name for name, _ in sources]))
+    return nodes if any(node.role == "operator" for node in nodes) else _listed_nodes(fused)

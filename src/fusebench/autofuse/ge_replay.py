@@ -1,0 +1,146 @@
+"""Replays fused operators with fusion off and on, pass after pass, and judges their kernel times."""
+
+import itertools
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusebench.autofuse.ge_library import Library
+from fusebench.autofuse.ge_plan import FUSED_TYPES, Call
+from fusebench.autofuse.ge_process import Kernels, Replayed, replay_once
+from fusebench.autofuse.operators import DISABLED, ENABLED, SIDES, Finding, Operator, Timing, side_order
+from fusebench.autofuse.results import fixed_estimate, judged, store_samples
+from fusebench.autofuse.setting import Setting
+from fusebench.errors import FusebenchError
+from fusebench.profiles.mstx import PMU_TIMES, RangeKernel
+
+logger = logging.getLogger(__name__)
+
+Passes = list[list[Kernels]]
+"""One side of one operator: the calls of each fresh process."""
+
+_WORDS = {DISABLED: "with fusion off", ENABLED: "with fusion on"}
+
+
+def replay(setting: Setting, library: Library, calls: Sequence[Call]) -> list[Finding]:
+    options = setting.config.replay
+    measured: dict[str, dict[str, Passes]] = {
+        call.operator.name: {side: [] for side in SIDES} for call in calls
+    }
+    dropped: dict[str, Finding] = {}
+    for number in range(options.passes):
+        try:
+            for side in side_order(number):
+                left = [call for call in calls if call.operator.name not in dropped]
+                message = "Pass %d of %d: replaying %d operators %s"
+                progress = {"progress": 0.3 + 0.6 * number / options.passes}
+                logger.info(message, number + 1, options.passes, len(left), _WORDS[side], extra=progress)
+                replayed = _replay_side(setting, library, left, side, number)
+                for call in left:
+                    if finding := _accept(call.operator, side, replayed, measured[call.operator.name]):
+                        dropped[call.operator.name] = finding
+        except FusebenchError as error:
+            if number == 0:
+                raise
+            # Hours of earlier passes still stand, though the run must not pass for a whole one.
+            failed = Finding(Operator(f"replay pass {number + 1}"), "failed", str(error))
+            return [*_findings(setting, calls, measured, dropped), failed]
+    return _findings(setting, calls, measured, dropped)
+
+
+def _replay_side(
+    setting: Setting, library: Library, calls: Sequence[Call], side: str, number: int
+) -> Replayed:
+    """One process for all. If an operator ends it, those before and those after get a process each."""
+    merged, batches = Replayed(), [calls]
+    labels = (f"pass-{number + 1}" + (f"-{attempt}" if attempt > 1 else "") for attempt in itertools.count(1))
+    while batches:
+        if not (batch := batches.pop(0)):
+            continue
+        replayed = replay_once(setting, library, batch, side, next(labels))
+        merged.calls.update(replayed.calls)
+        merged.failures.update(replayed.failures)
+        if replayed.died_in:
+            logger.info("%s ended its process; replaying the others again", replayed.died_in)
+            at = [call.operator.name for call in batch].index(replayed.died_in)
+            batches += [batch[:at], batch[at + 1 :]]
+    return merged
+
+
+def _accept(operator: Operator, side: str, replayed: Replayed, sides: dict[str, Passes]) -> Finding | None:
+    """Add one process's calls to `sides`, or return why the operator is given up."""
+    calls = replayed.calls.get(operator.name, [])
+    counts = {len(call) for call in (*calls, *itertools.chain(*sides[side]))}
+    fused = [any(map(_is_fused, call)) for call in calls]
+    if operator.name in replayed.failures:
+        finding = Finding(operator, "failed", f"{replayed.failures[operator.name]}, {_WORDS[side]}.")
+    elif not all(_duration_us(call) > 0 for call in calls):
+        reason = f"No kernel ran {_WORDS[side]}, so its graph did not load or compile. See CANN's log."
+        finding = Finding(operator, "failed", reason)
+    elif len(counts) > 1:
+        reason = f"Some calls {_WORDS[side]} were cut short: they ran {min(counts)} of {max(counts)} kernels."
+        finding = Finding(operator, "failed", reason)
+    elif side == ENABLED and not all(fused):
+        ran = ", ".join(dict.fromkeys(kernel.op_type or kernel.name for kernel in calls[0]))
+        reason = (
+            f"With fusion on it still ran unfused, as {ran}. Give AUTOFUSE_FLAGS the value that the model "
+            "ran with, such as --autofuse_enable_pass=reduce,concat."
+        )
+        finding = Finding(operator, "not_applied", reason)
+    elif side == DISABLED and any(fused):
+        finding = Finding(
+            operator, "not_applied", "With fusion off it still ran fused, so there is no baseline."
+        )
+    else:
+        sides[side].append(calls)
+        return None
+    # What was measured on the other side is still shown.
+    if side == ENABLED and sides[DISABLED]:
+        return replace(finding, disabled=_timing(sides[DISABLED]))
+    return finding
+
+
+def _is_fused(kernel: RangeKernel) -> bool:
+    return kernel.op_type in FUSED_TYPES or kernel.name.startswith("autofuse_")
+
+
+def _findings(
+    setting: Setting,
+    calls: Sequence[Call],
+    measured: dict[str, dict[str, Passes]],
+    dropped: dict[str, Finding],
+) -> list[Finding]:
+    samples = {
+        name: {
+            side: [[_duration_us(call) for call in one] for one in passes] for side, passes in sides.items()
+        }
+        for name, sides in measured.items()
+    }
+    store_samples(setting.run_dir, samples)
+    findings = list(dropped.values())
+    for operator in (call.operator for call in calls if call.operator.name not in dropped):
+        sides = measured[operator.name]
+        whole = min(map(len, sides.values()))
+        gain = fixed_estimate(*(samples[operator.name][side][:whole] for side in SIDES))
+        finding = judged(operator, gain, setting.config.measure.min_effect_pct, "Raise replay.passes.")
+        off = replace(_timing(sides[DISABLED]), duration_us=1e6 * gain.baseline_s)
+        on = replace(_timing(sides[ENABLED]), duration_us=1e6 * gain.variant_s)
+        findings.append(replace(finding, disabled=off, enabled=on))
+    return findings
+
+
+def _duration_us(call: Kernels) -> float:
+    """Kernels without counters, such as those of the AI CPU, count too."""
+    return math.fsum(kernel.duration_us for kernel in call)
+
+
+def _timing(passes: Passes) -> Timing:
+    calls = [call for one in passes for call in one]
+    pipes: dict[str, float | None] = {}
+    for pipe in PMU_TIMES:
+        counted = [[us for kernel in call if (us := kernel.pmu_us[pipe]) is not None] for call in calls]
+        sums = [math.fsum(values) for values in counted if values]
+        pipes[pipe] = statistics.median(sums) if sums else None
+    return Timing(statistics.median(map(_duration_us, calls)), len(calls[0]), pipes)

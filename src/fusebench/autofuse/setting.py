@@ -1,0 +1,81 @@
+"""What every stage of an autofuse run works with: its config, its folder and its device."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusebench import processes, runs, secrets
+from fusebench.config.autofuse import AutofuseConfig
+from fusebench.devices.discovery import Device, resolve_device, visible_devices
+from fusebench.devices.health import watch
+from fusebench.devices.lock import hold
+from fusebench.errors import InputError
+
+_SEES_GPU = "import sys, tensorflow as tf; sys.exit(not tf.config.list_physical_devices('GPU'))"
+
+
+@dataclass(frozen=True, repr=False)
+class Setting:
+    config: AutofuseConfig
+    run_dir: Path
+    device: Device
+
+    @property
+    def env(self) -> dict[str, str]:
+        """What child processes add to our environment. It may hold secrets, so it is never stored."""
+        return {**secrets.resolve_env(self.config.env), **self.device.env}
+
+    @property
+    def device_index(self) -> int:
+        return int(self.device.name.partition(":")[2] or 0)
+
+    @property
+    def logs(self) -> Path:
+        return self.run_dir / "logs"
+
+    def add_facts(self, facts: dict[str, str | None]) -> None:
+        """Extend the fingerprint in result.json."""
+        known = runs.read_result(self.run_dir).get("fingerprint", {})
+        runs.update_result(self.run_dir, {"fingerprint": known | facts})
+
+    def add_note(self, note: str) -> None:
+        runs.update_result(self.run_dir, {"notes": [*runs.read_result(self.run_dir).get("notes", []), note]})
+
+
+def find_setting(config: AutofuseConfig, run_dir: Path) -> Setting:
+    env = secrets.resolve_env(config.env)
+    name = config.device
+    if name == "auto":
+        name = "npu:0" if config.engine == "ge" else "cuda:0" if _tensorflow_has_gpu(config, env) else "cpu"
+    try:
+        device = resolve_device(name, config.device_options, env=env, needs_torch=False)
+    except InputError as error:
+        advice = " Without an NPU, try `fusebench run tf-autofuse`." if config.engine == "ge" else ""
+        raise InputError(f"{error}{advice}") from None
+    setting = Setting(config, run_dir, device)
+    runs.update_result(run_dir, {"engine": config.engine, "device": device.name})
+    setting.add_facts({"engine": config.engine, "device": device.name, **device.fingerprint})
+    return setting
+
+
+def _tensorflow_has_gpu(config: AutofuseConfig, env: dict[str, str]) -> bool:
+    command = [config.python or sys.executable, "-c", _SEES_GPU]
+    return (
+        bool(visible_devices("cuda", env))
+        and processes.run(command, timeout_s=config.limits.load_s, env=env).ok
+    )
+
+
+@contextmanager
+def device_to_ourselves(setting: Setting) -> Iterator[None]:
+    options = setting.config.device_options
+    with (
+        hold(setting.device, options.wait_s, setting.run_dir.name),
+        watch(setting.device, options) as watcher,
+    ):
+        try:
+            yield
+        finally:
+            runs.update_result(setting.run_dir, {"health": watcher.summary()})

@@ -1,0 +1,204 @@
+"""Engine xla, before any timing: finds a model's groups, and proves that each fuses and keeps its output."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fusebench.accuracy.grading import STATUSES, Status, grade
+from fusebench.accuracy.metrics import TensorMetrics, compare_tensors
+from fusebench.autofuse.hlo import Compiled, read_hlo
+from fusebench.autofuse.npy import load_npy
+from fusebench.autofuse.operators import (
+    DISABLED,
+    ENABLED,
+    SIDES,
+    WHOLE_MODEL,
+    Check,
+    Finding,
+    Node,
+    Operator,
+    chosen_names,
+)
+from fusebench.autofuse.setting import Setting
+from fusebench.errors import InputError
+from fusebench.files import read_json
+from fusebench.measure.conditions import describe_conditions, threads_of, with_conditions
+from fusebench.measure.side import Side
+from fusebench.measure.worker import SideFault, Worker, start_worker
+from fusebench.worker.start import PACKAGE
+from fusebench.worker.xla_capture import MANIFEST, WHOLE
+
+logger = logging.getLogger(__name__)
+
+# A worker keeps all that it has loaded, so this bounds its memory.
+GROUPS_A_WORKER = 32
+
+
+@dataclass(frozen=True)
+class Group:
+    """A group, or the whole model, that is ready to be timed."""
+
+    operator: Operator
+    compiled: Compiled
+    check: Check
+
+
+def side_of(setting: Setting, name: str, factory: str, **params: object) -> Side:
+    config, on = setting.config, setting.device.name
+    env = {"TF_CPP_MIN_LOG_LEVEL": "1", **setting.env}
+    # The user's own flags may cluster every graph, which would leave no side with XLA off.
+    env["TF_XLA_FLAGS"] = f"{({**os.environ, **env}).get('TF_XLA_FLAGS', '')} --tf_xla_auto_jit=-1".strip()
+    side = Side(
+        name,
+        "python",
+        setting.run_dir,
+        params={"on": on, **params},
+        settings={"factory": f"{PACKAGE}.{factory}:build"},
+        env=env,
+        python=config.python or sys.executable,
+    )
+    if on != "cpu":
+        return side
+    threads = dict.fromkeys(
+        ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), str(threads_of(side, config.measure))
+    )
+    return with_conditions(replace(side, env=threads | env), config.measure)
+
+
+def replay_side(setting: Setting, name: str, side: str, hlo: Path | None = None) -> Side:
+    folder = setting.run_dir / "groups" / _folder_name(name)
+    return side_of(setting, f"{name} {side}", "xla_replay", folder=folder, jit=side == ENABLED, hlo=hlo)
+
+
+def _folder_name(name: str) -> str:
+    return WHOLE if name == WHOLE_MODEL else name
+
+
+class Workers:
+    """Hands out one worker, and a fresh one after a fault or once it holds enough groups."""
+
+    def __init__(self, setting: Setting, stack: ExitStack, log: str) -> None:
+        self._setting, self._stack, self._log = setting, stack, setting.logs / log
+        self._worker: Worker | None = None
+        self._uses = 0
+
+    @contextmanager
+    def one(self) -> Iterator[Worker]:
+        if self._worker is None or self._uses >= GROUPS_A_WORKER:
+            self._stack.close()
+            side, limits = side_of(self._setting, "", "xla_replay"), self._setting.config.limits
+            self._worker, self._uses = self._stack.enter_context(start_worker(side, self._log, limits)), 0
+        worker, self._worker = self._worker, None
+        self._uses += 1
+        yield worker
+        self._worker = worker
+
+
+def capture_groups(setting: Setting) -> tuple[list[Group], list[Finding]]:
+    """The groups to time, and the findings about those that cannot be."""
+    groups, dropped = [], []
+    with ExitStack() as stack:
+        workers = Workers(setting, stack, "capture.log")
+        with workers.one() as worker:
+            operators, random_types = _capture(setting, worker)
+        logger.info("Compiling %d groups", len(operators), extra={"progress": 0.2})
+        for operator in operators:
+            try:
+                with workers.one() as worker:
+                    proved = _prove(setting, worker, operator, random_types)
+            except SideFault as fault:
+                proved = failure(operator, fault)
+            if isinstance(proved, Group):
+                groups.append(proved)
+            else:
+                dropped.append(proved)
+    return groups, dropped
+
+
+def failure(operator: Operator, fault: SideFault) -> Finding:
+    state = "on" if fault.side.endswith(ENABLED) else "off"
+    return Finding(operator, "failed", f"With XLA {state}: {fault.reason}")
+
+
+def _capture(setting: Setting, worker: Worker) -> tuple[list[Operator], list[str]]:
+    config, folder = setting.config, setting.run_dir / "groups"
+    assert config.model is not None
+    for path in config.model.inputs.values():
+        load_npy(Path(path))
+    source = config.model.saved_model or config.model.factory
+    logger.info("Loading %s", source)
+    side = side_of(setting, "the model", "xla_capture", folder=folder, model=config.model)
+    try:
+        worker.load(side)
+        worker.first_call(side.name)
+    except SideFault as fault:
+        raise InputError(f"{source}: {fault.reason.rstrip('.')}. The log is {fault.log}.") from None
+    facts = worker.ask(side.name, "fingerprint", name=side.name)
+    conditions = describe_conditions(side, config.measure) if setting.device.kind == "cpu" else {}
+    setting.add_facts({key: value for key, value in facts.items() if key != "device_name"} | conditions)
+    manifest = read_json(folder / MANIFEST)
+    found = {group["name"]: [Node(**node) for node in group["nodes"]] for group in manifest["groups"]}
+    if not found:
+        raise InputError(
+            f"{source}: nothing to fuse. No two pointwise or reducing operators follow each other."
+        )
+    operators = [Operator(name, found[name]) for name in chosen_names(list(found), config.operators)]
+    return operators + [Operator(WHOLE_MODEL)] * config.whole_model, manifest["random_types"]
+
+
+def _prove(
+    setting: Setting, worker: Worker, operator: Operator, random_types: Sequence[str]
+) -> Group | Finding:
+    folders = {side: setting.run_dir / side / _folder_name(operator.name) for side in SIDES}
+    hlo = folders[ENABLED] / "optimized.hlo.txt"
+    for name, folder in folders.items():
+        folder.mkdir(parents=True)
+        side = replay_side(setting, operator.name, name, hlo if name == ENABLED else None)
+        worker.load(side)
+        worker.first_call(side.name, "save_output", folder=folder)
+    compiled = read_hlo(hlo.read_text(errors="replace"))
+    if not compiled.fusions:
+        reason = f"XLA joined no two operations; see {hlo.relative_to(setting.run_dir)}."
+        return Finding(operator, "not_applied", reason)
+    if operator.name == WHOLE_MODEL and random_types:
+        check = Check(
+            reason=f"Outputs are not compared, since XLA draws other numbers for {random_types[0]}."
+        )
+        return Group(operator, compiled, check)
+    off, on = (_outputs(folders[side]) for side in (DISABLED, ENABLED))
+    captured = setting.run_dir / "groups" / _folder_name(operator.name)
+    real = {index: captured / f"output.{index}.npy" for index in off}
+    if (faithful := _compare(setting, real, off)).accuracy == "failed":
+        return Finding(
+            operator, "failed", f"Even with XLA off, its replay is not the model's. {faithful.reason}"
+        )
+    return Group(operator, compiled, _compare(setting, off, on))
+
+
+def _outputs(folder: Path) -> dict[int, Path]:
+    entries = enumerate(read_json(folder / "index.json"))
+    return {index: folder / entry["file"] for index, entry in entries if "file" in entry}
+
+
+def _compare(setting: Setting, reference: dict[int, Path], actual: dict[int, Path]) -> Check:
+    """By the worst output."""
+    graded: list[tuple[Status, str, TensorMetrics]] = []
+    for index, path in reference.items():
+        expected, found = np.load(path), np.load(actual[index])
+        if expected.shape != found.shape:
+            return Check("failed", f"Output {index} has the shape {found.shape}, not {expected.shape}.")
+        metrics = compare_tensors(expected, found)
+        status, reason = grade(metrics, setting.config.accuracy, expected.dtype.kind in "biu")
+        graded.append((status, reason and f"Output {index}: {reason}.", metrics))
+    if not graded:
+        return Check(reason="It has no numeric output.")
+    status, reason, metrics = max(graded, key=lambda one: (STATUSES.index(one[0]), one[2].relative_l2 or 0))
+    return Check(
+        "failed" if status == "FAIL" else "passed", reason, metrics.relative_l2, metrics.max_abs_error
+    )

@@ -1,0 +1,284 @@
+"""The views of an autofuse run: the workbook, the page and the terminal's summary. Losses come first."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fusebench import runs
+from fusebench.autofuse.export import workbook_path
+from fusebench.jobs import Outcome
+from fusebench.reports.autofuse_graph import subgraph_chart
+from fusebench.reports.autofuse_sheet import add_vendor_sheet
+from fusebench.reports.document import (
+    GAIN_COLOUR,
+    LOSS_COLOUR,
+    VERDICT_TONES,
+    Block,
+    Cell,
+    Chart,
+    Column,
+    Document,
+    Section,
+    Table,
+    Text,
+)
+from fusebench.reports.health import health_blocks
+
+Row = dict[str, Any]
+
+_BRIEF_ROWS = 20
+_CHART_ROWS = 30
+_DRAWN = 200
+_CHAPTERS = {
+    "Losses": ("wrong", "slower"),
+    "Gains": ("faster",),
+    "No clear difference": ("inconclusive", "equivalent"),
+    "Not measured": ("failed", "not_applied", None),
+}
+_RANKS = {verdict: rank for rank, verdict in enumerate(sum(_CHAPTERS.values(), ()))}
+_DURATIONS = {
+    "ge": "Durations are device kernel times from the profiler, summed over one call.",
+    "xla": "Durations are wall times of one call of a tf.function, dispatch included.",
+}
+_METHOD = (
+    " The gain is the share of the unfused time that fusion saves; its interval rests on fresh processes."
+)
+
+
+def outcome(run_dir: Path) -> Outcome:
+    result = runs.read_result(run_dir)
+    comparisons = result.get("comparisons", [])
+    workbook = result.get("exported_workbook") or str(workbook_path(run_dir))
+    summary = {
+        "run_dir": str(run_dir),
+        "workbook": workbook,
+        "comparisons": comparisons,
+        "totals": result.get("totals"),
+    }
+    rows = _losses_first(result)
+    blocks = _headlines(result)
+    if rows:
+        more = f"And {len(rows) - _BRIEF_ROWS} more in the workbook." if len(rows) > _BRIEF_ROWS else ""
+        blocks.append(_short_table(rows[:_BRIEF_ROWS], more))
+    troubled = [row for row in rows if row["verdict"] in ("failed", "not_applied", "wrong")]
+    blocks += [Text(f"{row['name']}: {row['reason']}", "warn") for row in troubled[:_BRIEF_ROWS]]
+    blocks += [Text(f"Workbook: {workbook}"), Text(f"Report: {run_dir / runs.HTML}")]
+    brief = Document(result["name"], [Section("", blocks)], _subtitle(result))
+    return Outcome(summary, brief, [comparison["verdict"] for comparison in comparisons])
+
+
+def write_reports(run_dir: Path) -> None:
+    from fusebench.reports.html import write_html
+    from fusebench.reports.xlsx import add_sheet, workbook
+
+    result = runs.read_result(run_dir)
+    write_html(_page(result), run_dir / runs.HTML)
+    if "operators" not in result:
+        return
+    rows = _losses_first(result)
+    with workbook(workbook_path(run_dir)) as book:
+        add_vendor_sheet(book, [row for row in result["operators"] if row["verdict"]])
+        whole = [result["whole_model"]] if result["whole_model"] else []
+        for table in (_verdicts(result, rows + whole), _contents(rows), _totals(result), _skipped(rows)):
+            add_sheet(book, table)
+        add_sheet(book, _conditions(result))
+
+
+def _losses_first(result: dict[str, Any]) -> list[Row]:
+    rows: list[Row] = result.get("operators", [])
+    return sorted(rows, key=lambda row: (_RANKS[row["verdict"]], -abs(row["saved_us"] or 0)))
+
+
+def _subtitle(result: dict[str, Any]) -> str:
+    parts = [f"Engine {result['engine']} on {result['device']}"] if "engine" in result else []
+    return " · ".join([*parts, f"{result['started_at'][:19].replace('T', ' ')} UTC", result["run_id"]])
+
+
+def _page(result: dict[str, Any]) -> Document:
+    rows = _losses_first(result)
+    overview = _headlines(result)
+    timed = [row for row in rows if row["saved_us"] is not None and row["verdict"] != "wrong"]
+    if timed:
+        overview.append(_savings_chart(timed))
+    if rows:
+        overview.append(_short_table(rows, _DURATIONS[result["engine"]] + _METHOD))
+    sections = [Section("Summary", overview)]
+    drawn = {row["name"] for row in rows[:_DRAWN]}
+    for title, verdicts in _CHAPTERS.items():
+        members = [row for row in rows if row["verdict"] in verdicts]
+        if members:
+            sections.append(
+                Section(title, [one for row in members for one in _card(row, row["name"] in drawn)])
+            )
+    if "fingerprint" in result:
+        health = health_blocks(result["health"], warnings=False) if "health" in result else []
+        sections.append(Section("Conditions", [_conditions(result, ""), *health]))
+    return Document(result["name"], sections, _subtitle(result))
+
+
+def _headlines(result: dict[str, Any]) -> list[Block]:
+    blocks: list[Block] = []
+    if result["error"]:
+        blocks.append(Text(result["error"], "bad", f"The run {result['status']}", preformatted=True))
+    counts = Counter(row["verdict"] or "without a kernel" for row in _losses_first(result))
+    totals = result.get("totals") or {}
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    if totals.get("operators"):
+        text = (
+            f"Over one call of each, the faster ones win {totals['won_us']:,.1f} us and the slower ones lose "
+            f"{totals['lost_us']:,.1f} us, out of {totals['disabled_us']:,.1f} us unfused."
+        )
+        blocks.append(Text(text, "plain", f"Fused operators: {tally}"))
+    elif counts:
+        blocks.append(Text("No time can be counted as won or lost.", "bad", f"Fused operators: {tally}"))
+    if whole := result.get("whole_model"):
+        tone = VERDICT_TONES.get(whole["verdict"], "plain")
+        blocks.append(Text(_story(whole), tone, f"Whole model: {whole['verdict']}"))
+    notes = [*result.get("notes", []), *result.get("health", {}).get("warnings", [])]
+    return blocks + [Text(note, "warn") for note in notes]
+
+
+def _story(row: Row) -> str:
+    sentences = [row["reason"]]
+    if row["disabled"] and row["enabled"]:
+        sentences.append(f"{_side_text(row['disabled'])} unfused, {_side_text(row['enabled'])} fused.")
+    if row["ci_low_pct"] is not None:
+        sentences.append(f"Gain {row['improvement_pct']:+.1f}% (95% interval {_interval(row)}).")
+    check = row["check"]
+    if check["accuracy"] == "passed":
+        error = "" if check["relative_l2"] is None else f" (relative L2 error {check['relative_l2']:.1e})"
+        sentences.append(f"The outputs agree{error}.")
+    elif check["reason"] != row["reason"]:
+        sentences.append(check["reason"])
+    return " ".join(sentences).strip()
+
+
+def _side_text(timing: dict[str, Any]) -> str:
+    count = timing["kernels"]
+    return f"{timing['duration_us']:,.3f} us" + (f" in {count} kernel{'s' * (count != 1)}" if count else "")
+
+
+def _interval(row: Row) -> str | None:
+    return None if row["ci_low_pct"] is None else f"{row['ci_low_pct']:+.1f} to {row['ci_high_pct']:+.1f}"
+
+
+def _card(row: Row, drawn: bool) -> list[Block]:
+    heading = f"{row['name']}: {row['verdict'] or 'no kernel'}"
+    text = Text(_story(row), VERDICT_TONES.get(row["verdict"], "plain"), heading)
+    if drawn and any(node["producers"] for node in row["nodes"]):
+        return [text, subgraph_chart(row["nodes"])]
+    return [text, Text(f"Fuses {_fused_types(row)}.")] if _fused_types(row) else [text]
+
+
+def _savings_chart(rows: Sequence[Row]) -> Chart:
+    largest = sorted(rows, key=lambda row: -abs(row["saved_us"]))[:_CHART_ROWS]
+    largest.sort(key=lambda row: row["saved_us"])
+    colours = {"faster": GAIN_COLOUR, "slower": LOSS_COLOUR}
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "x": [row["saved_us"] for row in largest],
+        "y": list(range(len(largest))),
+        "hovertext": [row["name"] for row in largest],
+        "hoverinfo": "text+x",
+        "marker": {"color": [colours.get(row["verdict"], "#b6bfcc") for row in largest]},
+    }
+    labels = [row["name"] if len(row["name"]) <= 48 else row["name"][:47] + "…" for row in largest]
+    layout = {
+        "height": 100 + 26 * len(largest),
+        "xaxis": {"title": {"text": "us saved by fusion in one call"}},
+        "yaxis": {"autorange": "reversed", "tickvals": bars["y"], "ticktext": labels, "zeroline": False},
+    }
+    return Chart("Time lost and won", [bars], layout, "Grey: no clear difference.")
+
+
+def _of(row: Row, side: str, key: str = "duration_us") -> Cell:
+    value: Cell = (row[side] or {}).get(key)
+    return value
+
+
+def _fused_types(row: Row) -> str:
+    return ", ".join(node["type"] for node in row["nodes"] if node["role"] == "operator")
+
+
+def _short_table(rows: Sequence[Row], note: str) -> Table:
+    columns = [
+        Column("Operator"),
+        Column("Verdict", toned=True),
+        Column("Off (us)", ",.3f"),
+        Column("On (us)", ",.3f"),
+        Column("Gain (%)", "+.1f"),
+        Column("95% interval"),
+        Column("Accuracy", toned=True),
+    ]
+    cells = [
+        [
+            *(row["name"], row["verdict"], _of(row, "disabled"), _of(row, "enabled")),
+            *(row["improvement_pct"], _interval(row), row["check"]["accuracy"]),
+        ]
+        for row in rows
+    ]
+    return Table("", columns, cells, note)
+
+
+def _verdicts(result: dict[str, Any], rows: Sequence[Row]) -> Table:
+    columns = [
+        Column("Name"),
+        Column("Verdict", toned=True),
+        *(Column(title, "+.2f") for title in ("Gain (%)", "Interval low (%)", "Interval high (%)")),
+        *(Column(title, ",.3f") for title in ("Off (us)", "On (us)")),
+        Column("Saved (us)", "+,.3f"),
+        *(Column(title, "d") for title in ("Kernels off", "Kernels on", "Processes")),
+        Column("Accuracy", toned=True),
+        *(Column(title, ".2e") for title in ("Relative L2 error", "Max abs error")),
+        Column("Reason"),
+    ]
+    cells = [
+        [
+            *(row[key] for key in ("name", "verdict", "improvement_pct", "ci_low_pct", "ci_high_pct")),
+            *(_of(row, "disabled"), _of(row, "enabled"), row["saved_us"]),
+            *(_of(row, "disabled", "kernels"), _of(row, "enabled", "kernels"), row["processes"]),
+            *(row["check"][key] for key in ("accuracy", "relative_l2", "max_abs_error")),
+            row["reason"],
+        ]
+        for row in rows
+        if row["verdict"]
+    ]
+    return Table("Verdicts", columns, cells, _DURATIONS[result["engine"]] + _METHOD)
+
+
+def _contents(rows: Sequence[Row]) -> Table:
+    def listed(row: Row, role: str, key: str) -> str | None:
+        return ", ".join(node[key] for node in row["nodes"] if node["role"] == role) or None
+
+    parts = (("operator", "type"), ("operator", "name"), ("input", "tensor"))
+    columns = [Column(title) for title in ("Name", "Fused types", "Fused operators", "Inputs")]
+    return Table("Fused", columns, [[row["name"], *(listed(row, *part) for part in parts)] for row in rows])
+
+
+def _totals(result: dict[str, Any]) -> Table:
+    titles = {
+        "disabled_us": "Total with fusion off",
+        "enabled_us": "Total with fusion on",
+        "won_us": "Won by the faster operators",
+        "lost_us": "Lost by the slower operators",
+        "undecided_us": "Saved by those with no clear difference",
+        "net_saved_us": "Saved in all",
+    }
+    totals = result["totals"]
+    note = f"One call of each of {totals['operators']} operators. Wrong and skipped ones are left out."
+    columns = [Column("Sum"), Column("Time (us)", ",.3f")]
+    return Table("Totals", columns, [[title, totals[key]] for key, title in titles.items()], note)
+
+
+def _skipped(rows: Sequence[Row]) -> Table:
+    skipped = [row for row in rows if row["verdict"] in _CHAPTERS["Not measured"]]
+    columns = [Column("Name"), Column("Verdict", toned=True), Column("Reason")]
+    return Table("Skipped", columns, [[row["name"], row["verdict"], row["reason"]] for row in skipped])
+
+
+def _conditions(result: dict[str, Any], title: str = "Conditions") -> Table:
+    facts = result.get("fingerprint", {})
+    rows = [[key, str(value)] for key, value in facts.items() if value is not None]
+    return Table(title, [Column("What"), Column("Value")], rows)
