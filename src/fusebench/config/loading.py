@@ -165,6 +165,3 @@ def explain_fault(fault: ErrorDetails) -> tuple[Place, str]:
         return place, fault["msg"].removeprefix("Value error, ")
     message = "Input should be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
     return place, f"{message}, not {fault['input']!r:.60}."
-
-
-_validate = validate_parsed

@@ -21,6 +21,7 @@ Layout = Literal["shared", "separate", "in_turn"]
 # A shorter step is repeated within a turn, or waking the worker would be most of what is timed.
 _LEAST_TURN_S = 0.005
 _MOST_LOOPS = 10_000
+_CHEAP_STEP_S = 0.5
 
 
 def choose_layout(baseline: Side, variant: Side, settings: Measure, both_fit: bool = True) -> Layout:
@@ -76,21 +77,20 @@ class _Pair:
 
     def _settle(self, loaded: list[tuple[Worker, Side]], self_timed: bool) -> int:
         """Make each side's first call, pin all to the same cores, and return the steps of one turn."""
-        shortest_s = math.inf
         # A command has no first call to get out of the way: each of its steps is one.
-        for worker, side in loaded if self.baseline.kind != "command" else ():
-            step_s = worker.step(side.name)
-            # A first call says little about a short step, and a second one costs nothing there.
-            shortest_s = min(shortest_s, worker.step(side.name) if step_s < 1 and not self_timed else step_s)
-            self._threads = max(self._threads, worker.ask(side.name, "threads") or 1)
-        threads = max(
-            self._threads, *(threads_of(side, self.settings) for side in (self.baseline, self.variant))
+        steps_s = (
+            [] if self.baseline.kind == "command" else [worker.step(side.name) for worker, side in loaded]
         )
         for worker, side in loaded:
-            worker.ask(side.name, "settle", cores=cores_for(side, self.settings, threads))
-        if self_timed or shortest_s >= _LEAST_TURN_S:
+            chosen = worker.ask(side.name, "threads") or 1
+            own = (threads_of(one, self.settings) for one in (self.baseline, self.variant))
+            self._threads = max(self._threads, chosen, *own)
+        for worker, side in loaded:
+            worker.ask(side.name, "settle", cores=cores_for(side, self.settings, self._threads))
+        if self_timed or min(steps_s, default=math.inf) > _CHEAP_STEP_S:
             return 1
-        longest_s = max(worker.step(side.name) for worker, side in loaded)
+        # A first call says little about a short step. Both sides get as many, to stay at the same step.
+        longest_s = max(min(worker.step(side.name) for _ in range(2)) for worker, side in loaded)
         return min(_MOST_LOOPS, math.ceil(_LEAST_TURN_S / longest_s))
 
     def in_one_process(self, allowance: Allowance, rng: random.Random) -> Round:

@@ -15,6 +15,8 @@ function drawNext() {
     },
   };
   const layout = { height: 340, margin: { l: 60, r: 20, t: 30, b: 45 }, template, ...figure.layout };
+  // On a resize Plotly takes its size from the element.
+  chart.style.height = `${layout.height}px`;
   Plotly.newPlot(chart, figure.data, layout, { responsive: true, displaylogo: false });
   setTimeout(drawNext);
 }

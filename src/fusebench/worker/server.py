@@ -30,4 +30,4 @@ def _answer(session: Session, action: str, arguments: dict[str, Any]) -> dict[st
     except Exception as error:
         traceback.print_exc()
         message = str(error) if isinstance(error, WorkloadError) else f"{type(error).__name__}: {error}"
-        return {"fault": "failed", "message": message.strip()[:2000]}
+        return {"fault": "failed", "message": message.strip().rstrip(":")[:2000]}

@@ -1,0 +1,30 @@
+"""The JSON Schema of a benchmark's config, for editors. It admits the short forms that the loader does."""
+
+from typing import Any
+
+from fusebench.config.benchmark import BenchmarkConfig
+from fusebench.config.command import CommandParams
+
+
+def benchmark_schema() -> dict[str, Any]:
+    schema = BenchmarkConfig.model_json_schema()
+    # The file's own name stands in for it.
+    schema["required"].remove("name")
+    models = schema["$defs"]
+    names = models["Optimization"]["properties"]["name"]["enum"]
+    optimizations = models["Variant"]["properties"]["optimizations"]
+    short = [
+        {"enum": names},
+        {"type": "string", "pattern": ":"},
+        {"type": "object", "propertyNames": {"enum": [*names, "function", "params"]}},
+    ]
+    optimizations["items"] = {"anyOf": [optimizations["items"], *short]}
+    for model in ("Source", "Variant"):
+        patches = models[model]["properties"]["patches"]
+        patches["items"] = {"anyOf": [patches["items"], {"type": "string"}]}
+    for model in ("Workload", "Variant"):
+        properties = models[model]["properties"]
+        properties["env"]["additionalProperties"] = {"type": ["string", "number", "boolean"]}
+        for key, field in CommandParams.model_fields.items():
+            properties[key] = {"description": f"For kind command. {field.description}"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

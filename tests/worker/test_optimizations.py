@@ -1,0 +1,130 @@
+import pytest
+import torch
+
+from fusebench.accuracy.gate import judge
+from fusebench.accuracy.outputs import Difference, difference, read_outputs
+from fusebench.config.benchmark import Accuracy
+from fusebench.config.workload import complete_params
+from fusebench.worker import outputs
+from fusebench.worker.arm import Arm
+from fusebench.worker.backends import create_backend
+from fusebench.worker.errors import NotApplied
+from fusebench.worker.workloads import build_workload
+from fusebench.worker.workloads.base import Request, Workload
+
+CHANGES = """
+import torch
+
+def nothing(module):
+    pass
+
+def halve_weight(module):
+    module[0].weight.data.mul_(0.5)
+
+def wrap(module):
+    return lambda x: module(x) + 1
+
+def change_unused(module):
+    module[0].spare.weight.data.zero_()
+
+def elsewhere(module):
+    return 2
+"""
+
+
+def arm_with(*options, dtype=torch.float32):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8), torch.nn.Linear(8, 8)).to(dtype)
+    model[0].spare = torch.nn.Linear(2, 2)
+    x = torch.randn(4, 8, dtype=dtype)
+    step = torch.no_grad()(lambda: model(x))
+    return Arm(Workload(lambda: step, step, model), create_backend("cpu"), options)
+
+
+def calls(arm):
+    return [proof["calls_per_step"] for proof in arm.prove()]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_autocast_counts_the_products_that_it_lowered(name, dtype):
+    arm = arm_with({"name": "autocast", "dtype": name})
+    assert calls(arm) == [2]
+    with arm.active():
+        assert arm.step().dtype == dtype
+    assert arm.step().dtype == torch.float32
+
+
+def test_autocast_to_the_models_own_precision_is_not_applied():
+    with pytest.raises(NotApplied, match="changed its precision"):
+        arm_with({"name": "autocast", "dtype": "bf16"}, dtype=torch.bfloat16).prove()
+
+
+def test_compile_goes_last_and_each_optimisation_has_its_own_proof():
+    arm = arm_with({"name": "torch_compile", "backend": "aot_eager"}, {"name": "fused_rms_norm"})
+    expected = arm.step()
+    with arm.active():
+        torch.testing.assert_close(arm.step(), expected)
+    assert [(one["name"], one["calls_per_step"]) for one in arm.prove()] == [
+        ("fused_rms_norm", 1),
+        ("torch_compile", 1),
+    ]
+
+
+def test_a_compile_that_falls_back_to_eager_is_not_applied():
+    arm = arm_with({"name": "torch_compile", "backend": "eager"})
+    torch.compiler.set_stance("force_eager")
+    try:
+        with pytest.raises(NotApplied, match="fell back"):
+            arm.prove()
+    finally:
+        torch.compiler.set_stance("default")
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "own_changes.py").write_text(CHANGES)
+    return lambda name: arm_with(
+        {"name": "python", "function": f"{tmp_path}/own_changes.py:{name}", "params": {}}
+    )
+
+
+def test_a_users_function_is_proved_by_the_modules_that_it_changed(own):
+    assert calls(own("halve_weight")) == [1]
+    assert calls(own("elsewhere")) == [None]
+    torch.testing.assert_close(own("wrap").step(), arm_with().step() + 1)
+    with pytest.raises(NotApplied, match="changed no module"):
+        own("nothing")
+    with pytest.raises(NotApplied, match="no step calls"):
+        own("change_unused").prove()
+
+
+def sana(tmp_path, **params):
+    return build_workload(
+        "sana-video", Request("cpu", complete_params("sana-video", params), {}, None, tmp_path)
+    )
+
+
+def test_each_side_of_sana_goes_through_the_same_denoising_steps(tmp_path):
+    workload = sana(tmp_path, depth=1, height=4, width=4, steps=3)
+    one, other = workload.new_stepper(), workload.new_stepper()
+    latents = [(one(), other()) for _ in range(4)]
+    assert all(torch.equal(*pair) for pair in latents)
+    assert torch.equal(latents[2][0], workload.final())
+    assert torch.equal(latents[3][0], latents[0][0]), "the next sample starts from the noise again"
+
+
+def test_at_depth_20_in_bf16_reordered_rounding_passes_and_a_dropped_weight_fails(tmp_path):
+    workload = sana(tmp_path, depth=20, dtype="bf16", frames=2, height=8, width=8)
+    outputs.save(workload.probe(), tmp_path / "baseline")
+    arm = Arm(workload, create_backend("cpu"), [{"name": "fused_rms_norm"}])
+    assert calls(arm) == [4 * 20 + 1]
+    with arm.active():
+        outputs.save(workload.probe(), tmp_path / "fused")
+    for layer in arm.optimizations[0].targets:
+        layer.weight.data.fill_(1)
+    outputs.save(workload.probe(), tmp_path / "dropped")
+    reference = read_outputs(tmp_path / "baseline")
+    rounded, dropped = (difference(reference, read_outputs(tmp_path / name)) for name in ("fused", "dropped"))
+    assert rounded.relative_l2 > 1e-3
+    assert judge(rounded, "bfloat16", Accuracy(), Difference).status == "passed"
+    assert judge(dropped, "bfloat16", Accuracy(), Difference).status == "failed"
