@@ -6,12 +6,12 @@ from typing import Any
 from prefect import flow
 
 from fusebench.jobs import JOBS
-from fusebench.tasks.deployed import answer_suite, config_of_run, taking_form_fields
+from fusebench.tasks.deployed import answer_suite, config_of_run, report_crash, taking_form_fields
 
 
-@flow(name="job", validate_parameters=False)
+@flow(name="job", validate_parameters=False, on_crashed=[report_crash])
 @taking_form_fields
-def job(*, config: str | dict[str, Any], set: list[str] | None = None, **fields: Any) -> str:
+def job(*, config: str | dict[str, Any] | None = None, set: list[str] | None = None, **fields: Any) -> str:
     """Run any fusebench job. `config` is a preset's name, a file on the worker, or the config itself."""
     checked = config_of_run(config, fields, set or [])
     # The flow's function, not a subflow: the run that a person started is the one that shows the result.

@@ -5,8 +5,10 @@ from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Any
 
+from prefect import Flow, State
 from prefect.artifacts import create_table_artifact
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun
 from prefect.runtime import deployment, flow_run
 
 from fusebench import jobs
@@ -14,8 +16,7 @@ from fusebench.config.base import JobConfig
 from fusebench.config.loading import load_config
 from fusebench.config.schedule import as_overrides, dotted
 from fusebench.errors import InputError
-from fusebench.files import plain
-from fusebench.service.form import submitted_config
+from fusebench.service.form import DEPLOYED, submitted_config
 from fusebench.service.matrix import cell_result
 from fusebench.tasks.history import notify_crashed
 
@@ -49,13 +50,12 @@ def config_of_run(config: object, fields: Mapping[str, Any], overrides: Sequence
     try:
         if isinstance(config, str):
             return load_config(config, [*as_overrides(dotted(fields)), *overrides])
-        if not isinstance(config, dict):
+        given = config if isinstance(config, dict) else {}
+        if deployed := _deployed_config():
+            return submitted_config(deployed, fields, [*as_overrides(dotted(given)), *overrides])
+        if not given:
             raise InputError("config: give a preset's name, a file on the worker, or a config's keys.")
-        deployed = _deployed_config() if "flow" not in config else None
-        if deployed:
-            # A part of a config, which Prefect has put in the place of the whole.
-            return submitted_config(deployed, fields, [*as_overrides(dotted(config)), *overrides])
-        return submitted_config(config, fields, overrides)
+        return submitted_config(given, fields, overrides)
     except InputError as error:
         # It will never have a folder, so nothing else would tell anyone that a nightly run is broken.
         notify_crashed(name=str(deployment.name), key=str(flow_run.id), reason=f"It could not start. {error}")
@@ -66,10 +66,18 @@ def _deployed_config() -> dict[str, Any] | None:
     if not deployment.id:
         return None
     with get_client(sync_client=True) as client:
-        config = client.read_deployment(deployment.id).parameters.get("config")
-    if isinstance(config, str):
-        config = plain(load_config(config, check_files=False))
-    return config if isinstance(config, dict) and "flow" in config else None
+        return (client.read_deployment(deployment.id).parameter_openapi_schema or {}).get(DEPLOYED)
+
+
+def job_name(run: FlowRun) -> str:
+    config = run.parameters.get("config")
+    given = config if isinstance(config, dict) else run.parameters
+    return str(given.get("name") or config or run.name)
+
+
+def report_crash(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
+    """Called by whichever worker saw the process die, even before the run had a folder."""
+    notify_crashed(name=job_name(flow_run), key=str(flow_run.id), reason=state.message or "Its process died.")
 
 
 def answer_suite(run_dir: str) -> None:

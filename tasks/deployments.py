@@ -94,7 +94,7 @@ def _register(client: SyncPrefectClient, deployment: Deployment, default: str) -
         client.create_flow_from_name(deployment.flow),
         deployment.name,
         description=config.get("description") or f"A job of the flow {deployment.flow}.",
-        parameters={"config": config, **form.values},
+        parameters=form.values,
         parameter_openapi_schema=form.schema,
         schedules=schedules,
         **_placement(kind),

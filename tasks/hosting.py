@@ -14,7 +14,7 @@ from prefect.client.schemas.actions import VariableCreate, VariableUpdate
 from prefect.settings import get_current_settings
 
 from fusebench import processes, runs
-from fusebench.errors import FusebenchError, InputError
+from fusebench.errors import FusebenchError
 from fusebench.secrets import mask
 from fusebench.service.access import auth_header, local_url
 from fusebench.service.report_store import PREFIX
@@ -71,6 +71,8 @@ def prefect_server_environment(auth: str | None, database_url: str | None) -> di
         "PREFECT_SERVER_UI_API_URL": "/api",
         # Prefect would otherwise unpack its UI into site-packages, which may be read-only.
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(Path(get_current_settings().home) / "ui"),
+        # A schedule that is switched on in the UI waits for the next round, by default for a minute.
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "15",
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     }
     env = {key: os.environ.get(key, value) for key, value in defaults.items()} | {"PREFECT_API_URL": ""}
@@ -82,21 +84,6 @@ def prefect_server_environment(auth: str | None, database_url: str | None) -> di
         scheme = "postgresql+asyncpg" if scheme.startswith("postgres") else scheme
         env["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"{scheme}://{rest}"
     return env
-
-
-def check_server(api_url: str, client: SyncPrefectClient) -> None:
-    try:
-        client.api_version()
-    except httpx.HTTPStatusError as error:
-        if error.response.status_code in (401, 403):
-            raise InputError(
-                mask(f"{api_url} refused the login. Set PREFECT_API_AUTH_STRING=user:password.")
-            ) from None
-        raise InputError(
-            mask(f"{api_url} is not a Prefect API. PREFECT_API_URL usually ends in /api.")
-        ) from None
-    except (httpx.HTTPError, ValueError) as error:
-        raise FusebenchError(mask(f"No Prefect server answers at {api_url} ({error}).")) from None
 
 
 def has_auth(api_url: str) -> bool:

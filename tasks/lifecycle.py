@@ -51,18 +51,18 @@ def recorded_run(flow: str, config: JobConfig, out: str | None) -> Iterator[Path
             view.show_progress(1, "Finished")
 
 
-@task(cache_policy=NO_CACHE)
+@task(task_run_name="report", cache_policy=NO_CACHE)
 def report(run_dir: Path, server: tuple[str, str | None] | None) -> None:
     try:
         jobs.write_reports(run_dir)
     finally:
         # Before anything is uploaded, because it also takes secrets out of the logs.
         record_run(run_dir)
+    links = []
+    with _optional("send the reports to the server"):
+        links = publish.upload_reports(run_dir, *server) if server else []
     with _optional("show the verdict in Prefect"):
-        publish.publish_verdict(run_dir)
-    if server:
-        with _optional("publish the reports"):
-            publish.publish_reports(run_dir, *server)
+        publish.publish_verdict(run_dir, links)
 
 
 @contextmanager

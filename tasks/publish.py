@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +11,7 @@ from urllib.parse import urljoin
 from uuid import UUID
 
 import httpx
-from prefect.artifacts import create_link_artifact, create_markdown_artifact, create_progress_artifact
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.client.schemas.objects import FlowRun
@@ -104,30 +104,30 @@ def report_server(client: SyncPrefectClient, run_dir: Path) -> tuple[str, str | 
     return url, urljoin(api_url.rstrip("/"), ".").rstrip("/") if variable.value.get("beside_api") else url
 
 
-def publish_verdict(run_dir: Path) -> None:
-    outcome = jobs.outcome_of(run_dir)
-    result = runs.read_result(run_dir)
-    where = f"\nFolder on {escape(result['host'])}: {escape(run_dir.name)}\n"
-    key = _key(result["name"], "verdict")
-    create_markdown_artifact(to_markdown(outcome.brief) + where, key, "Verdict")
-    if outcome.verdicts:
-        with get_client(sync_client=True) as client:
-            flow_run = client.read_flow_run(UUID(result["flow_run_id"]))
-            client.update_flow_run(flow_run.id, tags=sorted({*flow_run.tags, *outcome.verdicts}))
-
-
-def publish_reports(run_dir: Path, url: str, upload_url: str | None) -> None:
+def upload_reports(run_dir: Path, url: str, upload_url: str | None) -> list[str]:
+    """A Markdown link to each report, once the server has it."""
     if upload_url:
         report_store.upload(run_dir, upload_url, auth_header(client_auth()))
-    name = runs.read_result(run_dir)["name"]
+    links = []
     for path in report_store.views(run_dir):
-        kind = report_store.VIEWS[path.suffix]
-        text = kind if path.stem == "report" else f"{kind}: {escape(path.name)}"
-        create_link_artifact(
-            report_store.link(url, run_dir.name, path.name), text, _key(name, path.name), kind
-        )
+        kind = report_store.VIEWS[path.suffix] + ("" if path.stem == "report" else f" {escape(path.name)}")
+        links.append(f"[{kind}]({report_store.link(url, run_dir.name, path.name)})")
+    return links
 
 
-def _key(name: str, part: str) -> str:
+def publish_verdict(run_dir: Path, links: Sequence[str]) -> None:
+    outcome, result = jobs.outcome_of(run_dir), runs.read_result(run_dir)
+    verdicts = sorted(set(outcome.verdicts))
+    title, _, body = to_markdown(outcome.brief).partition("\n")
+    where = f"Run {escape(run_dir.name)} on {escape(result['host'])}"
+    markdown = "\n\n".join([title, " · ".join(links), body, where])
+    create_markdown_artifact(markdown, _key(result["name"]), escape(", ".join(verdicts) or result["status"]))
+    if verdicts:
+        with get_client(sync_client=True) as client:
+            flow_run = client.read_flow_run(UUID(result["flow_run_id"]))
+            client.update_flow_run(flow_run.id, tags=sorted({*flow_run.tags, *verdicts}))
+
+
+def _key(name: str) -> str:
     """Artifacts with one key form a series in the UI. Keys take only lower case, digits and dashes."""
-    return re.sub("[^a-z0-9]+", "-", f"{name}-{part}".lower()).strip("-")
+    return re.sub("[^a-z0-9]+", "-", f"{name}-verdict".lower()).strip("-")

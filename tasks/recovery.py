@@ -21,6 +21,7 @@ from fusebench import jobs, runs
 from fusebench.errors import FusebenchError
 from fusebench.service.liveness import dead_processes
 from fusebench.service.pools import pool_name
+from fusebench.tasks.deployed import job_name
 from fusebench.tasks.history import notify_crashed, record_run
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class Sweeper:
             # A cell carries the label of its suite's worker until a worker of its own pool takes it.
             is_its = flow_run.labels.get(_WORKER_LABEL) == worker and flow_run.work_pool_name in (pool, None)
             if is_its and self._crash(flow_run, reason):
-                notify_crashed(name=_job_name(flow_run), key=str(flow_run.id), reason=reason)
+                notify_crashed(name=job_name(flow_run), key=str(flow_run.id), reason=reason)
 
     def _crash(self, flow_run: FlowRun, reason: str) -> bool:
         """True if this call is the one that made it crashed."""
@@ -144,16 +145,12 @@ def _transition(flow_run: FlowRun) -> UUID:
     return uuid5(flow_run.id, f"crashed {flow_run.run_count}")
 
 
-def _job_name(flow_run: FlowRun) -> str:
-    config = flow_run.parameters.get("config")
-    return str(config.get("name", flow_run.name)) if isinstance(config, dict) else flow_run.name
-
-
 def _close_folder(run_dir: Path, cancelled: bool, reason: str) -> bool:
     """Give a dead run its final status and reports. False if it had recorded its own end."""
     try:
-        if runs.read_result(run_dir)["status"] != "running":
-            return False
+        if (status := runs.read_result(run_dir)["status"]) != "running":
+            # An earlier sweep may have got this far and then lost the server.
+            return bool(status == "crashed")
         runs.finish_run(run_dir, "interrupted" if cancelled else "crashed", reason)
     except (FusebenchError, OSError):
         return False

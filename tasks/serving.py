@@ -20,6 +20,7 @@ from fusebench.service import access
 from fusebench.service.catalog import Deployment
 from fusebench.service.pools import LOCAL, pool_name
 from fusebench.tasks import hosting
+from fusebench.tasks.connection import connect
 from fusebench.tasks.deployments import ensure_pool, register
 from fusebench.tasks.publish import client_auth
 from fusebench.tasks.working import work
@@ -44,8 +45,7 @@ def configured_api() -> str:
             "No Prefect server is configured. Start one with `fusebench serve --head`, "
             "and set PREFECT_API_URL to its address, such as http://127.0.0.1:4200/api."
         )
-    with get_client(sync_client=True) as client:
-        hosting.check_server(api_url, client)
+    connect()
     return api_url
 
 

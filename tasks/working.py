@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 from prefect.client.orchestration import get_client
-from prefect.settings import get_current_settings
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker
 
 from fusebench.processes import guarded_descendants
@@ -45,17 +45,19 @@ def work(kind: str, keep_server_up: Callable[[], None]) -> None:
     """Take one job at a time from a pool, and clear up after dead ones, until SIGINT or SIGTERM."""
     # Unique to this process, so that a restarted worker does not vouch for the runs of the last.
     name = f"{OURS}{socket.gethostname()}-{os.urandom(3).hex()}"
-    with get_client(sync_client=True) as client:
+    with get_client(sync_client=True) as client, guarded_descendants():
         sweeper = Sweeper(client)
         try:
-            with (
-                marked_alive({"worker": name, "pool": pool_name(kind)}, leave_marker=True),
-                guarded_descendants(),
-            ):
+            with marked_alive({"worker": name, "pool": pool_name(kind)}, leave_marker=True):
                 asyncio.run(_work(name, kind, sweeper, keep_server_up))
         finally:
-            with _tolerated("Could not record how the last run ended"):
-                sweeper.sweep()
+            _sweep(sweeper)
+
+
+def _sweep(sweeper: Sweeper) -> None:
+    # Retries would keep us for a minute from restarting the server, and the next sweep comes soon.
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), _tolerated("Could not look for crashed runs"):
+        sweeper.sweep()
 
 
 async def _work(name: str, kind: str, sweeper: Sweeper, keep_server_up: Callable[[], None]) -> None:
@@ -66,8 +68,7 @@ async def _work(name: str, kind: str, sweeper: Sweeper, keep_server_up: Callable
     try:
         while not stop.is_set():
             await asyncio.to_thread(keep_server_up)
-            with _tolerated("Could not look for crashed runs"):
-                await asyncio.to_thread(sweeper.sweep)
+            await asyncio.to_thread(_sweep, sweeper)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(stop.wait(), get_current_settings().worker.heartbeat_seconds)
     finally:
@@ -106,6 +107,7 @@ def _interrupt_runs() -> None:
         with suppress(psutil.Error):
             while engine.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.1)
+            engine.kill()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import httpx
 import psutil
 
 MODEL = """
-import os, subprocess, sys, time
+import os, subprocess, time
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ def build(device, size=8, dtype="fp32", gate="", broken=False):
         raise RuntimeError("this model is broken")
     if gate and not Path(gate, "open").exists():
         # Holds its run up, with a grandchild in a session of its own, until the test opens the gate.
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
+        child = subprocess.Popen(["sleep", "900"], start_new_session=True)
         Path(gate, "writing").write_text(f"{os.getpid()} {child.pid}")
         Path(gate, "writing").rename(Path(gate, "pids"))
         while not Path(gate, "open").exists():
@@ -85,6 +85,7 @@ def machine(folder, **env):
         "FUSEBENCH_LOCK_DIR": str(folder / "locks"),
         "PREFECT_WORKER_QUERY_SECONDS": "2",
         "PREFECT_WORKER_HEARTBEAT_SECONDS": "3",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
         **env,
     }
 
@@ -148,7 +149,13 @@ class Api:
         self.http = httpx.Client(auth=auth and tuple(auth.split(":")), timeout=120, trust_env=False)
 
     def call(self, method, path, body=None):
-        response = self.http.request(method, f"{self.url}/api{path}", json=body)
+        def answer():
+            # Prefect answers 503 while SQLite is locked, and nothing while it restarts.
+            with suppress(httpx.TransportError):
+                response = self.http.request(method, f"{self.url}/api{path}", json=body)
+                return response.status_code != 503 and response
+
+        response = until(answer, path)
         assert response.is_success, response.text
         return response.json() if response.content else None
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fusebench.config.base import JobConfig
-from fusebench.config.loading import MAX_CONFIG_BYTES, load_config, presets, set_value
-from fusebench.config.loading import _validate as validate_parsed
+from fusebench.config.loading import MAX_CONFIG_BYTES, load_config, presets, set_value, validate_parsed
 from fusebench.config.schedule import DeploymentFile, Schedule, as_overrides
 from fusebench.config.yaml import Parsed, parse_yaml
 from fusebench.errors import InputError

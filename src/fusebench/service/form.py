@@ -19,6 +19,8 @@ from fusebench.secrets import storable_config
 
 Schema = dict[str, Any]
 
+# The key of the schema that holds the deployed config. There, no override or edit in the UI can replace it.
+DEPLOYED = "x-fusebench-config"
 SET_FIELD: Schema = {
     "type": "array",
     "items": {"type": "string"},
@@ -29,7 +31,15 @@ SET_FIELD: Schema = {
 _PRESETS = "{presets}/"
 _KIND, _PARAMS = "workload.kind", "workload.params"
 # What people change most comes first, in this order.
-_FIRST = ("device", "workload.model", f"{_PARAMS}.steps", f"{_PARAMS}.dtype", "measure.budget_s", "variants")
+_FIRST = (
+    "device",
+    _KIND,
+    "workload.model",
+    f"{_PARAMS}.steps",
+    f"{_PARAMS}.dtype",
+    "measure.budget_s",
+    "variants",
+)
 _JSON_TYPES = {bool: "boolean", int: "number", float: "number", str: "string", dict: "object", list: "array"}
 _UNITS = {"s": "in seconds", "pct": "in percent", "mb": "in MB", "us": "in µs"}
 
@@ -51,6 +61,7 @@ def form_of(data: Mapping[str, Any]) -> Form:
         {
             "type": "object",
             "title": "Parameters",
+            DEPLOYED: dict(data),
             "properties": {
                 key: field | {"position": at} for at, (key, field) in enumerate(properties.items())
             },

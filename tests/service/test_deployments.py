@@ -1,0 +1,87 @@
+"""Registering and sweeping, against a server that runs nothing."""
+
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.states import Running, Scheduled
+from starlette.testclient import TestClient
+
+from fusebench.service.catalog import read_deployment
+from fusebench.service.liveness import dead_processes, marked_alive
+from fusebench.tasks import recovery
+from fusebench.tasks.deployments import register
+from fusebench.tasks.server import beside
+
+FILE = "config: sana-video\nset: {name: %s}\nschedules: [{name: 夜间, interval_s: 3600, timezone: Asia/Shanghai}]"
+
+
+@pytest.fixture
+def client(prefect_server):
+    with get_client(sync_client=True) as client:
+        yield client
+
+
+def deploy(client, folder, name):
+    (folder / "file.yaml").write_text(FILE % name, encoding="utf-8")
+    register(client, [read_deployment(folder / "file.yaml")], "local")
+    return client.read_deployment_by_name(f"benchmark/{name}")
+
+
+def test_registering_again_keeps_what_was_done_to_schedules_in_the_ui(client, tmp_path):
+    first = deploy(client, tmp_path, "again")
+    client.update_deployment_schedule(first.id, first.schedules[0].id, active=False)
+    client.create_deployment_schedules(first.id, [(CronSchedule(cron="5 4 * * *"), True)])
+    schedules = {item.active: item.schedule for item in deploy(client, tmp_path, "again").schedules}
+    assert schedules == {False: first.schedules[0].schedule, True: CronSchedule(cron="5 4 * * *")}
+
+
+def test_only_a_dead_process_is_reported_and_only_once():
+    with marked_alive({"name": "ends well"}), marked_alive({"name": "dies"}, leave_marker=True):
+        assert list(dead_processes()) == []
+    assert [facts["name"] for facts in dead_processes()] == ["dies"]
+    assert list(dead_processes()) == []
+
+
+def test_a_dead_workers_run_is_crashed_and_reported_once(client, tmp_path, monkeypatch):
+    told = []
+    monkeypatch.setattr(recovery, "notify_crashed", lambda **alert: told.append(alert["name"]))
+    deployment = deploy(client, tmp_path, "orphan")
+    its, another = (
+        client.create_flow_run_from_deployment(
+            deployment.id, state=Running(), labels={"prefect.worker.name": name}
+        )
+        for name in ("dead", "alive")
+    )
+    # A second sweeper that read the run before the first had marked it.
+    late = recovery.Sweeper(client)
+    monkeypatch.setattr(late, "_unended", lambda: [its])
+    for sweeper in (recovery.Sweeper(client), late):
+        with marked_alive({"worker": "dead", "pool": "fusebench-local"}, leave_marker=True):
+            pass
+        sweeper.sweep()
+    assert [client.read_flow_run(run.id).state_name for run in (its, another)] == ["Crashed", "Running"]
+    assert told == ["orphan"]
+
+
+def test_of_a_schedules_overdue_runs_only_the_newest_is_kept(client, tmp_path):
+    deployment, now = deploy(client, tmp_path, "backlog"), datetime.now(timezone.utc)
+    window = {"start_time": (now - timedelta(hours=3)).isoformat(), "min_runs": 4, "max_runs": 4}
+    by_hand = client.create_flow_run_from_deployment(
+        deployment.id, state=Scheduled(scheduled_time=now - timedelta(days=1))
+    )
+    client.request("POST", "/deployments/{id}/schedule", path_params={"id": deployment.id}, json=window)
+    recovery.Sweeper(client).sweep()
+    found = sorted(
+        (run for run in client.read_flow_runs() if run.deployment_id == deployment.id),
+        key=lambda run: run.expected_start_time,
+    )
+    assert found[0].id == by_hand.id
+    assert [run.state.is_cancelled() for run in found] == [False, True, True, False, False]
+
+
+def test_reports_beside_another_server_follow_that_servers_answer(prefect_server):
+    address = "http://localhost/reports/20260101-000000-a/report.html"
+    assert TestClient(beside(prefect_server, has_auth=False)).put(address, content=b"page").status_code == 204
+    assert TestClient(beside(f"{prefect_server}/refuses", has_auth=True)).get(address).status_code == 401

@@ -1,0 +1,100 @@
+import pytest
+
+from fusebench.config.loading import config_from_data, load_config, presets
+from fusebench.errors import InputError
+from fusebench.files import plain, to_json
+from fusebench.jobs import JOBS
+from fusebench.service.form import form_of, portable, submitted_config
+
+
+def preset(name, *overrides):
+    return load_config(presets()[name], overrides, check_files=False)
+
+
+def submit(config, changes=None, overrides=()):
+    deployed = portable(config)
+    return submitted_config(
+        deployed, form_of(deployed).values | (changes or {}), overrides, check_files=False
+    )
+
+
+@pytest.mark.parametrize("name", presets())
+def test_an_untouched_form_gives_the_deployed_config(name):
+    assert submit(preset(name)) == preset(name)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_the_server_accepts_a_presets_own_values(name):
+    from prefect.utilities.schema_tools import validate
+
+    form = form_of(portable(preset(name)))
+    assert validate(form.values, form.schema) == []
+
+
+@pytest.mark.parametrize("flow", JOBS)
+def test_every_field_has_a_label_and_a_description(flow):
+    fields = form_of({"flow": flow, "name": flow}).schema["properties"]
+    assert [key for key, field in fields.items() if not (field["title"] and field.get("description"))] == []
+    assert "$ref" not in to_json(fields)
+
+
+def test_model_device_steps_and_variants_come_first():
+    first = list(form_of(portable(preset("sana-video"))).schema["properties"])[:7]
+    assert {"device", "workload.model", "workload.params.steps", "variants"} <= set(first)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("workload.params.steps", 5),
+        ("workload.params.seed", 3),
+        ("measure.threads", 1),
+        ("profile.enabled", False),
+        ("device", "npu:1"),
+        ("variants", [{"name": "control"}]),
+    ],
+)
+def test_one_field_changes_what_set_would(key, value):
+    assert submit(preset("sana-video"), {key: value}) == preset("sana-video", f"{key}={to_json(value)}")
+
+
+def test_a_part_of_a_section_leaves_the_rest_of_it():
+    assert submit(preset("sana-video"), {"measure": {"min_turns": 9}}) == preset(
+        "sana-video", "measure.min_turns=9"
+    )
+
+
+def test_a_field_that_was_typed_in_and_emptied_stays_unset():
+    assert submit(preset("sana-video"), {"python": "", "workload.model": ""}) == preset("sana-video")
+
+
+def test_set_reaches_what_has_no_field():
+    assert submit(preset("sana-video"), overrides=["variants.0.env.A=1"]).variants[0].env == {"A": "1"}
+
+
+def test_another_kind_of_model_drops_the_old_kinds_parameters():
+    workload = submit(preset("sana-video"), {"workload.kind": "hub", "workload.model": "some/model"}).workload
+    assert (workload.kind, workload.model, workload.params) == ("hub", "some/model", {})
+
+
+def test_a_users_parameters_survive_whatever_their_keys_and_values():
+    for params in ({"a.b": 1, "c": None}, {"shape": [1, None], "off": None, "deep": {"x": {"y": 0.5}}}):
+        workload = {"kind": "python", "factory": "module:build", "params": params}
+        config = config_from_data(
+            {"name": "own", "workload": workload, "variants": [{"name": "c"}]}, check_files=False
+        )
+        assert submit(config) == config
+    changed = submit(config, {"workload.params.deep.x.y": 2}).workload.params
+    assert changed == params | {"deep": {"x": {"y": 2}}}
+
+
+def test_a_blank_form_names_what_is_missing():
+    with pytest.raises(InputError, match="variants: this key is required"):
+        submitted_config({"flow": "benchmark", "name": "benchmark"}, {"workload.params.steps": 3})
+
+
+def test_the_server_gets_no_secret_and_no_path_of_the_installation():
+    folder = str(presets()["tf-autofuse-ge"].parent)
+    assert folder in to_json(plain(preset("tf-autofuse-ge")))
+    assert folder not in to_json(portable(preset("tf-autofuse-ge")))
+    assert "typed-secret" not in to_json(portable(preset("sana-video", "workload.env.HF_TOKEN=typed-secret")))

@@ -1,0 +1,204 @@
+"""One real `fusebench serve`, with a password, used as people use it."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import openpyxl
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from fusebench.config.loading import load_config, presets
+from fusebench.files import plain
+from fusebench.jobs import JOBS
+from tests.conftest import require
+from tests.service.live import Api, held_at, is_gone, machine, serving, until, write_tiny
+
+AUTH = "engineer:a-long-password"
+DEPLOYMENT_FILE = """
+config: ../tiny.yaml
+set: {name: timed}
+schedules:
+  - name: often
+    interval_s: 5
+    timezone: Asia/Shanghai
+    active: false
+    set:
+      workload: {params: {size: 4}}
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serve")
+    tiny = write_tiny(folder)
+    (folder / "deployments").mkdir()
+    (folder / "deployments" / "timed.yaml").write_text(DEPLOYMENT_FILE)
+    env = machine(folder / "home", PREFECT_SERVER_API_AUTH_STRING=AUTH)
+    with serving(env, "tiny.yaml", "--port", 0, cwd=folder) as serve:
+        yield SimpleNamespace(
+            serve=serve, api=Api(serve.url, AUTH), tiny=plain(load_config(tiny)), folder=folder
+        )
+
+
+def prefect(site, *arguments):
+    env = {
+        **os.environ,
+        **site.serve.env,
+        "PREFECT_API_URL": f"{site.api.url}/api",
+        "PREFECT_API_AUTH_STRING": AUTH,
+    }
+    command = [sys.executable, "-m", "prefect", "--no-prompt", *map(str, arguments)]
+    done = subprocess.run(command, env=env, cwd=site.folder, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def stored_config(site, flow_run):
+    run_id = site.serve.result_of(flow_run)["run_id"]
+    return json.loads((site.serve.home / "runs" / run_id / "config.json").read_text())
+
+
+def with_params(config, **params):
+    return config | {"workload": config["workload"] | {"params": config["workload"]["params"] | params}}
+
+
+def switch_schedule(site, active):
+    deployment = site.api.deployment("benchmark/timed")
+    path = f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}"
+    site.api.call("PATCH", path, {"active": active})
+
+
+def test_every_flow_and_preset_is_deployed(site):
+    names = {deployment["name"] for deployment in site.api.call("POST", "/deployments/filter", {})}
+    assert names >= {*JOBS, *presets(), "tiny", "timed"}
+    assert site.api.url.startswith("http://127.0.0.1:")
+
+
+def test_a_value_out_of_range_is_refused_before_a_run_exists(site):
+    path = f"/api/deployments/{site.api.deployment('benchmark/tiny')['id']}/create_flow_run"
+    refusal = site.api.http.post(site.api.url + path, json={"parameters": {"measure.budget_s": -1}})
+    assert refusal.status_code == 409
+    assert "measure.budget_s" in refusal.text
+
+
+def test_a_run_from_the_form_changes_one_value_and_its_reports_open(site):
+    require(shutil.which("chromium"), "Chromium is not installed")
+    user, password = AUTH.split(":")
+    with sync_playwright() as playwright:
+        flags = ["--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        context = browser.new_context(http_credentials={"username": user, "password": password})
+        context.set_default_timeout(120_000)
+        page = context.new_page()
+        page.goto(site.api.url)
+        page.locator("input[type=password]").fill(AUTH)
+        page.keyboard.press("Enter")
+        page.wait_for_url("**/dashboard*")
+        ui = page.url.partition("/dashboard")[0]
+
+        page.goto(f"{ui}/deployments/deployment/{site.api.deployment('benchmark/tiny')['id']}/run")
+        size = page.get_by_label("Size (workload.params.size)")
+        expect(size).to_have_value("8", timeout=120_000)
+        size.fill("16")
+        with page.expect_response("**/create_flow_run") as created:
+            page.get_by_role("button", name="Submit").click()
+        flow_run = site.api.ended(created.value.json())
+        assert flow_run["state_type"] == "COMPLETED"
+        assert stored_config(site, flow_run) == with_params(site.tiny, size=16)
+        assert flow_run["name"].startswith("tiny: ")
+
+        verdict = site.serve.result_of(flow_run)["comparisons"][0]["verdict"]
+        artifacts = {item["type"]: item for item in site.api.of_run("artifacts", flow_run)}
+        assert artifacts["progress"]["data"] == 100
+        page.goto(f"{ui}/artifacts/artifact/{artifacts['markdown']['id']}")
+        expect(page.get_by_role("cell", name=verdict)).to_be_visible(timeout=120_000)
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Excel workbook").click()
+        book = openpyxl.load_workbook(io.BytesIO(Path(download.value.path()).read_bytes()))
+        assert verdict in {cell.value for row in book.worksheets[0] for cell in row}
+        page.goto(page.get_by_role("link", name="HTML report").get_attribute("href"))
+        expect(page.locator("h1")).to_contain_text("tiny")
+        expect(page.locator(".js-plotly-plot").first).to_be_visible(timeout=120_000)
+
+    links = site.api.links(flow_run)
+    assert [httpx.get(link, trust_env=False).status_code for link in links] == [401, 401]
+    messages = [log["message"] for log in site.api.of_run("logs", flow_run)]
+    assert sum(message.startswith("Run folder") for message in messages) == 1
+    assert site.serve.output.count(f"Run folder: {site.serve.home}/runs/{links[0].split('/')[-2]}") == 1
+
+
+def test_cancel_stops_every_process_of_a_run_started_by_prefects_command(site, tmp_path):
+    prefect(site, "deployment", "run", "benchmark/tiny", "-p", f"workload.params.gate={tmp_path}")
+    processes = held_at(tmp_path)
+    (flow_run,) = site.api.runs(state={"type": {"any_": ["RUNNING"]}})
+    assert stored_config(site, flow_run) == with_params(site.tiny, gate=str(tmp_path))
+    until(
+        lambda: any("Run folder" in log["message"] for log in site.api.of_run("logs", flow_run)), "live logs"
+    )
+
+    site.api.call("POST", f"/flow_runs/{flow_run['id']}/set_state", {"state": {"type": "CANCELLING"}})
+    assert site.api.ended(flow_run)["state_type"] == "CANCELLED"
+    until(lambda: all(map(is_gone, processes)), "the workload to end")
+    until(lambda: site.serve.result_of(flow_run)["status"] == "interrupted", "the folder to say so")
+
+
+def test_after_a_run_and_the_server_are_killed_it_is_crashed_and_the_schedule_fires(site, tmp_path, cli):
+    # With no wait, it reaches the gate only if the cancelled run left the device free.
+    killed = site.api.start(
+        "benchmark/tiny", {"workload.params.gate": str(tmp_path), "device_options.wait_s": 0}
+    )
+    processes = held_at(tmp_path)
+    children = {" ".join(child.cmdline()): child for child in site.serve.process.children()}
+    for part in ("fusebench.tasks.server", "prefect.engine"):
+        next(child for command, child in children.items() if part in command).kill()
+
+    until(lambda: site.serve.result_of(killed)["status"] == "crashed", "the folder to say crashed")
+    assert site.api.ended(killed)["state_type"] == "CRASHED"
+    assert all(map(is_gone, processes))
+
+    switch_schedule(site, True)
+    timed = until(
+        lambda: [found for found in site.serve.results() if found["name"] == "timed"], "the schedule"
+    )
+    switch_schedule(site, False)
+    flow_run = site.api.ended({"id": until(lambda: _flow_run_id(site, timed[0]), "its id"), "name": "timed"})
+    assert (flow_run["auto_scheduled"], flow_run["state_type"]) == (True, "COMPLETED")
+    assert site.serve.result_of(flow_run)["comparisons"][0]["verdict"] in flow_run["tags"]
+    assert stored_config(site, flow_run) == with_params(site.tiny, size=4) | {"name": "timed"}
+
+    events = site.api.call("POST", "/events/filter", {"filter": {"event": {"name": ["fusebench.crashed"]}}})
+    assert len(events["events"]) == 1
+    history = json.loads(cli("history", "--json", env=site.serve.env).stdout)
+    assert {"crashed", "finished"} <= {run["status"] for run in history["runs"]}
+
+
+def _flow_run_id(site, result):
+    return next(found for found in site.serve.results() if found["run_id"] == result["run_id"]).get(
+        "flow_run_id"
+    )
+
+
+def test_the_shipped_prefect_yaml_deploys(site):
+    for kind in ("cpu", "npu"):
+        site.api.call("POST", "/work_pools/", {"name": f"fusebench-{kind}", "type": "process"})
+    shipped = Path(__file__).parents[2] / "deployments" / "prefect.yaml"
+    prefect(site, "deploy", "--all", "--prefect-file", shutil.copy(shipped, site.folder))
+    nightly = site.api.deployment("job/tf-autofuse-ge")
+    assert nightly["parameters"] == {"config": "tf-autofuse-ge"}
+    assert nightly["schedules"][0]["schedule"]["timezone"] == "Asia/Shanghai"
+
+
+def test_stopping_leaves_no_process_and_the_password_is_stored_nowhere(site):
+    processes = site.serve.process.children(recursive=True)
+    site.serve.stop()
+    assert site.serve.process.returncode == 0
+    until(lambda: all(map(is_gone, processes)), "every process to end")
+    assert "running" not in {result["status"] for result in site.serve.results()}
+    files = [path for path in site.serve.home.rglob("*") if path.is_file() and "ui" not in path.parts]
+    assert [path for path in files if AUTH.split(":")[1].encode() in path.read_bytes()] == []

@@ -1,0 +1,68 @@
+import pytest
+from starlette.testclient import TestClient
+
+from fusebench.service import report_store
+from fusebench.service.access import auth_header, for_this_machine_only, has_password
+
+RUN = "20260101-000000-模型-abc123"
+AUTH = "user:password"
+
+
+@pytest.fixture
+def client():
+    async def allowed(header):
+        return has_password(header, AUTH)
+
+    return TestClient(report_store.build_app(allowed), "http://localhost:4200", headers=auth_header(AUTH))
+
+
+def test_an_uploaded_report_is_served_apart_from_the_uis_storage(client):
+    address = report_store.link("", RUN, "report.html")
+    assert client.put(address, content=b"<h1>Verdict</h1>").status_code == 204
+    page = client.get(address)
+    assert page.text == "<h1>Verdict</h1>"
+    assert page.headers["content-security-policy"].startswith("sandbox")
+    assert "allow-same-origin" not in page.headers["content-security-policy"]
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+@pytest.mark.parametrize("header", ["", auth_header("user:other")["Authorization"]])
+def test_reading_and_writing_need_the_servers_password(client, method, header):
+    answer = client.request(method, f"/reports/{RUN}/report.html", headers={"Authorization": header})
+    assert (answer.status_code, answer.headers["www-authenticate"][:5]) == (401, "Basic")
+
+
+@pytest.mark.parametrize(
+    "path", [f"{RUN}/..%2F..%2Fprivate.json", "%2E%2E/private.json", f"{RUN}/link.json", f"{RUN}/%00"]
+)
+def test_no_path_leaves_a_runs_folder(client, home, path):
+    (home / "private.json").write_text("private")
+    for root in ("runs", "reports"):
+        (home / root / RUN).mkdir(parents=True)
+        (home / root / RUN / "link.json").symlink_to(home / "private.json")
+    assert client.get(f"/reports/{path}").status_code == 404
+    assert client.put(f"/reports/{path}", content=b"changed").status_code == 400
+    assert (home / "private.json").read_text() == "private"
+
+
+def test_an_upload_past_the_limit_leaves_nothing(client, home, monkeypatch):
+    monkeypatch.setattr(report_store, "MAX_UPLOAD_BYTES", 10)
+    assert client.put(f"/reports/{RUN}/report.html", content=b"x" * 11).status_code == 413
+    assert list((home / "reports" / RUN).iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 404),
+        ({"Origin": "http://localhost:4200"}, 404),
+        ({"Origin": "http://other.invalid"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "other.invalid:4200"}, 403),
+    ],
+)
+def test_with_no_password_only_this_machines_own_pages_are_answered(client, headers, status):
+    guarded = TestClient(
+        for_this_machine_only(client.app), "http://localhost:4200", headers=auth_header(AUTH)
+    )
+    assert guarded.get(f"/reports/{RUN}/report.html", headers=headers).status_code == status

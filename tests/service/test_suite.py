@@ -1,0 +1,131 @@
+import json
+from uuid import UUID
+
+import openpyxl
+import pytest
+
+import fusebench
+from fusebench import api, jobs, runs
+from fusebench.config.loading import config_from_data, load_config
+from fusebench.errors import InputError
+from fusebench.service.matrix import load_models, plan_cells, start_matrix
+from fusebench.service.rerun import rerun_config
+from tests.service.live import write_tiny
+
+
+def suite(**keys):
+    return config_from_data({"flow": "suite", "name": "sweep", **keys})
+
+
+def plan(config):
+    return {cell.name: data for cell, data in plan_cells(config, load_models(config))}
+
+
+def start(config):
+    models = load_models(config)
+    return start_matrix(config, models, plan_cells(config, models), runs.start_run("suite", "sweep", config))
+
+
+def test_the_matrix_is_models_by_dtypes_by_sizes_by_variants(tmp_path):
+    sizes = [{"name": f"f{n}", "params": {"frames": n}, "models": ["sana-video"]} for n in (2, 4)]
+    cells = plan(
+        suite(
+            models=["sana-video", str(write_tiny(tmp_path))],
+            dtypes=["fp32", "bfloat16"],
+            sizes=sizes,
+            variants=[{"name": "a"}, {"name": "b", "env": {"B": "1"}}],
+            changes={"measure": {"budget_s": 3}},
+        )
+    )
+    assert len(cells) == 2 * 2 * 2 + 2 * 2
+    cell, own = cells["sana-video-bf16-f4-b"], load_config("sana-video")
+    assert cell["workload"]["params"] == own.workload.params | {"dtype": "bf16", "frames": 4}
+    assert cell["measure"] == own.measure.model_dump() | {"budget_s": 3}
+    assert [variant["name"] for variant in cell["variants"]] == ["b"]
+
+
+def test_the_preset_has_valid_cells():
+    assert len(plan(load_config("sana-video-suite"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sizes": [{"name": "s", "params": {"frame": 2}}]}, "cell sana-video-s-.*Did you mean 'frames'"),
+        ({"models": ["sana-vidoe"]}, "Did you mean 'sana-video'"),
+        ({"models": ["tf-autofuse"]}, "not a benchmark"),
+        ({"dtypes": ["fp32", "float32"]}, "both named"),
+        ({"sizes": [{"name": str(n)} for n in range(1001)]}, "more than 1,000 cells"),
+        ({"resume": True}, "no 'earlier_run'"),
+    ],
+)
+def test_a_slip_is_refused_before_any_work(keys, message):
+    with pytest.raises(InputError, match=message):
+        plan(suite(**{"models": ["sana-video"]} | keys))
+
+
+def test_a_rerun_uses_the_stored_models_and_the_commit_of_the_first_cell(tmp_path):
+    tiny = write_tiny(tmp_path)
+    tiny.write_text(tiny.read_text() + "source: {url: 'https://host.invalid/r.git', ref: main}\n")
+    first = start(suite(models=[str(tiny)], dtypes=["fp32", "fp16"]))
+    done = {"status": "finished", "comparison": {"verdict": "faster"}, "source": {"commit": "c" * 40}}
+    first.update("tiny-fp32-control", **done)
+    tiny.write_text(tiny.read_text().replace("size: 8", "size: 99"))
+
+    resumed = start(rerun_config(first.run_dir, resume=True))
+    assert [cell.name for cell in resumed.unfinished()] == ["tiny-fp16-control"]
+    config = resumed.config("tiny-fp16-control")
+    assert (config["source"]["ref"], config["workload"]["params"]["size"]) == ("c" * 40, 8)
+    assert len(start(rerun_config(first.run_dir)).unfinished()) == 2
+    assert (
+        len(start(rerun_config(first.run_dir, ["changes.measure.budget_s=9"], resume=True)).unfinished()) == 2
+    )
+    moved = start(rerun_config(first.run_dir, ["changes.source.ref=v2"]))
+    assert moved.config("tiny-fp32-control")["source"]["ref"] == "v2"
+
+
+def test_a_failed_cell_stops_no_other_and_resuming_does_only_that_one(tmp_path, prefect_server, home):
+    from prefect.client.orchestration import get_client
+
+    sizes = [{"name": "bad", "params": {"broken": True}}, {"name": "good"}]
+    first = fusebench.run(
+        {"flow": "suite", "name": "sweep", "models": [str(write_tiny(tmp_path))], "sizes": sizes}
+    )
+    bad, good = first["comparisons"]
+    assert (bad["verdict"], bad["improvement_pct"], good["accuracy"]) == ("failed", None, "passed")
+    run_dir = home / "runs" / first["run_dir"]
+    rows = list(openpyxl.load_workbook(run_dir / "report.xlsx")["Cells"].values)
+    assert [(row[2], row[4]) for row in rows[1:]] == [("bad", "failed"), ("good", good["verdict"])]
+    cell = json.loads((home / "runs" / good["run_dir"] / "result.json").read_text())
+    with get_client(sync_client=True) as client:
+        subflow = client.read_flow_run(UUID(cell["flow_run_id"]))
+    assert (subflow.name, bool(subflow.parent_task_run_id)) == ("tiny-good-control", True)
+
+    (tmp_path / "model.py").write_text((tmp_path / "model.py").read_text().replace("if broken:", "if False:"))
+    mended, kept = jobs.outcome_of(api.run_flow(rerun_config(run_dir, resume=True), None)).summary[
+        "comparisons"
+    ]
+    assert (mended["accuracy"], kept) == ("passed", good)
+    assert len(list(home.glob("runs/*"))) == 5
+
+
+def test_cells_that_no_worker_takes_are_given_up(tmp_path, prefect_server):
+    from prefect.client.orchestration import get_client
+
+    from fusebench.tasks.deployments import ensure_pool
+
+    config = {
+        "flow": "suite",
+        "name": "s",
+        "models": [str(write_tiny(tmp_path))],
+        "pool": "cpu",
+        "wait_s": 0.1,
+    }
+    with pytest.raises(InputError, match="fusebench serve --pool cpu"):
+        fusebench.run(config)
+    with get_client(sync_client=True) as client:
+        ensure_pool(client, "cpu")
+        summary = fusebench.run(config)
+        (cell,) = runs.read_result(tmp_path / summary["run_dir"])["cells"]
+        assert client.read_flow_run(UUID(cell["flow_run_id"])).state.is_cancelled()
+    assert "No worker took it" in summary["comparisons"][0]["reason"]
