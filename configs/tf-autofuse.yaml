@@ -5,5 +5,5 @@ engine: xla
 model:
   # For your own model: --set model.saved_model=DIR
   factory: tf_autofuse_model.py:build
-  params: {tokens: 512, width: 256}
+  params: {tokens: 1024, width: 256}
 whole_model: true

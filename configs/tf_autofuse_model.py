@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def build(device: str, tokens: int = 512, width: int = 256, seed: int = 0) -> tuple[Any, list[Any]]:
+def build(device: str, tokens: int = 1024, width: int = 256, seed: int = 0) -> tuple[Any, list[Any]]:
     """Returns a tf.function and its example inputs."""
     import tensorflow as tf
 

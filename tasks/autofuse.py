@@ -63,7 +63,15 @@ def dump_to_npy(setting: Setting, material: Material) -> Survey:
 @task(cache_policy=NO_CACHE)
 def replay(setting: Setting, library: Library, found: Survey) -> list[Finding]:
     plan = ge_plan.plan_replay(found, setting.run_dir / "replay" / "inputs")
-    return _stored(setting, [*plan.skipped, *ge_replay.replay(setting, library, plan.calls)])
+    findings: list[Finding] = []
+    try:
+        for so_far in ge_replay.replay(setting, library, plan.calls):
+            findings = _stored(setting, [*plan.skipped, *so_far])
+    except FusebenchError as error:
+        if not findings:
+            raise
+        raise FusebenchError(f"A pass failed; those before it are in {setting.run_dir}. {error}") from None
+    return findings
 
 
 @task(cache_policy=NO_CACHE)
@@ -73,7 +81,7 @@ def check_accuracy(setting: Setting, fused: Material, findings: Sequence[Finding
         checks = ge_accuracy.check_outputs(setting, ge_capture.capture(setting, DISABLED), fused, names)
     except FusebenchError as error:
         raise FusebenchError(
-            f"The times are in the workbook, but accuracy was not checked. {error}"
+            f"Accuracy was not checked; the times are in {setting.run_dir}. {error}"
         ) from None
     return _stored(setting, [results.with_check(one, checks[one.operator.name]) for one in findings])
 

@@ -27,11 +27,10 @@ def dumps_as_npy(setting: Setting, found: Survey) -> None:
 
     The replay reads the dumps themselves, whose headers tell each tensor's type and layout.
     """
-    executions = (execution for name in found.ops for execution in found.dumps.find(name))
-    if not any(tensor.raw for execution in executions for tensor in execution.inputs.values()):
+    if not any(tensor.raw for execution in found.executions.values() for tensor in execution.inputs.values()):
         return
     wanted = set(map(mangle, found.ops))
-    conversion = convert_dumps(found.dumps.root, setting.run_dir / "npy", wanted=wanted.__contains__)
+    conversion = convert_dumps(found.dump_root, setting.run_dir / "npy", wanted=wanted.__contains__)
     if conversion.failures:
         setting.add_note(
             f"{len(conversion.failures)} dump(s) were not converted: {conversion.failures[0].message}"

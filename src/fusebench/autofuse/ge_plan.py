@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from fusebench.autofuse import dtypes, layouts
-from fusebench.autofuse.dump_index import DumpIndex, Execution, Tensor, index_dumps
+from fusebench.autofuse.dump_index import Execution, Tensor, index_dumps
 from fusebench.autofuse.graph import Descriptor, Op, read_graph
 from fusebench.autofuse.graph_parse import parse_binary
 from fusebench.autofuse.operators import Finding, Node, Operator, OperatorError, chosen_names, tensor_text
@@ -67,7 +68,9 @@ class Survey:
     ops: dict[str, Op]
     ambiguous: frozenset[str]
     subgraphs: dict[str, Path]
-    dumps: DumpIndex
+    dump_root: Path
+    executions: dict[str, Execution]
+    """With several iterations, the first."""
 
 
 def build_graphs(path: Path) -> list[Path]:
@@ -103,15 +106,16 @@ def survey(material: Material, patterns: Sequence[str] = ()) -> Survey:
     for name in timed:
         if problems := dumps.problems(name):
             raise InputError(problems[0])
-        for execution in dumps.find(name)[:1]:
-            for tensor in execution.inputs.values():
-                _check_whole(tensor)
-    if not any(execution.inputs for name in timed for execution in dumps.find(name)):
+    executions = {name: execution for name in timed for execution in dumps.find(name)[:1]}
+    inputs = [tensor for execution in executions.values() for tensor in execution.inputs.values()]
+    for tensor in inputs:
+        _check_whole(tensor)
+    if not inputs:
         raise InputError(
             f"{material.dump_path}: holds no inputs of the graph's fused operators, such as {timed[0]}. "
             "Dump with dump_mode 'all', in the same run that wrote the graph."
         )
-    return Survey(ops, ambiguous, subgraphs, dumps)
+    return Survey(ops, ambiguous, subgraphs, dumps.root, executions)
 
 
 def _check_whole(tensor: Tensor) -> None:
@@ -121,11 +125,15 @@ def _check_whole(tensor: Tensor) -> None:
         tensor.raw.check()
 
 
+@lru_cache(maxsize=64)
+def _fused_in(path: Path, *version: int) -> list[Op]:
+    """Cached by time and size: a graph is slow to parse, and is checked before the run starts too."""
+    return [op for op in read_graph(path).ops if op.type in (*FUSED_TYPES, NO_KERNEL_TYPE)]
+
+
 def _fused_ops(graphs: Sequence[Path]) -> tuple[dict[str, Op], frozenset[str]]:
     """By name; and the names that stand for different operators in different graphs."""
-    found = [
-        op for path in graphs for op in read_graph(path).ops if op.type in (*FUSED_TYPES, NO_KERNEL_TYPE)
-    ]
+    found = [op for path in graphs for op in _fused_in(path, path.stat().st_mtime_ns, path.stat().st_size)]
     if not any(op.type in FUSED_TYPES for op in found):
         where = graphs[0] if len(graphs) == 1 else f"{graphs[0]} and {len(graphs) - 1} more"
         raise InputError(
@@ -171,7 +179,7 @@ def plan_replay(found: Survey, folder: Path) -> Plan:
                 raise OperatorError("Two graphs have different operators of this name. Give one graph.")
             inner = _read_subgraph(found.subgraphs.get(name))
             operator = Operator(name, _drawn_nodes(inner, op))
-            inputs = _inputs(op, found.dumps.find(name), inner, folder / f"{number}-{safe_name(name)}")
+            inputs = _inputs(op, found.executions.get(name), inner, folder / f"{number}-{safe_name(name)}")
             calls.append(Call(operator, found.subgraphs[name].absolute(), inputs))
         except OperatorError as error:
             skipped.append(Finding(operator, "failed", str(error)))
@@ -196,11 +204,10 @@ def _read_subgraph(path: Path | None) -> list[Op]:
     return list(graph.ops)
 
 
-def _inputs(op: Op, executions: Sequence[Execution], inner: Sequence[Op], folder: Path) -> list[Input]:
-    if not executions:
+def _inputs(op: Op, execution: Execution | None, inner: Sequence[Op], folder: Path) -> list[Input]:
+    if execution is None:
         raise OperatorError("There is no dump of it. Dump an iteration in which it runs.")
-    # With several iterations, the first.
-    tensors = executions[0].inputs
+    tensors = execution.inputs
     used = {index: desc for index, desc in enumerate(op.inputs) if not desc.unused}
     if list(tensors) not in (list(used), list(range(len(used))), list(range(len(op.inputs)))):
         raise OperatorError(
@@ -232,16 +239,14 @@ def _device_array(desc: Descriptor, tensor: Tensor) -> dtypes.Array:
         raise ValueError(f"its dump is {tensor.raw.dtype.name}")
     array = tensor.load()
     logical = desc.shape if desc.origin_shape is None else desc.origin_shape
-    layout = tensor.raw.layout if tensor.raw else desc.layout
     if tensor.rearranged:
         array = _shaped(array, logical)
-    elif layouts.is_blocked(layout):
-        # The library passes every input as ND.
-        shape = (tensor.raw and tensor.raw.original_shape) or desc.origin_shape
-        stored = _shaped(array, desc.shape)
-        array = layouts.to_logical(stored, layout, shape, origin=desc.origin_layout)
     else:
-        array = _shaped(array, desc.shape)
+        # The library passes every input as ND, and the subgraph expects the model's own order.
+        raw = tensor.raw if tensor.raw and layouts.is_blocked(tensor.raw.layout) else None
+        shape = (raw and raw.original_shape) or desc.origin_shape
+        stored = _shaped(array, desc.shape)
+        array = layouts.to_logical(stored, (raw or desc).layout, shape, origin=desc.origin_layout)
     converted = dtypes.to_device(array, dtype)
     # Python's buffer protocol, which the library uses, does not know bfloat16 or fp8.
     return converted.view(f"u{converted.itemsize}") if dtype.stored else converted

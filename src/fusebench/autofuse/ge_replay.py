@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusebench.autofuse.ge_library import Library
@@ -13,7 +13,6 @@ from fusebench.autofuse.ge_process import Kernels, Replayed, replay_once
 from fusebench.autofuse.operators import DISABLED, ENABLED, SIDES, Finding, Operator, Timing, side_order
 from fusebench.autofuse.results import fixed_estimate, judged, store_samples
 from fusebench.autofuse.setting import Setting
-from fusebench.errors import FusebenchError
 from fusebench.profiles.mstx import PMU_TIMES, RangeKernel
 
 logger = logging.getLogger(__name__)
@@ -24,30 +23,25 @@ Passes = list[list[Kernels]]
 _WORDS = {DISABLED: "with fusion off", ENABLED: "with fusion on"}
 
 
-def replay(setting: Setting, library: Library, calls: Sequence[Call]) -> list[Finding]:
-    options = setting.config.replay
+def replay(setting: Setting, library: Library, calls: Sequence[Call]) -> Iterator[list[Finding]]:
+    """The findings after each pass, so that a run that ends early keeps hours of work."""
+    passes = setting.config.replay.passes
     measured: dict[str, dict[str, Passes]] = {
         call.operator.name: {side: [] for side in SIDES} for call in calls
     }
     dropped: dict[str, Finding] = {}
-    for number in range(options.passes):
-        try:
-            for side in side_order(number):
-                left = [call for call in calls if call.operator.name not in dropped]
+    for number in range(passes):
+        for side in side_order(number):
+            left = [call for call in calls if call.operator.name not in dropped]
+            if left:
                 message = "Pass %d of %d: replaying %d operators %s"
-                progress = {"progress": 0.3 + 0.6 * number / options.passes}
-                logger.info(message, number + 1, options.passes, len(left), _WORDS[side], extra=progress)
-                replayed = _replay_side(setting, library, left, side, number)
-                for call in left:
-                    if finding := _accept(call.operator, side, replayed, measured[call.operator.name]):
-                        dropped[call.operator.name] = finding
-        except FusebenchError as error:
-            if number == 0:
-                raise
-            # Hours of earlier passes still stand, though the run must not pass for a whole one.
-            failed = Finding(Operator(f"replay pass {number + 1}"), "failed", str(error))
-            return [*_findings(setting, calls, measured, dropped), failed]
-    return _findings(setting, calls, measured, dropped)
+                progress = {"progress": 0.2 + 0.6 * number / passes}
+                logger.info(message, number + 1, passes, len(left), _WORDS[side], extra=progress)
+            replayed = _replay_side(setting, library, left, side, number)
+            for call in left:
+                if finding := _accept(call.operator, side, replayed, measured[call.operator.name]):
+                    dropped[call.operator.name] = finding
+        yield _findings(setting, calls, measured, dropped)
 
 
 def _replay_side(
@@ -122,8 +116,7 @@ def _findings(
     findings = list(dropped.values())
     for operator in (call.operator for call in calls if call.operator.name not in dropped):
         sides = measured[operator.name]
-        whole = min(map(len, sides.values()))
-        gain = fixed_estimate(*(samples[operator.name][side][:whole] for side in SIDES))
+        gain = fixed_estimate(*(samples[operator.name][side] for side in SIDES))
         finding = judged(operator, gain, setting.config.measure.min_effect_pct, "Raise replay.passes.")
         off = replace(_timing(sides[DISABLED]), duration_us=1e6 * gain.baseline_s)
         on = replace(_timing(sides[ENABLED]), duration_us=1e6 * gain.variant_s)

@@ -198,7 +198,10 @@ def _compare(setting: Setting, reference: dict[int, Path], actual: dict[int, Pat
         graded.append((status, reason and f"Output {index}: {reason}.", metrics))
     if not graded:
         return Check(reason="It has no numeric output.")
+    nans = sum(metrics.reference_nan for _, _, metrics in graded)
     status, reason, metrics = max(graded, key=lambda one: (STATUSES.index(one[0]), one[2].relative_l2 or 0))
+    if nans and status != "FAIL":
+        return Check(reason=f"The output has {nans:,} NaN with XLA off too, so it proves nothing.")
     return Check(
         "failed" if status == "FAIL" else "passed", reason, metrics.relative_l2, metrics.max_abs_error
     )

@@ -142,21 +142,21 @@ def _headlines(result: dict[str, Any]) -> list[Block]:
 def _story(row: Row) -> str:
     sentences = [row["reason"]]
     if row["disabled"] and row["enabled"]:
-        sentences.append(f"{_side_text(row['disabled'])} unfused, {_side_text(row['enabled'])} fused.")
+        sentences.append(f"Off: {_side_text(row['disabled'])}. On: {_side_text(row['enabled'])}.")
     if row["ci_low_pct"] is not None:
         sentences.append(f"Gain {row['improvement_pct']:+.1f}% (95% interval {_interval(row)}).")
     check = row["check"]
     if check["accuracy"] == "passed":
         error = "" if check["relative_l2"] is None else f" (relative L2 error {check['relative_l2']:.1e})"
         sentences.append(f"The outputs agree{error}.")
-    elif check["reason"] != row["reason"]:
+    if check["reason"] != row["reason"]:
         sentences.append(check["reason"])
     return " ".join(sentences).strip()
 
 
 def _side_text(timing: dict[str, Any]) -> str:
     count = timing["kernels"]
-    return f"{timing['duration_us']:,.3f} us" + (f" in {count} kernel{'s' * (count != 1)}" if count else "")
+    return f"{timing['duration_us']:,.3f} us" + (f" ({count} kernel{'s' * (count != 1)})" if count else "")
 
 
 def _interval(row: Row) -> str | None:
@@ -240,7 +240,7 @@ def _verdicts(result: dict[str, Any], rows: Sequence[Row]) -> Table:
             *(_of(row, "disabled"), _of(row, "enabled"), row["saved_us"]),
             *(_of(row, "disabled", "kernels"), _of(row, "enabled", "kernels"), row["processes"]),
             *(row["check"][key] for key in ("accuracy", "relative_l2", "max_abs_error")),
-            row["reason"],
+            " ".join(dict.fromkeys((row["reason"], row["check"]["reason"]))).strip(),
         ]
         for row in rows
         if row["verdict"]

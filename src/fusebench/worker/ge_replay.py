@@ -1,6 +1,6 @@
 """One side of one replay pass: calls ExecuteGraph_C for each operator, with an MSTX range around each call.
 
-A script that needs only numpy and the vendor's modules: `python ge_replay.py JOB.json`. Started without
+A script that needs only Python 3.7, numpy and the vendor's modules: `python ge_replay.py JOB.json`. Started without
 a job, it prints where this interpreter finds those modules.
 """
 
@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 LIBRARY = "ExecuteGraph_C"
 MODULES = (LIBRARY, "numpy", "acl", "mstx", "ge", "torch", "torch_npu")
@@ -23,8 +23,9 @@ PROBE_MARK = "fusebench-modules "
 
 _DOMAIN = "autofuse"
 
-Marker = Callable[[str], Any]
-"""message -> a context manager that is an MSTX range."""
+if TYPE_CHECKING:
+    # From a message to a context manager that is an MSTX range. Python 3.7 could not evaluate this.
+    Marker = Callable[[str], Any]
 
 
 def _check(call: str, code: int | None) -> None:

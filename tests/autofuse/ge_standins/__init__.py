@@ -1,0 +1,155 @@
+"""A machine on which engine ge runs: strict stand-ins that compile slowly and record planted kernel times."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from tests import standins
+from tests.autofuse.ge_files import desc, op, write_dump, write_graph
+from tests.profiler import msprof_standin
+
+HERE = Path(__file__).parent
+USER_FLAGS = "--autofuse_enable_pass=reduce,concat"
+GRAPH = "ge_proto_00000094_graph_1_Build.txt"
+# Name and ge::DataType number, written out so that the product's table is checked against them.
+DTYPES = {
+    "float32": ("DT_FLOAT", 0),
+    "float16": ("DT_FLOAT16", 1),
+    "int32": ("DT_INT32", 3),
+    "bfloat16": ("DT_BF16", 27),
+}
+
+
+def kernel(op_type, us, pipes=(0, 0, 0.1, 0.2, 0.3, 0.4), name=None):
+    """Without `pipes` it is an AI CPU kernel."""
+    return {"name": name or op_type.lower(), "type": op_type, "us": us, "pipes": pipes}
+
+
+def values(shape, dtype=np.float32, seed=0):
+    return np.asarray(np.random.default_rng(seed).normal(size=shape) * 4).astype(dtype)
+
+
+@dataclass
+class Fused:
+    """A planted operator."""
+
+    name: str
+    inputs: list = field(default_factory=lambda: [values((2, 3))])
+    off: list = field(default_factory=lambda: [kernel("Exp", 3), kernel("Neg", 1)])
+    on: list = field(default_factory=lambda: [kernel("AscBackend", 2)])
+    type: str = "AscBackend"
+    declared: list | None = None
+    """The Build graph's input descriptors, where they are not simply those of `inputs`."""
+    dumped: list | None = None
+    """The dump's inputs, where they are not simply `inputs`."""
+    graph: int = 0
+    needs_pass: str | None = None
+    fault: str | None = None
+    """With fusion on it hangs, crashes, raises, is silent or fails_late; or it is always_fused."""
+    compile_s: float = 0
+    output_error: float = 0
+    unfused_inputs: list | None = None
+
+
+ABS_ADD = Fused(
+    "autofuse_pointwise_0_Abs_Add",
+    [values((4, 8), np.float16, seed) for seed in (1, 2)],
+    [kernel("Abs", 1.2, (0, 0, 0.4, 0.008, 0.351, 0.032)), kernel("Add", 1.3, (0, 0, 0.453, 0.02, 0.4, 0.1))],
+    [kernel("AscBackend", 4.58, (0, 0, 1.823, 0.092, 0.368, 0.136), name="te_generated_0")],
+)
+REDUCE = Fused(
+    "autofuse_reduce_1_Square_Mean",
+    [values((5, 8), ml_dtypes.bfloat16)],
+    [kernel("Square", 6), kernel("ReduceMean", 30, pipes=None)],
+    [kernel("AscBackend", 9)],
+    declared=[desc([-1, 8], "DT_BF16")],
+    graph=1,
+    needs_pass="reduce",
+)
+CONCAT = Fused(
+    "autofuse_fused_3_Concat.v2",
+    [values((2, 2), seed=seed) for seed in range(12)],
+    [kernel("Relu", 4), kernel("ConcatV2", 6)],
+    [kernel("FusedAscBackend", 10)],
+    type="FusedAscBackend",
+)
+MODEL = (ABS_ADD, REDUCE, CONCAT)
+NO_KERNEL = "autofuse_5_Reshape"
+
+
+def ge_machine(folder, corpus, operators=MODEL, revision="26.1", cann="9.1.0"):
+    """The environment and the `--set` overrides under which the preset tf-autofuse-ge runs on stand-ins.
+
+    `folder/on` holds what a capture would leave: graphs/, subgraphs/ and dump/.
+    """
+    plant(folder, operators)
+    tables = ((corpus / f"{standins.TABLE}{ending}.txt").read_text() for ending in ("", "_mapping"))
+    env = standins.npu_smi(folder, *tables) | standins.cann(folder / "cann", cann)
+    msprof_standin.install(folder / "cann" / "bin")
+    sites = [HERE / "site", HERE / "model_site", *[HERE / "site_26_0"] * (revision == "26.0")]
+    env |= {
+        "PYTHONPATH": os.pathsep.join(map(str, sites)),
+        "GE_STANDIN_MACHINE": str(folder),
+        "AUTOFUSE_FLAGS": USER_FLAGS,
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    return env, [f"replay.library={library(revision)}", "replay.passes=3", "capture.min_free_gb=0"]
+
+
+def library(revision="26.1"):
+    return HERE / f"library_{revision.replace('.', '_')}" / "ExecuteGraph_C.py"
+
+
+def calls(folder, name):
+    log = folder / "ge_calls.jsonl"
+    return [
+        call
+        for call in map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        if call["call"] == name
+    ]
+
+
+def described(array):
+    return desc(array.shape, DTYPES[array.dtype.name][0])
+
+
+def plant(folder, operators):
+    graphs = [[op("dense", "MatMul", outputs=[desc([2])]), op(NO_KERNEL, "AscBackendNoKernelOp")], []]
+    unfused, planted = [], {}
+    for number, one in enumerate(operators):
+        chain = [f"scope{number}/{step['name']}" for step in one.off]
+        types = [step["type"] for step in one.off]
+        output, ports = values((3, 4), seed=100 + number), [described(array) for array in one.inputs]
+        fused_from = {"_datadump_original_op_names": chain, "_datadump_original_op_types": types}
+        result = desc(output.shape, origin=(chain[-1], 0))
+        declared = one.declared or ports
+        sources = [f"x{number}_{at}:0" for at in range(len(declared))]
+        graphs[one.graph].append(op(one.name, one.type, sources, declared, [result], **fused_from))
+        inner = [op(f"Data_{at}", "Data", [], [port], [port], index=at) for at, port in enumerate(ports)]
+        reads, arrays = [f"Data_{at}:0" for at in range(len(ports))], one.unfused_inputs or one.inputs
+        for at, (name, kind) in enumerate(zip(chain, types, strict=True)):
+            inner.append(op(name, kind, reads, list(map(described, arrays)), [described(output)]))
+            write_dump(folder / "off/dump", kind, name, arrays, [output], time_us=10**15 + 100 * number + at)
+            reads, arrays = [f"{name}:0"], [output]
+        unfused += inner[len(ports) :]
+        subgraph = folder / "on/subgraphs" / f"{one.name}_origin_subgraph.air"
+        write_graph(subgraph, [*inner, op("Node_Output", "NetOutput", reads)], binary=True)
+        outputs = [output + np.float32(one.output_error)]
+        write_dump(
+            folder / "on/dump", one.type, one.name, one.dumped or one.inputs, outputs, time_us=10**15 + number
+        )
+        expected = [
+            [list(array.shape), DTYPES[array.dtype.name][1], hashlib.sha256(array.tobytes()).hexdigest()]
+            for array in one.inputs
+        ]
+        kept = ("off", "on", "needs_pass", "fault", "compile_s")
+        planted[one.name] = {"inputs": expected, **{key: getattr(one, key) for key in kept}}
+    write_graph(folder / "on/graphs" / GRAPH, *filter(None, graphs))
+    write_graph(folder / "on/graphs/ge_proto_00000007_graph_0_Build.txt", [op("init", "Variable")])
+    write_graph(folder / "off/graphs" / GRAPH, unfused)
+    (folder / "planted.json").write_text(json.dumps(planted))

@@ -1,0 +1,130 @@
+"""The state that the stand-ins share inside one process, and the database that their profilers write."""
+
+import hashlib
+import json
+import os
+import sqlite3
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+MACHINE = Path(os.environ["GE_STANDIN_MACHINE"])
+PIPES = ("aic_scalar", "aic_mte2", "aiv_scalar", "aiv_vec", "aiv_mte2", "aiv_mte3")
+# Thousands of times any planted kernel time, so that wall time cannot pass for it.
+COMPILE_S = 0.01
+COLD_FACTOR = 5
+BYTES = {0: 4, 1: 2, 2: 1, 3: 4, 9: 8, 12: 1, 27: 2}
+
+state = {"ge": False, "acl": False, "device": None, "context": None}
+tasks, ranges, warm = [], [], set()
+
+
+def log(call, **facts):
+    with (MACHINE / "ge_calls.jsonl").open("a") as file:
+        file.write(json.dumps({"call": call, "pid": os.getpid(), **facts}) + "\n")
+
+
+def flags(variable="AUTOFUSE_FLAGS"):
+    return dict(item.split("=", 1) for item in os.environ.get(variable, "").split(";") if item)
+
+
+def fusion_is_on():
+    return flags().get("--enable_autofuse") == "true"
+
+
+def start_range(message):
+    assert isinstance(message, str) and 0 < len(message) < 156
+    ranges.append([message, time.time_ns(), None])
+    return len(ranges)
+
+
+def end_range(number):
+    assert ranges[number - 1][2] is None
+    ranges[number - 1][2] = time.time_ns()
+
+
+def report(what, path):
+    print(
+        f"[ERROR] [execute_graph.cpp:55] {what} failed, the error code is 1343225857, the graphPath is {path}"
+    )
+
+
+def execute_graph(graph_path, inputs_data, inputs_shape, inputs_dtype, outputs_data):
+    """Like the library, it returns nothing, and only prints a failure."""
+    import gc
+
+    assert isinstance(graph_path, str) and all(isinstance(one, list) for one in (inputs_data, outputs_data))
+    buffers = [memoryview(array) for array in inputs_data]
+    name = Path(graph_path).name.removesuffix("_origin_subgraph.air").removesuffix(".txt")
+    threads = len(sys._current_frames())
+    on, given = fusion_is_on(), os.environ.get("AUTOFUSE_FLAGS")
+    log("execute_graph", name=name, on=on, flags=given, collecting=gc.isenabled(), threads=threads)
+    planted = json.loads((MACHINE / "planted.json").read_text())[name]
+    fault = planted["fault"] if on else None
+    time.sleep(600 if fault == "hangs" else COMPILE_S + planted["compile_s"])
+    state["context"] = "GE's own"
+    if fault == "crashes":
+        os._exit(139)
+    if fault == "raises":
+        raise RuntimeError("bad cast")
+    if fault == "silent":
+        return
+    received = []
+    for buffer, shape, dtype in zip(buffers, inputs_shape, inputs_dtype, strict=True):
+        size = BYTES[dtype]
+        for axis in shape:
+            size *= axis
+        assert buffer.c_contiguous and buffer.nbytes == size, "the library would read other memory"
+        received.append([list(shape), dtype, hashlib.sha256(buffer).hexdigest()])
+    if not state["ge"] or not Path(graph_path).is_file() or received != planted["inputs"]:
+        report("RunGraph", graph_path)
+        return
+    passes = flags().get("--autofuse_enable_pass", "").split(",")
+    fuses = on and planted["needs_pass"] in (None, *passes)
+    kernels = planted["on" if fuses or planted["fault"] == "always_fused" else "off"]
+    factor = 1 if name in warm else COLD_FACTOR
+    warm.add(name)
+    for kernel in kernels:
+        start = time.time_ns()
+        tasks.append((kernel, start, start + round(1000 * factor * kernel["us"])))
+        time.sleep(0.001)
+    if fault == "fails_late":
+        report("RunGraph", graph_path)
+
+
+def write_database(path):
+    strings = {}
+
+    def text(value):
+        return strings.setdefault(value, len(strings))
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(path)) as db, db:
+        db.executescript(
+            """PRAGMA synchronous = OFF;
+            CREATE TABLE STRING_IDS (id INTEGER PRIMARY KEY, value TEXT);
+            CREATE TABLE TASK (startNs, endNs, deviceId, connectionId, globalTaskId, taskType, streamId);
+            CREATE TABLE COMPUTE_TASK_INFO (name, globalTaskId, blockDim, taskType, opType);
+            CREATE TABLE TASK_PMU_INFO (globalTaskId, name, value);
+            CREATE TABLE MSTX_EVENTS (startNs, endNs, eventType, rangeId, message, globalTid, connectionId);
+            """
+        )
+        for number, (kernel, start, end) in enumerate(tasks):
+            core = text("AI_VECTOR_CORE" if kernel["pipes"] else "AI_CPU")
+            db.execute(
+                "INSERT INTO TASK VALUES (?,?,?,?,?,?,2)", (start, end, state["device"], number, number, core)
+            )
+            described = (text(kernel["name"]), number, core, text(kernel["type"]))
+            db.execute("INSERT INTO COMPUTE_TASK_INFO VALUES (?,?,8,?,?)", described)
+            for pipe, us in zip(PIPES, kernel["pipes"] or (), strict=False):
+                db.execute(
+                    "INSERT INTO TASK_PMU_INFO VALUES (?,?,?)", (number, text(f"{pipe}_time"), 1000 * us)
+                )
+        for number, (message, start, end) in enumerate(ranges):
+            db.execute(
+                "INSERT INTO MSTX_EVENTS VALUES (?,?,2,?,?,1,4294967295)", (start, end, number, text(message))
+            )
+        db.executemany(
+            "INSERT INTO STRING_IDS VALUES (?,?)", [(key, value) for value, key in strings.items()]
+        )

@@ -1,0 +1,1 @@
+"""The replay only imports torch, and the real one takes seconds."""
