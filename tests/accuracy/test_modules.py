@@ -111,6 +111,7 @@ def test_an_error_outside_the_module_blames_none(model, tmp_path):
     assert first_wrong_module(tmp_path / "reference", tmp_path / "missing", TOLERANCE) is None
 
 
+@torch.no_grad()
 def test_a_chunked_module_is_blamed_not_the_children_that_it_calls_more_often(model, tmp_path):
     record(model, lambda: model(X), tmp_path / "reference")
     forward = model[1].forward

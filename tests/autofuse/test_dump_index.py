@@ -96,6 +96,13 @@ def test_a_mapping_saved_by_a_spreadsheet_still_maps(tmp_path, form, encoding):
     assert firsts(index_dumps(tmp_path).find("层/a")) == [1]
 
 
+def test_a_hash_that_a_spreadsheet_rounded_is_reported(tmp_path, caplog):
+    np.save(tmp_path / "12345678901234567890.output.0.npy", one(1)[0])
+    (tmp_path / "mapping.csv").write_text("1.23457E+19,Add.a.1.2.3\n")
+    assert not index_dumps(tmp_path).find("a")
+    assert "line 1: no hash" in caplog.text
+
+
 def test_a_damaged_dump_is_set_aside_under_its_operators_name(tmp_path):
     write_dump(tmp_path, "Add", "a/bad", [], one(1)).write_bytes(b"123")
     with pytest.raises(InputError, match="truncated"):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
@@ -26,7 +26,7 @@ class DType:
     stored: Any = None
     """The NumPy type with the device's bytes, where that differs from `npy` and one exists."""
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         """The device's bytes are already those of the npy."""
         return self.npy is not None and self.stored is None and np.dtype(self.npy).itemsize * 8 == self.bits

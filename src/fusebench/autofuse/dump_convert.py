@@ -17,7 +17,7 @@ from fusebench.autofuse import dtypes, dump_names, layouts
 from fusebench.autofuse.dump import Payload, RawTensor, read_dump
 from fusebench.autofuse.npy import npy_header
 from fusebench.errors import FusebenchError, InputError, suggest
-from fusebench.files import atomic, read_text, write_text
+from fusebench.files import read_text, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ FAILURE_LIST = "convert_failed_file_list.txt"
 # A multiple of 8, so that no byte of a packed type is split.
 _CHUNK_ELEMENTS = 1 << 19
 _COPY_BYTES = 1 << 22
+_BUFFER_BYTES = 4096
 _MAX_THREADS = 4
 
 
@@ -60,8 +61,15 @@ class _Job:
     def create(self, suffix: str) -> Iterator[BinaryIO]:
         meant = f"{self.path.name}.{suffix}"
         name = dump_names.shorten(meant)
-        with atomic(self.folder / name) as partial, partial.open("wb") as file:
-            yield file
+        # As files.atomic does, less its path objects and extra system calls: they add up over small tensors.
+        partial = f"{self.folder}/.partial-{os.urandom(6).hex()}"
+        try:
+            with open(partial, "wb", _BUFFER_BYTES) as file:  # noqa: PTH123
+                yield file
+            os.replace(partial, f"{self.folder}/{name}")  # noqa: PTH105
+        except BaseException:
+            Path(partial).unlink(missing_ok=True)
+            raise
         self.written += 1
         if name != meant:
             self.renamed[name] = meant
@@ -92,6 +100,8 @@ def convert_dumps(
     # The kernel does the copying, so threads overlap; rearranging holds whole tensors, so it takes turns.
     pool = ThreadPoolExecutor(1 if layout else min(_MAX_THREADS, os.cpu_count() or 1))
     try:
+        for folder in {out, *(job.folder for job in jobs)}:
+            folder.mkdir(parents=True, exist_ok=True)
         for _ in pool.map(lambda job: _convert(job, layout), jobs):
             pass
     except OSError as error:

@@ -1,5 +1,6 @@
 """The names of dump files and of the npy files made from them, and the folders that hold them."""
 
+import logging
 import os
 import re
 import uuid
@@ -10,12 +11,14 @@ from pathlib import Path
 from fusebench.errors import InputError
 from fusebench.files import read_text
 
+logger = logging.getLogger(__name__)
+
 MAPPING = "mapping.csv"
 OVERFLOW_PREFIX = "Opdebug.Node_OpDebug."
 _MAX_NAME_BYTES = 255
 _DUMP = re.compile(r"([^.]+)\.(.+?)((?:\.[0-9]{1,20}){2,7})")
 _HASHED = re.compile(r"[0-9]{1,20}")
-_MAPPING_LINE = re.compile(r'\s*"?([0-9a-f]+(?:\.npy|\.bin)?)"?\s*[,;\t]\s*"?(.+?)"?[\s,;]*')
+_SHORT = re.compile(r"[0-9a-f]+(?:\.npy|\.bin)?")
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,21 @@ def read_mapping(folder: Path) -> dict[str, str]:
     path = folder / MAPPING
     if not path.is_file():
         return {}
-    lines = (_MAPPING_LINE.fullmatch(line) for line in read_text(path).split("\n") if len(line) < 8192)
-    return {line[1]: line[2] for line in lines if line}
+    mapping, damaged = {}, []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        cells = [cell.strip(' "') for cell in re.split(r"[,;\t]", line.strip(" ,;\t"), maxsplit=1)]
+        if len(cells) == 2 and _SHORT.fullmatch(cells[0]):
+            mapping[cells[0]] = cells[1]
+        elif any(character.isdigit() for character in cells[0]) and line.count(".") > 3:
+            damaged.append(number)
+    if damaged:
+        logger.warning(
+            "%s, line %d: no hash starts it; a spreadsheet may have rounded it. Copy the file again, "
+            "or npy files with hashed names cannot be traced to their operators.",
+            path,
+            damaged[0],
+        )
+    return mapping
 
 
 def walk(source: Path) -> Iterator[tuple[Path, list[str]]]:

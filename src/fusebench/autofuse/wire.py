@@ -19,7 +19,8 @@ def fields(buffer: Buffer, start: int, end: int) -> Iterator[tuple[int, int, int
     position = start
     while position < end:
         at = position
-        tag, position = _varint(buffer, position, end)
+        # Most tags are one byte, so the call is spared.
+        tag, position = (buffer[at], at + 1) if buffer[at] < 0x80 else _varint(buffer, at, end)
         number, kind = tag >> 3, tag & 7
         if number == 0 or kind not in (VARINT, FIXED64, DELIMITED, FIXED32):
             raise WireError(f"byte {at} starts no valid field")

@@ -36,7 +36,7 @@ def dump(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Convert raw datadump files to npy files, named as msaccucmp names them."""
+    """Convert raw datadumps to npy, as msaccucmp does."""
     from fusebench.autofuse.dump_convert import FAILURE_LIST, convert_dumps
 
     done = convert_dumps(source, out, layout)

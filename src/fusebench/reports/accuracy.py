@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fusebench import runs
+from fusebench.accuracy.results import TENSORS
 from fusebench.files import read_json
 from fusebench.jobs import Outcome
 from fusebench.reports.document import (
@@ -23,7 +24,6 @@ from fusebench.reports.document import (
 
 Row = dict[str, Any]
 
-_TENSORS = "tensors.json"
 _BRIEF_ROWS = 10
 _PAGE_ROWS = 2000
 _COLOURS = {"PASS": GAIN_COLOUR, "WARNING": "#e8890c", "FAIL": LOSS_COLOUR}
@@ -75,7 +75,9 @@ def outcome(run_dir: Path) -> Outcome:
     blocks = _findings(result)
     differing = [row for row in tensors if row["status"] != "PASS"]
     if differing:
-        blocks.append(_tensor_table("Tensors that differ", differing, _BRIEF_ROWS, _MAIN_METRICS))
+        # A terminal is narrow, and the reason gives the relative L2 where that is the cause.
+        metrics = {key: _MAIN_METRICS[key] for key in ("cosine", "max_abs_error")}
+        blocks.append(_tensor_table("Tensors that differ", differing, _BRIEF_ROWS, metrics))
     if unmatched:
         blocks.append(_unmatched_table(unmatched, _BRIEF_ROWS))
     blocks.append(Text(str(run_dir / runs.HTML), heading="Report"))
@@ -114,7 +116,7 @@ def write_reports(run_dir: Path) -> None:
 
 
 def _read(run_dir: Path) -> tuple[Row, list[Row], list[Row]]:
-    stored = read_json(run_dir / _TENSORS) if (run_dir / _TENSORS).exists() else {}
+    stored = read_json(run_dir / TENSORS) if (run_dir / TENSORS).exists() else {}
     return runs.read_result(run_dir), stored.get("tensors", []), stored.get("unmatched", [])
 
 
@@ -166,7 +168,7 @@ def _tensor_table(
     kept = sorted(sorted(range(len(rows)), key=lambda at: rows[at]["status"] == "PASS")[:limit])
     cells: list[list[Cell]] = [
         [
-            *(row["order"], row["operator"], f"{row['kind']} {row['index']}", row["status"]),
+            *(row["order"], row["operator"], f"{row['kind']}:{row['index']}", row["status"]),
             *((row["metrics"] or {}).get(key) for key in metrics),
             row["reason"],
             *(("x".join(map(str, row[key])) or "scalar") if key == "shape" else row[key] for key in details),
@@ -179,7 +181,7 @@ def _tensor_table(
 def _unmatched_table(rows: list[Row], limit: int) -> Table:
     columns = [Column(title) for title in ("Only in", "Operator", "Tensor", "Why", "Folder")]
     cells = [
-        [row["side"], row["operator"], f"{row['kind']} {row['index']}", row["reason"], row["folder"]]
+        [row["side"], row["operator"], f"{row['kind']}:{row['index']}", row["reason"], row["folder"]]
         for row in rows[:limit]
     ]
     return Table("Unmatched tensors", columns, cells, _cut(rows, limit))
@@ -214,8 +216,8 @@ def _chart(tensors: list[Row], limits: Row) -> list[Chart]:
         if limits[key]
     ]
     layout = {
-        "xaxis": {"title": {"text": "Operator, in execution order"}},
-        "yaxis": {"title": {"text": "Relative L2"}, "type": "log", "exponentformat": "e"},
+        "xaxis": {"title": {"text": "Operator, in execution order"}, "zeroline": False},
+        "yaxis": {"title": {"text": "Relative L2"}, "type": "log", "tickformat": ".0e"},
         "shapes": lines,
         "showlegend": True,
     }
