@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from fusebench import runs
 from fusebench.config.base import Model, Text, problem
-from fusebench.config.loading import MAX_CONFIG_BYTES, validate
+from fusebench.config.loading import MAX_CONFIG_BYTES, validate_parsed
 from fusebench.config.yaml import parse_yaml
 from fusebench.errors import InputError
 from fusebench.files import read_text
@@ -73,9 +73,11 @@ def load_settings() -> HistorySettings:
     path = settings_path()
     if not path.exists():
         return HistorySettings()
-    data = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path)).data
+    parsed = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path))
+    if parsed.data is None:
+        return HistorySettings()
     try:
-        return validate(HistorySettings, {} if data is None else data, origin=str(path))
+        return validate_parsed(HistorySettings, parsed, path.parent, check_files=False)
     except InputError as error:
         # A fault's message quotes the value, which may be a webhook's address.
         raise InputError(re.sub(r"(https?://[^/\s']*)/[^\s']*", r"\1/...", mask(str(error)))) from None

@@ -1,7 +1,7 @@
 """Shifts: the steps that several of a model's series take together, with what changed at the time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
@@ -20,8 +20,8 @@ from fusebench.history.store import Filter, Store
 Status = Literal["open", "accepted", "recovered", "improvement"]
 
 _TIME = ("latency_s", "improvement_pct")
-# Series that one cause has moved disagree, through noise, about the run that it started with.
-_SAME_CAUSE_RUNS = 4
+_BLUR_RUNS = 4
+_SHARP_SIGMAS = 6
 _RUNS_PROFILED = 5
 
 
@@ -39,6 +39,11 @@ class Move:
     found_run_id: str
     found_at: str
     recovered_run_id: str | None = None
+
+    @property
+    def is_sharp(self) -> bool:
+        before, after = (to_level(self.series.metric, value) for value in (self.before, self.after))
+        return 100 * abs(after - before) > _SHARP_SIGMAS * self.noise_pct
 
     @property
     def change_pct(self) -> float | None:
@@ -109,7 +114,8 @@ def look_for_shifts(store: Store, run: Run, min_shift_pct: float) -> None:
         level_since = max((move.started_at for move in earlier), default="")
         points = [point for point in points if point.run.started_at >= level_since]
         levels = [to_level(series.metric, point.value) for point in points]
-        step = newest_step(levels, math.log1p(min_shift_pct / 100), noisy)
+        known_noise = max(earlier, key=lambda move: move.found_at).noise_pct / 100 if earlier else 0
+        step = newest_step(levels, math.log1p(min_shift_pct / 100), noisy, known_noise)
         if step:
             move = _move(series, points, step)
             shifts = [_after(shift, move, min_shift_pct) for shift in shifts]
@@ -170,12 +176,7 @@ def _add(shifts: list[Shift], new: Shift, recent: Sequence[Run]) -> None:
     positions = {run.run_id: at for at, run in enumerate(recent)}
     move = new.first
     for at, shift in reversed(list(enumerate(shifts))):
-        if shift.first.first_run_id not in positions or any(old.series == move.series for old in shift.moves):
-            continue
-        apart = abs(positions[shift.first.first_run_id] - positions[move.first_run_id])
-        kin = move.series.metric in _TIME and any(old.series.metric in _TIME for old in shift.moves)
-        kin = kin or any(old.series.metric == move.series.metric for old in shift.moves)
-        if apart <= (_SAME_CAUSE_RUNS if kin else 1):
+        if _has_same_cause(shift, move, positions):
             named = {change.what for change in shift.changes}
             shifts[at] = replace(
                 shift,
@@ -185,3 +186,16 @@ def _add(shifts: list[Shift], new: Shift, recent: Sequence[Run]) -> None:
             )
             return
     shifts.append(new)
+
+
+def _has_same_cause(shift: Shift, move: Move, positions: Mapping[str, int]) -> bool:
+    first, found = positions.get(shift.first.first_run_id), positions.get(shift.first.found_run_id)
+    if first is None or found is None or any(old.series == move.series for old in shift.moves):
+        return False
+    metrics, start = {old.series.metric for old in shift.moves}, positions[move.first_run_id]
+    if move.series.metric not in metrics and not (move.series.metric in _TIME and metrics & {*_TIME}):
+        return abs(start - first) <= 1
+    # A step that towers over its noise starts where it seems to. Any other may be off by several runs.
+    if all(one.is_sharp for one in (shift.first, move)):
+        return start == first
+    return start <= found + _BLUR_RUNS and positions[move.found_run_id] >= first

@@ -24,6 +24,7 @@ _IMPROVEMENT_SHARE = 0.1
 # Real noise has heavier tails than a normal's, so a long past earns no lower bar.
 _MAX_DEGREES = 23
 _MIN_SERIES = 6
+_SETTLED = 20
 _WILD_SIGMAS = 5
 _MAD_TO_SIGMA = 1.4826
 
@@ -38,11 +39,14 @@ class Step:
     """The standard deviation about the two levels."""
 
 
-def newest_step(values: Sequence[float], min_size: float, noisy_series: int = 1) -> Step | None:
+def newest_step(
+    values: Sequence[float], min_size: float, noisy_series: int = 1, known_noise: float = 0
+) -> Step | None:
     """The step that ends `values`, if there is one. Higher is worse.
 
     `values` must start no earlier than the last step found. `noisy_series` are watched side by side and
-    share one false-alarm budget.
+    share one false-alarm budget. `known_noise` is from before the last step: the few values since then
+    may be quiet by luck, and would turn the rest of that same step into a second one.
     """
     for length, spend in _SPEND.items():
         if len(values) - length < MIN_BEFORE:
@@ -52,6 +56,8 @@ def newest_step(values: Sequence[float], min_size: float, noisy_series: int = 1)
         if abs(size) < min_size or not _lasts(values[step.at :], step):
             continue
         rate = spend / max(noisy_series, _MIN_SERIES) * (1 if size > 0 else _IMPROVEMENT_SHARE)
+        if step.at < _SETTLED and step.noise < known_noise:
+            score *= max(step.noise, 1e-12) / known_noise
         if score >= student_quantile(min(len(values) - 2, _MAX_DEGREES), 1 - rate):
             lengths = range(MIN_AFTER, min(2 * max(_SPEND), len(values) - MIN_BEFORE) + 1)
             splits = (_split(values, other) for other in lengths)

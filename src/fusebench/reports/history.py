@@ -113,7 +113,7 @@ def trend(name: str, runs: Sequence[Run], shifts: Sequence[Shift]) -> Document:
         if series_of([run]):
             setups[run.setup].append(run)
     groups = sorted(setups.values(), key=lambda group: group[-1].started_at, reverse=True)
-    ranked = sorted(reversed(shifts), key=lambda shift: shift.status != "open")
+    ranked = sorted(shifts, key=lambda shift: (shift.status == "open", shift.first.started_at), reverse=True)
     quiet = f"None. Finding one takes at least {MIN_BEFORE} runs before it and {MIN_AFTER} after."
     sections = [Section("Shifts", [shift_text(shift) for shift in ranked] or [Text(quiet)])]
     for group in groups:

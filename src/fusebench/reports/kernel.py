@@ -118,7 +118,7 @@ def _findings(launch: Launch) -> list[Block]:
 def _files(launch: Launch) -> list[Block]:
     insight = f"Open in MindStudio Insight: {launch.insight_file}"
     absent = "This folder has no visualize_data.bin, the file that MindStudio Insight opens."
-    trace = [Text(f"The whole timeline, for Perfetto: {launch.trace_file}")] if launch.trace_file else []
+    trace = [Text(f"The trace, for Perfetto: {launch.trace_file}")] if launch.trace_file else []
     return [Text(insight if launch.insight_file else absent), *trace]
 
 

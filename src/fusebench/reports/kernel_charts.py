@@ -86,8 +86,8 @@ def roofline(launch: Launch) -> list[Chart]:
         "yaxis": {"type": "log", "dtick": 1, "title": {"text": "Gop/s"}},
     }
     note = (
-        "The roofs are for the cores that this launch used: the flat one if the unit never idled, the sloping "
-        "one if its busiest path to global memory ran at its peak."
+        "The roofs are for the cores that this launch used: the flat one if the unit never idled, the "
+        "sloping one if its busiest path to global memory ran at its peak."
     )
     return [Chart("Roofline", traces, layout, note)] if traces else []
 

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from fusebench import runs, secrets
+from fusebench.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def forget(monkeypatch):
+    monkeypatch.setattr(secrets, "_known", set())
+
+
+def test_references_are_resolved_and_their_values_hidden_only_if_secret(monkeypatch):
+    monkeypatch.setenv("MINE", "a value/with signs")
+    monkeypatch.setenv("DATA", "/data/models")
+    env = secrets.resolve_env({"HF_TOKEN": "${MINE}", "DIR": "${DATA}/a", "RAW": "$${DATA} $DATA"})
+    assert env == {"HF_TOKEN": "a value/with signs", "DIR": "/data/models/a", "RAW": "${DATA} $DATA"}
+    assert (
+        secrets.mask("a value/with signs, a%20value%2Fwith%20signs, /data/models") == "***, ***, /data/models"
+    )
+
+
+def test_an_unset_variable_is_named():
+    with pytest.raises(InputError, match=r"env\.KEY: .*NOT_SET_ANYWHERE"):
+        secrets.resolve_env({"KEY": "${NOT_SET_ANYWHERE}"})
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("clone https://me:pw@git.invalid/a", "clone https://me:***@git.invalid/a"),
+        ("postgresql://me:p@ss@db.invalid/a", "postgresql://me:***@db.invalid/a"),
+        (f"https://{'k' * 30}@git.invalid", "https://***@git.invalid"),
+        ("https://bot.invalid/send?access_token=abc&x=1", "https://bot.invalid/send?access_token=***&x=1"),
+        (f"401 for hf_{'aB1' * 11}.", "401 for ***."),
+    ],
+)
+def test_credentials_in_text_are_masked(text, masked):
+    assert secrets.mask(text) == masked
+
+
+def test_what_only_looks_like_a_secret_is_kept(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLOUD_CREDENTIALS", str(tmp_path))
+    monkeypatch.setenv("USE_AUTH", "1")
+    data = {
+        "env": {"TOKENIZERS_PARALLELISM": "false-ish", "HF_TOKEN": "${HF_TOKEN}", "KEYS": str(tmp_path)},
+        "params": {"max_new_tokens": 100, "eos_token": "<|endoftext|>", "token": 123456789},
+        "url": "ssh://git@git.invalid:22/a@b",
+        "note": "1 call of hf_hub_download_with_many_retries",
+    }
+    assert secrets.storable_config(data) == secrets.mask_data(data) == data
+
+
+def test_a_stored_run_holds_no_secret_and_its_config_can_still_run():
+    config = {
+        "description": "uses typed-in-token",
+        "source": {"url": "https://me:url-password@git.invalid/a.git"},
+        "workload": {
+            "env": {"HF_TOKEN": "typed-in-token", "https_proxy": "http://me:proxy-pass@proxy.invalid"},
+            "params": {
+                "api_key": "param-secret",
+                "command": ["run", "--token", "flag-secret", "--password=eq-secret"],
+            },
+        },
+    }
+    run_dir = runs.start_run("benchmark", "model", config)
+    runs.finish_run(run_dir, "failed", "refused url-password, typed-in-token and flag-secret")
+    stored = json.loads((run_dir / runs.CONFIG).read_text())
+    assert stored["source"]["url"] == "https://git.invalid/a.git"
+    assert stored["workload"]["env"] == {"HF_TOKEN": "${HF_TOKEN}", "https_proxy": "${https_proxy}"}
+    everything = "".join(path.read_text() for path in run_dir.iterdir())
+    assert not any(word in everything for word in ("typed-in", "url-password", "proxy-pass", "-secret"))
