@@ -1,0 +1,162 @@
+"""Analysing whatever lies below a path, one rank at a time, so that memory does not grow with the ranks."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from fusebench import runs
+from fusebench.errors import InputError
+from fusebench.files import safe_name
+from fusebench.profiles import results
+from fusebench.profiles.discovery import Capture, find_captures
+from fusebench.profiles.exports import export
+from fusebench.profiles.reading import NothingReadError, read_capture, select_steps
+from fusebench.profiles.results import Analysis, Device
+from fusebench.profiles.step_time import slow_rank
+from fusebench.profiles.summary import summarize
+from fusebench.profiles.tables import UNKNOWN, Profile, Spans, StepTrace, Transfers
+
+if TYPE_CHECKING:
+    from fusebench.config.analyze import Thresholds
+
+logger = logging.getLogger(__name__)
+CALLS = "calls"
+
+
+def analyze(
+    path: Path,
+    *,
+    capture: str | None = None,
+    steps: Sequence[int] = (),
+    ranks: Sequence[int] = (),
+    thresholds: "Thresholds | None" = None,
+    out: Path | None = None,
+) -> Analysis:
+    """Figures and advice. With `out`, every call is exported to a folder below it."""
+    # Not at the top: a comparison needs neither, and pydantic is slow to import.
+    from fusebench.config.analyze import Thresholds
+    from fusebench.profiles.advice import add_advice
+
+    limits = thresholds or Thresholds()
+
+    def finish(profile: Profile, device: Device, folder: str) -> None:
+        add_advice(profile, device, limits)
+        if out:
+            export_device(profile, device, out, f"{CALLS}/{folder}")
+
+    analysis = summarize_captures(
+        path, choose_ranks(find_captures(path, capture), ranks, path), steps, finish
+    )
+    analysis.slow_rank = slow_rank(analysis.devices, limits.slow_rank_pct / 100)
+    analysis.threshold_us = limits.slow_op_us
+    if not ranks and len(analysis.devices) > 1:
+        analysis.gaps += _absent_ranks(analysis)
+    return analysis
+
+
+def analyze_into(path: Path, run_dir: Path, **options: Any) -> Analysis:
+    """`analyze`, stored in an existing run folder."""
+    analysis = analyze(path, out=run_dir, **options)
+    results.save(analysis, run_dir / results.ANALYSIS)
+    runs.update_result(run_dir, results.analysis_summary(analysis))
+    return analysis
+
+
+def stored(run_dir: Path) -> Analysis | None:
+    return results.load(Analysis, run_dir / results.ANALYSIS)
+
+
+def export_device(profile: Profile, device: Device, run_dir: Path, folder: str) -> None:
+    export(profile, run_dir / folder)
+    device.folder = folder if (run_dir / folder).is_dir() else None
+
+
+def choose_ranks(captures: list[Capture], ranks: Sequence[int], path: Path) -> list[Capture]:
+    """msprof's captures have no rank, and are chosen by device."""
+    numbers = [capture.device_id if capture.rank is None else capture.rank for capture in captures]
+    if absent := [rank for rank in ranks if rank not in numbers]:
+        present = ", ".join(str(number) for number in numbers if number is not None)
+        raise InputError(
+            f"{path}: has no rank {absent[0]}. " + (f"It has {present}." if present else "It names none.")
+        )
+    return [
+        capture for capture, number in zip(captures, numbers, strict=True) if not ranks or number in ranks
+    ]
+
+
+def summarize_captures(
+    path: Path,
+    captures: Sequence[Capture],
+    steps: Sequence[int] | None,
+    finish: Callable[[Profile, Device, str], None],
+) -> Analysis:
+    """`steps` of None means all that are marked, without what ran between them.
+
+    `finish` sees each device's tables before they are dropped, and gets a folder name for them.
+    """
+    analysis = Analysis(source=_text(path), devices=[], gaps=[], notes=[])
+    for capture in captures:
+        logger.info("Reading %s", capture.path)
+        try:
+            whole = read_capture(capture)
+        except NothingReadError as error:
+            if len(captures) == 1:
+                raise
+            analysis.gaps.append(_text(error))
+            continue
+        if wanted := steps or (whole.steps.step.tolist() if steps is None else ()):
+            select_steps(whole, wanted, capture.path)
+        for profile in _by_device(whole):
+            device = summarize(profile, _text(capture.path))
+            folder = safe_name(device.label.replace(",", "").lower())
+            if any(other.label == device.label for other in analysis.devices):
+                folder += f"_{len(analysis.devices)}"
+            finish(profile, device, folder)
+            analysis.devices.append(device)
+        prefix = f"{device.label}: " if len(captures) > 1 else ""
+        analysis.gaps += [prefix + _text(gap) for gap in dict.fromkeys(whole.gaps)]
+        analysis.notes += [prefix + _text(note) for note in dict.fromkeys(whole.notes)]
+        del whole, profile
+    if not analysis.devices:
+        raise NothingReadError("\n".join(analysis.gaps))
+    return analysis
+
+
+def _text(value: object) -> str:
+    """A path may hold bytes that are no UTF-8."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+def _by_device(profile: Profile) -> Iterator[Profile]:
+    """Host calls go with the first device alone, so that no sum counts them twice."""
+    devices = sorted({*profile.tasks.device.tolist(), *profile.step_trace.device.tolist()} - {UNKNOWN})
+    if len(devices) < 2:
+        yield profile
+        return
+    for device in devices:
+        shared = (device, UNKNOWN) if device == devices[0] else (device,)
+        tables = {
+            name: (table := getattr(profile, name)).take(np.isin(table.device, shared))
+            for name in ("tasks", "memory", "allocations", "clock")
+        }
+        if device != devices[0]:
+            tables |= {
+                "transfers": Transfers(),
+                **{name: Spans() for name in ("operators", "modules", "api", "pauses")},
+            }
+        trace: StepTrace = profile.step_trace.take(profile.step_trace.device == device)
+        yield replace(profile, device_id=device, step_trace=trace, **tables)
+
+
+def _absent_ranks(analysis: Analysis) -> list[str]:
+    ranks = sorted({device.rank for device in analysis.devices if device.rank is not None})
+    holes = [
+        str(low + 1) if high - low == 2 else f"{low + 1} to {high - 1}"
+        for low, high in zip(ranks, ranks[1:], strict=False)
+        if high - low > 1
+    ]
+    return [f"No capture of rank {', '.join(holes)}."] if holes else []

@@ -1,0 +1,223 @@
+"""A profiler's CSV file, read in batches, whether as it was written or as a spreadsheet saved it again."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from fusebench.errors import InputError
+from fusebench.files import decode_text, read_text
+from fusebench.profiles.tables import UNKNOWN, Array, nanoseconds, texts
+
+_BLOCK_BYTES = 1 << 20
+_MAX_LINE_BYTES = 16 << 20
+_MAX_UTF16_BYTES = 512 << 20
+_BATCH_ROWS = 8192
+_LINES_ABOVE_HEADER = 30
+_MISSING = frozenset({"", "N/A", "NA", "n/a", "na", "#N/A", "-", "None", "null", "NULL", "nan", "NaN"})
+_TOTAL_ROW = re.compile(r"(grand |sub)?totals?:?|sum|合计|总计|汇总", re.IGNORECASE)
+_GROUPING = str.maketrans("", "", " \u00a0\u202f'’")
+# A number that can be read one way only, when `{0}` is the decimal mark and `{1}` the other.
+_PROOF = r"^-?(\d*{0}(\d\d?|\d{{4,}}|\d+[eE].*)|(0|\d{{4,}}){0}\d+|.*{1}\d{{3}}({0}\d+|{1}\d{{3}}))%?$"
+
+Aliases = Mapping[str, Sequence[str]]
+
+
+def bare(title: str) -> str:
+    """A column's title without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", title.lower().replace("µ", "u").replace("μ", "u"))
+
+
+class Batch:
+    """Some rows of a file, by column. A column that the file lacks reads as missing values."""
+
+    def __init__(self, file: "CsvFile", rows: list[list[str]], lines: list[int]) -> None:
+        self.file, self._lines = file, lines
+        self._cells = {key: [row[at].strip() for row in rows] for key, at in file.positions.items()}
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def raw(self, key: str) -> list[str]:
+        return self._cells.get(key) or [""] * len(self)
+
+    def text(self, key: str) -> Array:
+        return np.array(texts("" if cell in ("N/A", "#N/A") else cell for cell in self.raw(key)), object)
+
+    def numbers(self, key: str) -> Array:
+        cells = self.raw(key)
+        if not self.file.decimal_comma:
+            try:
+                values = np.array([np.nan if cell in _MISSING else float(cell) for cell in cells])
+                return np.where(np.isinf(values), np.nan, values)
+            except ValueError:
+                pass
+        return np.array([self._number(key, at, cell) for at, cell in enumerate(cells)])
+
+    def integers(self, key: str) -> Array:
+        values = self.numbers(key)
+        return np.where((values >= 0) & (values < 2**53), values, UNKNOWN).astype(np.int64)
+
+    def times(self, key: str) -> Array:
+        cells = self.raw(key)
+        # Spreadsheets show, and then save, an epoch timestamp as 1.69953E+15.
+        if any(len(cell) < 20 and "E+1" in cell.upper() for cell in cells):
+            self.file.rounded_times = True
+            return np.full(len(self), UNKNOWN)
+        times = nanoseconds(cells)
+        for at in np.flatnonzero(times == UNKNOWN):
+            times[at] = nanoseconds([self._ungrouped(cells[at])])[0]
+        return times
+
+    def _ungrouped(self, cell: str) -> str:
+        cell = cell.translate(_GROUPING)
+        return cell.replace(".", "").replace(",", ".") if self.file.decimal_comma else cell.replace(",", "")
+
+    def _number(self, key: str, at: int, cell: str) -> float:
+        if cell in _MISSING:
+            return np.nan
+        where = f"{self.file.path}, line {self._lines[at]}: '{cell[:40]}' under '{self.file.titles[key]}'"
+        if "," in cell and self.file.decimal_comma is None:
+            raise InputError(
+                f"{where} is ambiguous: the comma may mark decimals or thousands. "
+                "Save the file with a decimal point and no thousands separator."
+            )
+        plain = self._ungrouped(cell)
+        try:
+            value = float(plain[:-1]) / 100 if plain.endswith("%") else float(plain)
+        except ValueError:
+            raise InputError(f"{where} is not a number. Correct it, or export the profile again.") from None
+        return value if np.isfinite(value) else np.nan
+
+
+class CsvFile:
+    """`columns` maps our key to the titles it goes by. The header is the first line with all `required`."""
+
+    def __init__(self, path: Path, columns: Aliases, required: Sequence[str], numeric: Sequence[str]) -> None:
+        self.path, self._numeric = path, numeric
+        self.decimal_comma: bool | None = None
+        self.rounded_times = False
+        self.damaged_lines: list[int] = []
+        lines = _lines(path)
+        for self._offset, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), 1):
+            for delimiter in ",;\t|":
+                self._header = _split(line, delimiter)
+                found = [bare(title) for title in self._header]
+                self.positions = {
+                    key: found.index(bare(title))
+                    for key, titles in columns.items()
+                    for title in reversed(titles)
+                    if bare(title) in found
+                }
+                if all(key in self.positions for key in required):
+                    self.titles = {key: self._header[at].strip() for key, at in self.positions.items()}
+                    self._refuse_twins(found)
+                    self._reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+                    return
+        wanted = ", ".join(f"'{columns[key][0]}'" for key in required)
+        raise NoHeaderError(f"{path}: no header with the columns {wanted} in its first lines.")
+
+    def _refuse_twins(self, found: list[str]) -> None:
+        for key, at in self.positions.items():
+            if found.count(found[at]) > 1:
+                raise InputError(f"{self.path}: two columns are called '{self.titles[key]}'. Remove one.")
+
+    def __iter__(self) -> Iterator[Batch]:
+        numbered = self._rows()
+        while part := list(islice(numbered, _BATCH_ROWS)):
+            batch = Batch(self, [row for row, _ in part], [line for _, line in part])
+            if self.decimal_comma is None:
+                self._find_decimal_mark(batch)
+            yield batch
+
+    def _rows(self) -> Iterator[tuple[list[str], int]]:
+        width = max(at for at, title in enumerate(self._header) if title.strip()) + 1
+        limit = csv.field_size_limit(_MAX_LINE_BYTES)
+        try:
+            for row in self._reader:
+                line = self._offset + self._reader.line_num
+                first = row[0].strip() if row else ""
+                if not first[:1].isdigit() and self._is_decoration(row, first):
+                    continue
+                if len(row) < width or (len(row) > len(self._header) and any(row[len(self._header) :])):
+                    self.damaged_lines.append(line)
+                    # A row that lacks only its last cells has lost at most counters, and its very last cell.
+                    if len(row) > width or len(row) - 1 <= self._last_essential():
+                        continue
+                    row = [*row[:-1], *[""] * (width - len(row) + 1)]
+                yield row, line
+        except csv.Error as error:
+            line = self._offset + self._reader.line_num
+            raise InputError(f"{self.path}, line {line}: not valid CSV ({error}).") from None
+        finally:
+            csv.field_size_limit(limit)
+
+    def _last_essential(self) -> int:
+        return self.positions.get("duration", max(self.positions.values()))
+
+    def _is_decoration(self, row: list[str], first: str) -> bool:
+        """A blank row, a comment, a sum that someone added, or the header once more."""
+        filled = sum(bool(cell.strip()) for cell in row)
+        if not filled or row == self._header or first.startswith("#") or _TOTAL_ROW.fullmatch(first):
+            return True
+        return filled == 1 and len(row) == len(self._header) > 2
+
+    def _find_decimal_mark(self, batch: Batch) -> None:
+        cells = "\n".join(chain.from_iterable(batch.raw(key) for key in self._numeric))
+        if "," not in cells:
+            self.decimal_comma = False if "." in cells else None
+            return
+        cells = cells.translate(_GROUPING)
+        comma = re.search(_PROOF.format(",", r"\."), cells, re.MULTILINE)
+        point = re.search(_PROOF.format(r"\.", ","), cells, re.MULTILINE)
+        if comma and point:
+            raise InputError(
+                f"{self.path}: has both decimal commas ({comma[0]}) and decimal points ({point[0]}). "
+                "Save it with one of them."
+            )
+        self.decimal_comma = bool(comma) if comma or point else None
+
+
+class NoHeaderError(InputError):
+    """The file is empty, or some other table."""
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _lines(path: Path) -> Iterator[str]:
+    for text in _blocks(path):
+        yield from io.StringIO(text.replace("\0", "\\x00"), newline=None)
+
+
+def _blocks(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as file:
+            head = file.read(512)
+            if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or head.count(0) > len(head) // 4:
+                yield read_text(path, _MAX_UTF16_BYTES)
+                return
+            file.seek(0)
+            while block := file.read(_BLOCK_BYTES):
+                rest = file.readline(_MAX_LINE_BYTES)
+                if len(rest) == _MAX_LINE_BYTES:
+                    raise InputError(f"{path}: has a line longer than {_MAX_LINE_BYTES >> 20} MB.")
+                yield _decoded(block + rest)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+
+
+def _decoded(block: bytes) -> str:
+    try:
+        return decode_text(block)
+    except UnicodeDecodeError:
+        return block.decode("utf-8-sig", "backslashreplace")

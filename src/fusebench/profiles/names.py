@@ -1,0 +1,63 @@
+"""What can be told from the name of a kernel, a collective or a range."""
+
+import re
+from functools import lru_cache
+
+STEP_MARK = "ProfilerStep#"
+OWN_RANGE = "fusebench::"
+TARGET_RANGE = "fusebench::target"
+# Ours for certain, where a capture does not say which calls are annotations.
+KNOWN_RANGES = (TARGET_RANGE, "fusebench::mark::", "fusebench::call")
+MODULE_MARK = "nn.Module: "
+
+CONVERSIONS = "cast and format"
+ATTENTION, CONVOLUTION, MATMUL = "attention", "convolution", "matmul"
+HEAVY = (ATTENTION, CONVOLUTION, MATMUL)
+# The first that matches wins.
+_CLASSES = (
+    (ATTENTION, r"attention|flash_|fmha"),
+    (CONVERSIONS, r"^(cast|transdata|to|_to_copy|type_as|npu_dtype_cast)$|nchwtonhwc|nhwctonchw"),
+    (CONVOLUTION, r"conv(?!ert)|[dw]grad|fprop|cudnn.*(gemm|winograd)|fft2d"),
+    (MATMUL, r"matmul|gemm|gemv|^(add|b|badd)?b?mm$|^linear$|^nvjet"),
+    ("data movement", r"^(tensormove|transpose|memset|asstrided|copy_|clone|cat)$|slice|concat|^split"),
+)
+
+
+def guessed_type(name: str) -> str:
+    """The operator type within a kernel's name, for captures that record no types."""
+    if name.startswith(("aten::", "npu::")):
+        return name.partition("::")[2]
+    if name.startswith("aclnn") or re.fullmatch(r"trans_\w+?_\d+", name):
+        return re.sub(r"_\d+$", "", name).rpartition("_")[2]
+    if re.fullmatch(r"[A-Z][A-Za-z0-9]*", name):
+        return re.sub(r"(?<![V\d])\d+$", "", name)
+    found = re.search(r"/(\w+)-op\d+$", name)
+    return found[1] if found else name
+
+
+@lru_cache(maxsize=1 << 14)
+def class_of(name: str) -> str:
+    """A kind of work that means the same on every device."""
+    bare = guessed_type(name).lower()
+    return next((kind for kind, pattern in _CLASSES if re.search(pattern, bare)), "vector and other")
+
+
+def collective_type(name: str) -> str:
+    """Without the counters that make each call's name unique."""
+    name = name.partition("@")[0]
+    if name.startswith("hcom_"):
+        return "hcom_" + name[5:].partition("_")[0] + "_"
+    return re.sub(r"(-op\d+)?(_\d+)*$", "", name.partition("(")[0].rpartition("/")[2]) or name
+
+
+def collective_kind(name: str) -> str:
+    """The same word for HCCL's and NCCL's form of a collective."""
+    kinds = "allreduce|allgather|reducescatter|alltoall|broadcast|sendrecv|send|receive|reduce|barrier"
+    found = re.search(kinds, name.lower().replace("_", ""))
+    return found[0] if found else name
+
+
+def shortened(name: str, limit: int = 70) -> str:
+    """For a chart's axis or a terminal: both ends of a long name say more than its start."""
+    name = name.removeprefix("void ")
+    return name if len(name) <= limit else f"{name[: limit * 2 // 3]}…{name[-(limit // 3 - 1) :]}"

@@ -1,0 +1,82 @@
+"""Pipe utilisation, and the bottleneck that follows from it and from the step's breakdown."""
+
+import numpy as np
+
+from fusebench.profiles.results import Bottleneck, PipeUse, StepTime
+from fusebench.profiles.tables import PIPES, Array, Tasks, factorize, known
+
+_TRANSFER_PIPES = [PIPES.index(pipe) for pipe in ("mte1", "mte2", "mte3", "fixpipe")]
+# Counters are sampled apart from the task's clock, so a little excess is normal.
+_MAX_CORE_TIME_FACTOR, _CORE_TIME_SLACK_US, _MAX_RATIO = 1.5, 5, 1.1
+
+
+def ratios_of(tasks: Tasks) -> Array:
+    """A row per pipe, a column per task."""
+    return np.stack([getattr(tasks, pipe) for pipe in PIPES]).astype(float)
+
+
+def discard_implausible(tasks: Tasks) -> str | None:
+    """Blank the counters that cannot be right, and say which they were."""
+    ratios = ratios_of(tasks)
+    wrong = tasks.core_us > tasks.duration_us * _MAX_CORE_TIME_FACTOR + _CORE_TIME_SLACK_US
+    wrong |= (tasks.core_us < 0) | ((ratios < 0) | (ratios > _MAX_RATIO)).any(axis=0)
+    # Cores without these counters, such as the AI CPU, report them all as 0.
+    silent = ~(ratios > 0).any(axis=0)
+    for pipe in PIPES:
+        getattr(tasks, pipe)[wrong | silent] = np.nan
+    if not wrong.any():
+        return None
+    first = int(wrong.argmax())
+    return (
+        f"The counters of {wrong.sum():,} kernel(s) are implausible and were left out, such as those of "
+        f"{tasks.name[first]}: {tasks.core_us[first]:,.1f} us of core time in a "
+        f"{tasks.duration_us[first]:,.1f} us task, with a top pipe ratio of {np.fmax.reduce(ratios[:, first]):.2f}."
+    )
+
+
+def utilisation(kernels: Tasks, keys: Array) -> list[PipeUse]:
+    """Each pipe's ratio, weighted by the kernels' durations."""
+    ratios = ratios_of(kernels)
+    counted = ~np.isnan(ratios).all(axis=0) & (kernels.duration_us > 0)
+    ratios, durations = ratios[:, counted], kernels.duration_us[counted]
+    groups, codes = factorize(keys[counted])
+    means = {}
+    for pipe, row in zip(PIPES, ratios, strict=True):
+        weights = np.bincount(codes, durations * ~np.isnan(row), len(groups))
+        busy = np.bincount(codes, durations * np.nan_to_num(row), len(groups))
+        means[pipe] = (busy / np.where(weights > 0, weights, np.nan)).round(4)
+    totals = np.bincount(codes, durations, len(groups))
+    return [
+        PipeUse(groups[at], float(totals[at]), {pipe: known(means[pipe][at]) for pipe in PIPES})
+        for at in np.argsort(-totals, kind="stable")
+    ]
+
+
+def bottleneck(time: StepTime | None, kernels: Tasks, on_host: bool) -> Bottleneck | None:
+    """The largest part of the step. Computing is then told apart by each kernel's busiest pipe."""
+    if time is None or not time.total_us:
+        return None
+    computing, exposed, free = (
+        us / time.total_us for us in (time.computing_us, time.exposed_us, time.free_us)
+    )
+    if on_host:
+        shares = f"Operators take {computing:.1%} of the time, and the code between them {free:.1%}."
+        return Bottleneck("compute" if computing >= free else "host", shares)
+    shares = (
+        f"Computing takes {computing:.1%} of the time, exposed communication {exposed:.1%}, free {free:.1%}."
+    )
+    if computing < max(exposed, free):
+        return Bottleneck("communication" if exposed >= free else "host", shares)
+    ratios = ratios_of(kernels)
+    counted = ~np.isnan(ratios).all(axis=0)
+    durations = kernels.duration_us[counted]
+    if not durations.sum():
+        return Bottleneck(
+            "compute", f"{shares} Without pipe counters, arithmetic and memory cannot be told apart."
+        )
+    moving = np.isin(np.nan_to_num(ratios[:, counted]).argmax(axis=0), _TRANSFER_PIPES)
+    share = durations[moving].sum() / durations.sum()
+    return Bottleneck(
+        "memory" if share > 0.5 else "compute",
+        f"{shares} Kernels whose busiest pipe moves data take {share:.1%} of the kernel time that has counters.",
+    )

@@ -1,0 +1,357 @@
+"""What an analysis and a comparison find, as stored in analysis.json and comparison.json."""
+
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from fusebench.errors import InputError
+from fusebench.files import atomic
+
+FORMAT_VERSION = 1
+ANALYSIS = "analysis.json"
+COMPARISON = "comparison.json"
+LARGEST_CALLS = 5000
+
+
+class Total(Struct, frozen=True):
+    name: str
+    detail: str
+    count: int
+    total_us: float
+    mean_us: float | None
+    max_us: float | None
+    share: float | None
+
+
+class HostTotal(Struct, frozen=True):
+    """A total includes the calls within; self times add up."""
+
+    name: str
+    count: int
+    total_us: float
+    self_us: float | None
+    device_total_us: float | None
+    device_self_us: float | None
+
+
+class StepTime(Struct, frozen=True):
+    """Computing, exposed communication and free add up to the total. The other two lie outside that sum."""
+
+    step: int | None
+    total_us: float
+    computing_us: float
+    exposed_us: float
+    free_us: float
+    overlapped_us: float | None
+    preparing_us: float | None
+
+
+class Allocated(Struct, frozen=True):
+    name: str
+    count: int
+    total_mb: float
+    largest_mb: float
+
+
+class Memory(Struct, frozen=True):
+    peak_allocated_mb: float | None
+    peak_reserved_mb: float | None
+    peak_process_mb: float | None
+    growth_mb_per_step: float | None
+    trend: list[tuple[float, float | None, float | None]]
+    """Milliseconds from the first record, allocated MB and reserved MB."""
+    by_operator: list[Allocated]
+    largest: list[tuple[str, float]]
+
+
+class Traffic(Struct, frozen=True):
+    """One type of collective: its waiting if `link` is empty, otherwise what it sent over that link."""
+
+    name: str
+    link: str
+    wait_us: float | None
+    transit_us: float | None
+    size_mb: float | None
+    gb_per_s: float | None
+
+
+class PipeUse(Struct, frozen=True):
+    name: str
+    total_us: float
+    ratios: dict[str, float | None]
+
+
+class Call(Struct, frozen=True, array_like=True):
+    name: str
+    op_type: str
+    shapes: str
+    step: int | None
+    start_us: float | None
+    duration_us: float
+    operator: str
+    module: str
+
+
+class Lane(Struct, frozen=True):
+    name: str
+    names: list[str]
+    starts_us: list[float]
+    durations_us: list[float]
+
+
+class TypicalStep(Struct, frozen=True):
+    """The order of calls that most steps have, with each call's mean time over those steps."""
+
+    names: list[str]
+    shapes: list[str]
+    durations_us: list[float]
+    covers_steps: int
+
+
+class RangeTotal(Struct, frozen=True):
+    name: str
+    count: int
+    host_us: float
+    kernel_us: float | None
+
+
+class Bottleneck(Struct, frozen=True):
+    kind: Literal["compute", "memory", "communication", "host"]
+    evidence: str
+
+
+class Fusion(Struct, frozen=True):
+    name: str
+    sequence: list[str]
+    count: int
+    total_us: float
+    gain_us: float
+    change: str
+
+
+class Advice(Struct, frozen=True):
+    rule: str
+    title: str
+    evidence: str
+    change: str
+    at_stake_us: float | None = None
+    max_gain_us: float | None = None
+    max_gain_pct: float | None = None
+
+
+class Device(Struct, kw_only=True):
+    """One device of one rank, or the host if the profile has no device. Times cover all selected steps."""
+
+    kind: Literal["npu", "cuda", "host"]
+    rank: int | None
+    device_id: int | None
+    chip: str | None
+    source: str
+    folder: str | None = None
+    """Where its Parquet files and its trace are, from the run folder."""
+    steps: list[int]
+    step_count: int | None
+    marked_step_us: float | None
+    """The mean length of the host's step marks."""
+    op_key: Literal["type", "name"] | None
+    ops_whole: bool
+    kernel_count: int | None
+    kernel_total_us: float | None
+    ops: list[Total] | None
+    by_shape: list[Total]
+    by_name: list[Total]
+    by_core: list[Total]
+    by_class: list[Total]
+    collectives: list[Total] | None
+    copies: list[Total]
+    traffic: list[Traffic]
+    step_times: list[StepTime]
+    all_steps: StepTime | None
+    operators: list[HostTotal]
+    modules: list[HostTotal]
+    api: list[HostTotal]
+    host_whole: bool
+    ranges: list[RangeTotal]
+    memory: Memory | None
+    pipes_by_core: list[PipeUse]
+    pipes_by_type: list[PipeUse]
+    bottleneck: Bottleneck | None
+    call_count: int
+    largest_calls: list[Call]
+    timeline: list[Lane]
+    timeline_cut: bool
+    heat: list[tuple[str, list[float]]]
+    """For the largest operators: their time in each step, or in equal slices of a single step."""
+    typical_step: TypicalStep | None = None
+    over_threshold: list[Total] = []
+    fusions: list[Fusion] = []
+    advice: list[Advice] = []
+
+    @property
+    def label(self) -> str:
+        parts = [f"rank {self.rank}"] * (self.rank is not None)
+        parts += [f"device {self.device_id}"] * (self.device_id is not None)
+        return ", ".join(parts) or {"host": "host", "npu": "NPU", "cuda": "GPU"}[self.kind]
+
+
+class SlowRank(Struct, frozen=True):
+    label: str
+    rank: int | None
+    device_id: int | None
+    evidence: str
+
+
+class Analysis(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    source: str
+    devices: list[Device]
+    gaps: list[str]
+    """What is missing or damaged. Any makes the analysis incomplete."""
+    notes: list[str]
+    slow_rank: SlowRank | None = None
+    threshold_us: float | None = None
+
+
+class Change(Struct, frozen=True):
+    """One row on both sides. `delta` is variant less baseline; a side that is not known is None."""
+
+    name: str
+    detail: str
+    baseline_count: float | None
+    variant_count: float | None
+    baseline: float | None
+    variant: float | None
+    delta: float | None
+    change_pct: float | None
+
+
+class Replacement(Struct, frozen=True):
+    """Calls of the baseline and those in their place. Figures are per step where steps are known."""
+
+    before: list[str]
+    after: list[str]
+    times: float
+    before_us: float
+    after_us: float
+    new_conversions_us: float
+    saving_us: float
+    """Net of new casts and format conversions."""
+
+
+class Comparison(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    baseline: Analysis
+    variant: Analysis
+    ranks: list[int | None]
+    baseline_steps: int | None
+    variant_steps: int | None
+    per_step: bool
+    op_totals: list[Change]
+    """Over the whole of each capture. Everything below is per step if `per_step`."""
+    tables: dict[str, list[Change]]
+    waterfall: list[tuple[str, float]]
+    """The baseline's total, each part of the difference, and the variant's total."""
+    replacements: list[Replacement]
+    aligned_calls: list[Change]
+    aligned_call_count: int
+    gaps: list[str]
+    notes: list[str]
+
+
+StoredT = TypeVar("StoredT", Analysis, Comparison)
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def save(result: Analysis | Comparison, path: Path) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(msgspec.json.encode(result))
+
+
+def load(kind: type[StoredT], path: Path) -> StoredT | None:
+    if not path.is_file():
+        return None
+    data = path.read_bytes()
+    try:
+        if msgspec.json.decode(data, type=_Versioned).format_version > FORMAT_VERSION:
+            raise InputError(f"{path}: written by a newer fusebench. Upgrade to read it.")
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: damaged ({error}). Analyse the profile again.") from None
+
+
+def analysis_summary(analysis: Analysis) -> dict[str, Any]:
+    """What `analyze --json` prints, and result.json holds."""
+    return {
+        "complete": not analysis.gaps,
+        "notes": analysis.gaps + analysis.notes,
+        "slow_rank": msgspec.to_builtins(analysis.slow_rank),
+        "devices": [_device_summary(device) for device in analysis.devices],
+    }
+
+
+def _device_summary(device: Device) -> dict[str, Any]:
+    def listed(rows: list[Total] | None) -> list[dict[str, Any]] | None:
+        if rows is None:
+            return None
+        return [{"op_type": row.name, "count": row.count, "total_us": row.total_us} for row in rows]
+
+    memory = device.memory
+    peaks = ("peak_allocated_mb", "peak_reserved_mb", "peak_process_mb", "growth_mb_per_step")
+    plain = (
+        "rank",
+        "device_id",
+        "kind",
+        "chip",
+        "source",
+        "steps",
+        "op_key",
+        "kernel_count",
+        "kernel_total_us",
+    )
+    nested = ("step_times", "bottleneck", "fusions", "advice")
+    return {
+        **{name: getattr(device, name) for name in plain},
+        **{name: listed(getattr(device, name)) for name in ("ops", "collectives")},
+        "copies": listed(device.copies or None),
+        "memory": memory and {name: getattr(memory, name) for name in peaks},
+        **{name: msgspec.to_builtins(getattr(device, name)) for name in nested},
+    }
+
+
+def comparison_summary(comparison: Comparison) -> dict[str, Any]:
+    """What `compare --json` prints, and result.json holds."""
+    per_step = {row.name: row for row in comparison.tables.get("ops", []) if comparison.per_step}
+    ops = [
+        {
+            "op_type": row.name,
+            "baseline_count": row.baseline_count,
+            "variant_count": row.variant_count,
+            "baseline_total_us": row.baseline,
+            "variant_total_us": row.variant,
+            "delta_us": row.delta,
+            "baseline_per_step_us": step.baseline if (step := per_step.get(row.name)) else None,
+            "variant_per_step_us": step.variant if step else None,
+            "delta_per_step_us": step.delta if step else None,
+        }
+        for row in comparison.op_totals
+    ]
+    overall = [
+        {"part": row.name, "baseline_us": row.baseline, "variant_us": row.variant, "delta_us": row.delta}
+        for row in comparison.tables.get("overall", [])
+    ]
+    return {
+        "ranks": comparison.ranks,
+        "baseline_steps": comparison.baseline_steps,
+        "variant_steps": comparison.variant_steps,
+        "complete": not comparison.gaps,
+        "notes": comparison.gaps + comparison.notes,
+        "per_step": comparison.per_step,
+        "overall": overall,
+        "replacements": msgspec.to_builtins(comparison.replacements),
+        "ops": ops,
+    }

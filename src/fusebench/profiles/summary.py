@@ -1,0 +1,205 @@
+"""From a profile's tables to the figures of one of its devices."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from fusebench.profiles import names, pipes, step_time
+from fusebench.profiles.memory import summarize_memory
+from fusebench.profiles.reading import step_numbers
+from fusebench.profiles.results import LARGEST_CALLS, Call, Device, Lane, StepTime, Total, TypicalStep
+from fusebench.profiles.tables import (
+    COLLECTIVE,
+    COPY,
+    KERNEL,
+    UNKNOWN,
+    Array,
+    Profile,
+    Spans,
+    Tasks,
+    factorize,
+    is_timed,
+    mapped,
+    rows_by,
+)
+from fusebench.profiles.totals import host_totals, range_totals, totals, traffic
+
+TIMELINE_SLICES = 3000
+MAX_ALIGNED_CALLS = 30_000
+_HEAT_ROWS, _HEAT_COLUMNS = 15, 40
+
+
+def op_keys(kernels: Tasks) -> Array:
+    return np.where(kernels.op_type == "", kernels.name, kernels.op_type)
+
+
+def as_tasks(operators: Spans, durations: Array) -> Tasks:
+    """On a host, operators stand where a device has kernels."""
+    shared = ("name", "shapes", "count", "start_ns", "step")
+    columns = {column: getattr(operators, column) for column in shared}
+    return Tasks(duration_us=durations, stream=operators.thread, **columns)
+
+
+def calls_in_order(profile: Profile) -> Tasks:
+    """Kernels, or a host's outermost operators: stream by stream from the busiest, then by time."""
+    if profile.platform == "cpu":
+        outer = profile.operators.take(profile.operators.outermost)
+        calls = as_tasks(outer, outer.duration_us)
+    else:
+        calls = profile.tasks.take(profile.tasks.kind == KERNEL)
+    if not is_timed(calls):
+        return Tasks()
+    _, streams = factorize(calls.stream)
+    return calls.take(np.lexsort((calls.start_ns, streams, -np.bincount(streams)[streams])))
+
+
+def summarize(profile: Profile, source: str) -> Device:
+    """`profile` holds the rows of one device."""
+    on_host, tasks = profile.platform == "cpu", profile.tasks
+    if implausible := pipes.discard_implausible(tasks):
+        profile.notes.append(implausible)
+    kernels = (
+        as_tasks(profile.operators, profile.operators.self_us)
+        if on_host
+        else tasks.take(tasks.kind == KERNEL)
+    )
+    listed = bool(kernels) if on_host else profile.has_kernel_table
+    typed = bool((kernels.op_type != "").any()) or not kernels
+    keys, steps, times = op_keys(kernels), step_numbers(profile), _step_times(profile)
+    single = kernels if on_host else tasks.take(tasks.kind != COPY)
+    single = single if (single.count == 1).all() else Tasks()
+    copies, on_device = tasks.take(tasks.kind == COPY), listed and not on_host
+    timeline, timeline_cut = _timeline(profile)
+    return Device(
+        kind="host" if profile.platform == "cpu" else profile.platform,
+        rank=profile.rank,
+        device_id=profile.device_id,
+        chip=profile.chip,
+        source=source,
+        steps=steps,
+        step_count=len(steps) or None,
+        marked_step_us=float(profile.steps.duration_us.mean()) if profile.steps else None,
+        op_key=None if not listed else "type" if typed else "name",
+        ops_whole=listed and (profile.host_whole if on_host else profile.kernels_whole),
+        kernel_count=int(kernels.count.sum()) if on_device else None,
+        kernel_total_us=round(float(kernels.duration_us.sum()), 4) if on_device else None,
+        ops=totals(kernels, keys) if listed else None,
+        by_shape=totals(kernels, keys, kernels.shapes) if (kernels.shapes != "").any() else [],
+        by_name=totals(kernels, kernels.name) if single and not on_host else [],
+        by_core=totals(kernels, kernels.core) if (kernels.core != "").any() else [],
+        by_class=totals(kernels, _classes(kernels, keys)),
+        collectives=_collectives(profile, has_rows=bool(single) and on_device),
+        copies=totals(copies, copies.name),
+        traffic=traffic(profile.transfers),
+        step_times=times,
+        all_steps=step_time.summed(times),
+        operators=host_totals(profile.operators),
+        modules=host_totals(profile.modules),
+        api=host_totals(profile.api),
+        host_whole=profile.host_whole,
+        ranges=range_totals(profile.ranges, Tasks() if on_host else kernels),
+        memory=summarize_memory(profile.memory, profile.allocations),
+        pipes_by_core=pipes.utilisation(kernels, kernels.core),
+        pipes_by_type=pipes.utilisation(kernels, keys),
+        bottleneck=pipes.bottleneck(step_time.summed(times), kernels, on_host),
+        call_count=len(single),
+        largest_calls=_largest_calls(single),
+        timeline=timeline,
+        timeline_cut=timeline_cut,
+        heat=_heat(kernels, keys, steps),
+    )
+
+
+def _step_times(profile: Profile) -> list[StepTime]:
+    if profile.platform == "cpu":
+        return step_time.from_operators(profile.operators, profile.steps) if profile.host_whole else []
+    traced = step_time.from_step_trace(profile.step_trace)
+    # Where kernels are missing, their time would pass for free time.
+    return traced or (step_time.from_tasks(profile.tasks, profile.steps) if profile.kernels_whole else [])
+
+
+def _classes(kernels: Tasks, keys: Array) -> Array:
+    classes = mapped(keys, names.class_of)
+    # A library's kernel names say less than the operator that launched them.
+    by_operator = mapped(kernels.operator, names.class_of)
+    vague = (kernels.op_type == "") & (classes != names.CONVERSIONS)
+    heavy = np.isin(by_operator, names.HEAVY)
+    return np.where(vague & heavy & (classes == names.MATMUL), by_operator, classes)
+
+
+def _collectives(profile: Profile, has_rows: bool) -> list[Total] | None:
+    calls = profile.tasks.take(profile.tasks.kind == COLLECTIVE)
+    if not calls:
+        listed = profile.transfers.take(profile.transfers.duration_us >= 0)
+        calls = Tasks(op_type=mapped(listed.name, names.collective_type), duration_us=listed.duration_us)
+    return totals(calls, calls.op_type) if calls or (has_rows and profile.kernels_whole) else None
+
+
+def _largest_calls(calls: Tasks) -> list[Call]:
+    origin = calls.start_ns.min() if is_timed(calls) else None
+    top = calls.take(np.argsort(-calls.duration_us, kind="stable")[:LARGEST_CALLS])
+    starts = [None] * len(top) if origin is None else ((top.start_ns - origin) / 1000).tolist()
+    steps = [None if step == UNKNOWN else step for step in top.step.tolist()]
+    durations = top.duration_us.round(4).tolist()
+    return list(
+        map(Call, top.name, top.op_type, top.shapes, steps, starts, durations, top.operator, top.module)
+    )
+
+
+def _timeline(profile: Profile) -> tuple[list[Lane], bool]:
+    """The longest slices. The Perfetto file has the others."""
+    outer = profile.operators.take(profile.operators.outermost)
+    tasks = profile.tasks
+    lanes = {
+        "Host operators": as_tasks(outer, outer.duration_us),
+        "Kernels": tasks.take(tasks.kind == KERNEL),
+        "Collectives": tasks.take(tasks.kind == COLLECTIVE),
+        "Copies": tasks.take(tasks.kind == COPY),
+    }
+    lanes = {name: calls for name, calls in lanes.items() if is_timed(calls)}
+    origin = min((calls.start_ns.min() for calls in lanes.values()), default=0)
+    count = sum(map(len, lanes.values()))
+    drawn = []
+    for name, calls in lanes.items():
+        allowed = -(-TIMELINE_SLICES * len(calls) // count)
+        kept = calls.take(np.sort(np.argsort(-calls.duration_us, kind="stable")[:allowed]))
+        labels = mapped(op_keys(kept), names.shortened).tolist()
+        starts = ((kept.start_ns - origin) / 1000).tolist()
+        drawn.append(Lane(name, labels, starts, kept.duration_us.round(3).tolist()))
+    return drawn, count > TIMELINE_SLICES
+
+
+def _heat(kernels: Tasks, keys: Array, steps: list[int]) -> list[tuple[str, list[float]]]:
+    if not is_timed(kernels):
+        return []
+    if 1 < len(steps) <= _HEAT_COLUMNS:
+        width, columns = len(steps), np.searchsorted(steps, kernels.step)
+        durations = np.where(kernels.step == UNKNOWN, 0, kernels.duration_us)
+    else:
+        since = kernels.start_ns - kernels.start_ns.min()
+        width, durations = _HEAT_COLUMNS, kernels.duration_us
+        columns = (since / (since.max() + 1) * width).astype(np.int64).clip(0, width - 1)
+    groups, codes = factorize(keys)
+    top = np.argsort(-np.bincount(codes, durations), kind="stable")[:_HEAT_ROWS]
+    return [
+        (groups[code], np.bincount(columns[codes == code], durations[codes == code], width).round(2).tolist())
+        for code in top
+    ]
+
+
+def typical_step(profile: Profile) -> TypicalStep | None:
+    calls = calls_in_order(profile)
+    keys = op_keys(calls)
+    _, codes = factorize(keys)
+    groups = rows_by(calls.step)
+    alike = defaultdict(list)
+    for _, rows in [group for group in groups if group[0] != UNKNOWN] or groups:
+        alike[codes[rows].tobytes()].append(rows)
+    if not alike:
+        return None
+    rows = np.stack(max(alike.values(), key=len))
+    if rows.shape[1] > MAX_ALIGNED_CALLS:
+        profile.notes.append(f"A step has more than {MAX_ALIGNED_CALLS:,} calls, so calls are not aligned.")
+        return None
+    means = calls.duration_us[rows].mean(axis=0)
+    return TypicalStep(keys[rows[0]].tolist(), calls.shapes[rows[0]].tolist(), means.tolist(), len(rows))

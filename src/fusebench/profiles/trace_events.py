@@ -1,0 +1,172 @@
+"""The events of a Chrome trace of any size, a batch at a time, as far as the file is whole."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from fusebench.errors import InputError
+from fusebench.files import read_text
+
+_CHUNK_BYTES = 1 << 20
+MAX_EVENT_BYTES = 32 << 20
+MAX_EXPANSION = 500
+_MAX_UTF16_BYTES = 512 << 20
+_START = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[|"traceEvents"\s*:\s*\[')
+_BOUNDARY = re.compile(rb"\}\s*,\s*(?=\{)")
+_SEPARATOR = re.compile(r"[\s,]*")
+_NO_SHAPES = Raw(b"null")
+
+
+class Args(Struct, gc=False):
+    """The few arguments that are used. The decoder skips the rest, call stacks above all."""
+
+    name: Any = None
+    task_type: Any = field(default=None, name="Task Type")
+    link_task: Any = field(default=None, name="task type")
+    shapes: Raw = field(default=_NO_SHAPES, name="Input Dims")
+    correlation: Any = None
+    device: Any = None
+    mhz: Any = field(default=None, name="MHz")
+    size: Any = field(default=None, name="Bytes")
+    allocated: Any = field(default=None, name="Total Allocated")
+    reserved: Any = field(default=None, name="Total Reserved")
+    device_id: Any = field(default=None, name="Device Id")
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    name: str = ""
+    cat: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: int | float | str | None = None
+    dur: float | str | None = None
+    id: int | str | None = None
+    args: Args | None = None
+
+
+_BATCH = msgspec.json.Decoder(list[Event])
+_ONE = msgspec.json.Decoder(Event)
+_LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+
+
+def open_trace(path: Path) -> io.BufferedIOBase:
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(path)
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in start:
+        return io.BytesIO(read_text(path, _MAX_UTF16_BYTES).encode())
+    return path.open("rb")
+
+
+class TraceFile:
+    """After iteration, `surroundings` is the text around the events and `fault` says what was lost."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.surroundings = ""
+        self.fault = ""
+        self._closed = False
+        self._skipped = 0
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        chunks = self._chunks()
+        pending = self._after_start(chunks)
+        stuck_at = 0
+        for chunk in chunks:
+            if self._closed:
+                pending = (pending + chunk)[:_CHUNK_BYTES]
+                continue
+            pending += chunk
+            if len(pending) >= 2 * stuck_at:
+                events, pending = self._decode(pending)
+                stuck_at = 0 if events else len(pending)
+                yield events
+            if len(pending) > MAX_EVENT_BYTES:
+                break
+        if not self._closed:
+            events, pending = self._decode(pending)
+            yield events
+        if not self._closed:
+            events, pending = self._decode_slowly(pending)
+            yield events
+        if self._closed:
+            self.surroundings += pending.decode(errors="replace")
+        else:
+            self.fault = f"{self.path.name} is cut off or damaged: only the events before that were read."
+        if self._skipped and not self.fault:
+            self.fault = f"{self.path.name}: {self._skipped} malformed event(s) were left out."
+
+    def _chunks(self) -> Iterator[bytes]:
+        try:
+            allowed = max(self.path.stat().st_size * MAX_EXPANSION, 2 * MAX_EVENT_BYTES)
+            with open_trace(self.path) as file:
+                # read1 hands over all that precedes the cut in a truncated archive.
+                while chunk := file.read1(_CHUNK_BYTES):
+                    allowed -= len(chunk)
+                    if allowed < 0:
+                        raise InputError(
+                            f"{self.path}: expands more than {MAX_EXPANSION} times. Unpack it first."
+                        )
+                    yield chunk
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self.fault = f"{self.path.name} is a cut-off or damaged archive."
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be read ({error.strerror}).") from None
+
+    def _after_start(self, chunks: Iterator[bytes]) -> bytes:
+        head = b""
+        for chunk in chunks:
+            searched, head = len(head), head + chunk
+            if found := _START.search(head, max(0, searched - 64)):
+                self.surroundings = head[: found.start()].decode(errors="replace")
+                return head[found.end() :]
+            if len(head) > MAX_EVENT_BYTES:
+                break
+        raise InputError(f"{self.path}: not a trace: it is no JSON array and has no 'traceEvents'.")
+
+    def _decode(self, pending: bytes) -> tuple[list[Event], bytes]:
+        """The whole events at the start of `pending`, and the rest."""
+        # A cut inside a string or a nested value cannot give valid JSON, so one that decodes is right.
+        cuts = list(_BOUNDARY.finditer(pending, max(0, len(pending) - (16 << 10))))
+        for cut in cuts[:-3:-1]:
+            try:
+                whole = memoryview(pending)[: cut.start() + 1]
+                return _BATCH.decode(b"".join((b"[", whole, b"]"))), pending[cut.end() :]
+            except (ValueError, RecursionError):
+                continue
+        return self._decode_slowly(pending)
+
+    def _decode_slowly(self, pending: bytes) -> tuple[list[Event], bytes]:
+        """Event by event, accepting control bytes and invalid UTF-8."""
+        text, at, events = pending.decode(errors="surrogateescape"), 0, []
+        while True:
+            at = _SEPARATOR.match(text, at).end()  # type: ignore[union-attr]
+            if text.startswith("]", at):
+                self._closed = True
+                break
+            try:
+                value, at = _LENIENT.raw_decode(text, at)
+                events.append(_ONE.decode(_valid_utf8(json.dumps(value, ensure_ascii=False))))
+            except msgspec.DecodeError:
+                self._skipped += 1
+            except (ValueError, RecursionError):
+                break
+        return events, text[at:].encode(errors="surrogateescape")
+
+
+def _valid_utf8(text: str) -> str:
+    def spelt(found: re.Match[str]) -> str:
+        code = ord(found[0])
+        return f"\\\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\\\u{code:04x}"
+
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", spelt, text)

@@ -1,0 +1,200 @@
+"""The views of a comparison of two profiles."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from fusebench import runs
+from fusebench.jobs import Outcome
+from fusebench.profiles import results
+from fusebench.profiles.results import Change, Comparison, Device
+from fusebench.reports import profile_charts as charts
+from fusebench.reports import profile_tables as shared
+from fusebench.reports.document import Block, Column, Document, Link, Section, Table, Text
+
+# Each table's title, and those of its name and detail columns.
+_TITLES = {
+    "overall": ("Overall", "Part", ""),
+    "classes": ("Computing by class", "Class", ""),
+    "ops": ("Operators by type", "Operator", ""),
+    "kernel_names": ("Kernels by name", "Kernel", ""),
+    "shapes": ("By type and shape", "Operator", "Input shapes"),
+    "cores": ("By core", "Core", ""),
+    "operators_device": ("Framework ops, device total", "Operator", ""),
+    "operators_host": ("Framework ops, host self", "Operator", ""),
+    "modules_device": ("Modules, device total", "Module", ""),
+    "modules_device_self": ("Modules, device self", "Module", ""),
+    "modules_host": ("Modules, host total", "Module", ""),
+    "collectives": ("Communication", "Collective", ""),
+    "traffic": ("Waiting and transit", "Collective", "Part"),
+    "copies": ("Copies", "Copy", ""),
+    "memory_peaks": ("Peak memory", "Memory", "Where"),
+    "allocations": ("Allocations by operator", "Operator", ""),
+    "api": ("Runtime API, total", "Call", ""),
+    "api_self": ("Runtime API, self", "Call", ""),
+}
+_PAGE = {
+    "Operators": ("ops", "kernel_names", "shapes"),
+    "Framework": ("operators_device", "operators_host", "modules_device", "modules_host", "api"),
+    "Communication": ("collectives", "traffic", "copies"),
+}
+_PAGE_ROWS = 15
+
+
+def _unit(comparison: Comparison, key: str = "") -> str:
+    if key == "memory_peaks":
+        return "MB"
+    return ("MB" if key == "allocations" else "us") + " a step" * comparison.per_step
+
+
+def _changes(titles: tuple[str, str, str], rows: list[Change], note: str) -> Table:
+    title, name, detail = titles
+    columns = {
+        "name": Column(name),
+        "detail": Column(detail),
+        "baseline_count": Column("Calls before", "g"),
+        "variant_count": Column("Calls after", "g"),
+        "baseline": Column("Baseline", shared.US),
+        "variant": Column("Variant", shared.US),
+        "delta": Column("Delta", "+,.1f", bar=True),
+        "change_pct": Column("Change %", "+,.1f"),
+    }
+    if not any(row.detail for row in rows):
+        del columns["detail"]
+    if all(row.baseline_count is None and row.variant_count is None for row in rows):
+        del columns["baseline_count"], columns["variant_count"]
+    return Table(
+        title, list(columns.values()), [[getattr(row, key) for key in columns] for row in rows], note
+    )
+
+
+def _tables(comparison: Comparison) -> dict[str, Table]:
+    tables = {
+        key: _changes(titles, comparison.tables[key], f"In {_unit(comparison, key)}.")
+        for key, titles in _TITLES.items()
+        if key in comparison.tables
+    }
+    if "overall" in tables:
+        note = f"In {_unit(comparison)}. Computing, exposed communication and free add up to the step."
+        tables["overall"] = replace(tables["overall"], note=note)
+    return tables
+
+
+def _replacements(comparison: Comparison) -> Table:
+    unit = _unit(comparison) if comparison.per_step else "us"
+    return shared.replacements_table(msgspec.to_builtins(comparison.replacements), unit)
+
+
+def _devices(comparison: Comparison, each: int | None = None) -> list[tuple[str, Device]]:
+    return [
+        (role if len(side.devices) == 1 else f"{role} {device.label}", device)
+        for role, side in (("baseline", comparison.baseline), ("variant", comparison.variant))
+        for device in side.devices[:each]
+    ]
+
+
+def _headline(comparison: Comparison) -> list[Block]:
+    if not comparison.waterfall:
+        return []
+    what = "Step time" if "overall" in comparison.tables else "Operator time"
+    text = f"{comparison.waterfall[0][1]:,.1f} before, {comparison.waterfall[-1][1]:,.1f} after ({_unit(comparison)})."
+    return [
+        Text(f"{text} One capture a side shows where time moved, not whether it would again.", heading=what)
+    ]
+
+
+def document(comparison: Comparison, brief: bool = False) -> Document:
+    tables = _tables(comparison)
+
+    def shown(*keys: str) -> list[Block]:
+        count = shared.BRIEF_ROWS if brief else _PAGE_ROWS
+        return [shared.first_rows(tables[key], count) for key in keys if key in tables]
+
+    replaced = _replacements(comparison)
+    became: list[Block] = (
+        [replace(replaced, rows=replaced.rows[: 5 if brief else shared.PAGE_ROWS])] if replaced.rows else []
+    )
+    top = [*_headline(comparison), *shared.remarks(comparison.gaps, comparison.notes), *shown("overall")]
+    steps = " and ".join(
+        str(count or "unmarked") for count in (comparison.baseline_steps, comparison.variant_steps)
+    )
+    subtitle = f"{comparison.baseline.source} against {comparison.variant.source}; steps: {steps}"
+    if brief:
+        alike = any(row.delta is not None for row in comparison.tables.get("ops", []))
+        main = shown("ops") if alike else shown("classes", "operators_device") or shown("ops")
+        return Document("Profile comparison", [Section("", [*top, *main, *became])], subtitle)
+    first, every = _devices(comparison, 1), _devices(comparison)
+    overview = [*charts.waterfall(comparison.waterfall, _unit(comparison)), *became, *charts.breakdown(every)]
+    sections = {
+        "Summary": [*top, *overview, *shown("classes")],
+        **{title: shown(*keys) for title, keys in _PAGE.items()},
+        "Memory": [*shown("memory_peaks"), *charts.memory_trend(first), *shown("allocations")],
+        "Heat and pipes": [
+            chart for draw in (charts.heat_map, charts.pipe_map) for side in first for chart in draw(*side)
+        ],
+        "Timeline": [*charts.timeline(first), *shared.trace_links(every), Link("Workbook", runs.XLSX)],
+    }
+    return Document(
+        "Profile comparison",
+        [Section(title, blocks) for title, blocks in sections.items() if blocks],
+        subtitle,
+    )
+
+
+def sheets(comparison: Comparison) -> list[Table]:
+    tables = list(_tables(comparison).values())
+    cut = comparison.aligned_call_count > len(comparison.aligned_calls)
+    note = "The calls of a typical step in order, in us." + (
+        f" Cut to the {len(comparison.aligned_calls):,} largest of {comparison.aligned_call_count:,}." * cut
+    )
+    parts = Table(
+        "Waterfall",
+        [Column("Part"), Column(_unit(comparison), shared.US)],
+        comparison.waterfall,
+        "The first row and the parts add up to the last.",
+    )
+    every = [
+        *tables[:1],
+        *shared.remarks_sheet(comparison.gaps, comparison.notes),
+        parts,
+        _replacements(comparison),
+        *tables[1:],
+        _changes(
+            ("Call by call" + " (cut)" * cut, "Operator", "Input shapes"), comparison.aligned_calls, note
+        ),
+        shared.largest_calls(_devices(comparison)),
+    ]
+    return [table for table in every if table.rows]
+
+
+def write_page(comparison: Comparison, folder: Path) -> None:
+    from fusebench.reports.html import write_html
+
+    write_html(document(comparison), folder / runs.HTML)
+
+
+def write_workbook(comparison: Comparison, folder: Path) -> None:
+    from fusebench.reports.xlsx import write_xlsx
+
+    write_xlsx(sheets(comparison), folder / runs.XLSX)
+
+
+def write_views(comparison: Comparison, folder: Path) -> None:
+    write_page(comparison, folder)
+    write_workbook(comparison, folder)
+
+
+def outcome_from(comparison: Comparison, run_dir: Path) -> Outcome:
+    summary = {"run_dir": str(run_dir), **results.comparison_summary(comparison)}
+    return Outcome(summary, shared.with_location(document(comparison, brief=True), run_dir))
+
+
+def outcome(run_dir: Path) -> Outcome:
+    comparison = results.load(Comparison, run_dir / results.COMPARISON)
+    return outcome_from(comparison, run_dir) if comparison else shared.unfinished(run_dir)
+
+
+def write_reports(run_dir: Path) -> None:
+    if comparison := results.load(Comparison, run_dir / results.COMPARISON):
+        write_views(comparison, run_dir)

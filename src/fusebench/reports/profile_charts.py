@@ -1,0 +1,186 @@
+"""The charts of a profile and of a comparison."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusebench.profiles.names import shortened
+from fusebench.profiles.results import Device
+from fusebench.reports.document import BASELINE_COLOUR, GAIN_COLOUR, LOSS_COLOUR, VARIANT_COLOUR, Chart
+
+Labelled = Sequence[tuple[str, Device]]
+_PARTS = (
+    ("Computing", "computing_us", VARIANT_COLOUR),
+    ("Exposed communication", "exposed_us", "#e8890c"),
+    ("Free", "free_us", "#b8c2d1"),
+)
+_LANE_COLOURS = {"Kernels": VARIANT_COLOUR, "Collectives": "#e8890c", "Copies": "#0e9aa7"}
+_BLUES = [[0, "#f4f7fd"], [1, "#1d4ed8"]]
+_MAX_STEP_BARS = 24
+_PIPE_ROWS = 15
+
+
+def _rows_axis(labels: Sequence[str]) -> dict[str, Any]:
+    """Rows are placed by number: two long names may shorten alike."""
+    return {
+        "tickvals": list(range(len(labels))),
+        "ticktext": [shortened(label, 45) for label in labels],
+        "autorange": "reversed",
+    }
+
+
+def breakdown(devices: Labelled) -> list[Chart]:
+    bars = [
+        (label if time.step is None else f"{label}, step {time.step}", time)
+        for label, device in devices
+        for time in device.step_times
+    ]
+    if not bars:
+        return []
+    many = len(bars) > _MAX_STEP_BARS
+    labels = [label for label, _ in bars]
+    traces = [
+        {
+            "type": "bar",
+            "name": name,
+            "marker": {"color": colour},
+            "orientation": "v" if many else "h",
+            "x" if many else "y": labels,
+            "y" if many else "x": [getattr(time, part) for _, time in bars],
+        }
+        for name, part, colour in _PARTS
+    ]
+    places, times = {"type": "category", "autorange": True if many else "reversed"}, {"title": {"text": "us"}}
+    layout = {
+        "barmode": "stack",
+        "legend": {"traceorder": "normal"},
+        "height": 380 if many else 130 + 34 * len(bars),
+        "xaxis": places if many else times,
+        "yaxis": times if many else places,
+    }
+    return [Chart("Where each step went", traces, layout)]
+
+
+def heat_map(label: str, device: Device) -> list[Chart]:
+    if not device.heat:
+        return []
+    by_step = len(device.heat[0][1]) == len(device.steps) and len(device.steps) > 1
+    trace = {
+        "type": "heatmap",
+        "x": [str(step) for step in device.steps] if by_step else list(range(1, len(device.heat[0][1]) + 1)),
+        "z": [row for _, row in device.heat],
+        "colorscale": _BLUES,
+        "zmin": 0,
+        "colorbar": {"title": {"text": "us"}},
+        "hovertemplate": "%{y}: %{z:,.1f} us<extra></extra>",
+    }
+    layout = {
+        "height": 130 + 22 * len(device.heat),
+        "xaxis": {
+            "title": {"text": "Step" if by_step else "The capture, in equal slices of time"},
+            "type": "category",
+        },
+        "yaxis": _rows_axis([name for name, _ in device.heat]),
+    }
+    return [Chart(f"Operator heat map: {label}", [trace], layout)]
+
+
+def pipe_map(label: str, device: Device) -> list[Chart]:
+    rows = device.pipes_by_type[:_PIPE_ROWS]
+    if not rows:
+        return []
+    trace = {
+        "type": "heatmap",
+        "x": list(rows[0].ratios),
+        "z": [list(row.ratios.values()) for row in rows],
+        "zmin": 0,
+        "zmax": 1,
+        "colorscale": _BLUES,
+        "texttemplate": "%{z:.0%}",
+        "colorbar": {"tickformat": ".0%"},
+        "hovertemplate": "%{y}, %{x}: %{z:.1%}<extra></extra>",
+    }
+    layout = {"height": 130 + 24 * len(rows), "yaxis": _rows_axis([row.name for row in rows])}
+    return [
+        Chart(
+            f"Pipe utilisation: {label}", [trace], layout, "Pipes run side by side, so a row can pass 100%."
+        )
+    ]
+
+
+def memory_trend(devices: Labelled) -> list[Chart]:
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "lines",
+            "name": f"{label}: {name}",
+            "line": {"shape": "hv", "dash": dash},
+            "x": [point[0] for point in device.memory.trend],
+            "y": [point[at] for point in device.memory.trend],
+        }
+        for label, device in devices
+        for at, name, dash in ((1, "allocated", "solid"), (2, "reserved", "dot"))
+        if device.memory and any(point[at] is not None for point in device.memory.trend)
+    ]
+    layout = {"xaxis": {"title": {"text": "ms"}}, "yaxis": {"title": {"text": "MB"}, "rangemode": "tozero"}}
+    return [Chart("Memory trend", traces, {**layout, "showlegend": True})] if traces else []
+
+
+def timeline(devices: Labelled) -> list[Chart]:
+    lanes = [(f"{label}: {lane.name}", lane) for label, device in devices for lane in device.timeline]
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "base": lane.starts_us,
+            "x": lane.durations_us,
+            "y0": at,
+            "dy": 0,
+            "width": 0.7,
+            "hovertext": lane.names,
+            "hovertemplate": "%{hovertext}<br>%{value:,.1f} us<extra></extra>",
+            "marker": {
+                "color": (colour := _LANE_COLOURS.get(lane.name, BASELINE_COLOUR)),
+                "line": {"width": 0.4, "color": colour},
+            },
+        }
+        for at, (_, lane) in enumerate(lanes)
+    ]
+    layout = {
+        "barmode": "overlay",
+        "showlegend": False,
+        "height": 110 + 38 * len(lanes),
+        "xaxis": {"title": {"text": "us from the first call"}},
+        "yaxis": {**_rows_axis([label for label, _ in lanes]), "fixedrange": True, "zeroline": False},
+    }
+    cut = " Cut to the longest calls: the Perfetto file has more." * any(
+        device.timeline_cut for _, device in devices
+    )
+    return [Chart("Timeline", traces, layout, f"Drag to zoom, double-click to reset.{cut}")] if traces else []
+
+
+def waterfall(parts: Sequence[Sequence[Any]], unit: str) -> list[Chart]:
+    """The two totals dwarf their difference, so the chart starts from 0 and names them in its note."""
+    if len(parts) < 3:
+        return []
+    (_, before), *changes, (_, after) = parts
+    trace = {
+        "type": "waterfall",
+        "orientation": "h",
+        "measure": ["relative"] * len(changes) + ["total"],
+        "y": list(range(len(changes) + 1)),
+        "x": [delta for _, delta in changes] + [0],
+        "texttemplate": ["%{delta:+,.1f}"] * len(changes) + ["%{final:+,.1f}"],
+        "textposition": "outside",
+        "cliponaxis": False,
+        "decreasing": {"marker": {"color": GAIN_COLOUR}},
+        "increasing": {"marker": {"color": LOSS_COLOUR}},
+        "totals": {"marker": {"color": VARIANT_COLOUR}},
+        "connector": {"line": {"color": "#b8c2d1", "width": 1}},
+    }
+    layout = {
+        "height": 130 + 26 * len(changes),
+        "xaxis": {"title": {"text": f"Variant less baseline, {unit}"}},
+        "yaxis": _rows_axis([*(name for name, _ in changes), "Whole difference"]),
+    }
+    note = f"From {before:,.1f} to {after:,.1f} {unit}. The parts add up to the difference."
+    return [Chart("Before and after", [trace], layout, note)]

@@ -1,0 +1,120 @@
+"""The tables and remarks that the reports of one profile and of two have in common."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from fusebench import runs
+from fusebench.jobs import Outcome
+from fusebench.profiles.names import shortened
+from fusebench.profiles.results import LARGEST_CALLS, Device
+from fusebench.reports.document import Block, Column, Document, Link, Section, Table, Text
+
+US = ",.1f"
+PAGE_ROWS = 30
+BRIEF_ROWS = 10
+_SEQUENCE_NAMES = 12
+
+
+def first_rows(table: Table, count: int, where: str = "report.xlsx") -> Table:
+    """For a page or a terminal: the top of a table, with long names shortened."""
+    rows = [
+        [shortened(cell) if isinstance(cell, str) else cell for cell in row] for row in table.rows[:count]
+    ]
+    cut = f" The first {count} of {len(table.rows):,} rows; {where} has all." * (len(table.rows) > count)
+    return replace(table, rows=rows, note=(table.note + cut).strip())
+
+
+def remarks(gaps: Sequence[str], notes: Sequence[str]) -> list[Block]:
+    incomplete: list[Block] = [Text("\n".join(gaps), "warn", "Incomplete")] if gaps else []
+    return incomplete + [Text(note) for note in notes]
+
+
+def remarks_sheet(gaps: Sequence[str], notes: Sequence[str]) -> list[Table]:
+    rows = [("Incomplete", gap) for gap in gaps] + [("Note", note) for note in notes]
+    return [Table("Notes", [Column("Kind"), Column("Text")], rows)] if rows else []
+
+
+def sequence_text(names: Sequence[str]) -> str:
+    runs_of = [(shortened(name, 50), len(list(same))) for name, same in groupby(names)]
+    shown = [name if count == 1 else f"{name} x{count}" for name, count in runs_of[:_SEQUENCE_NAMES]]
+    more = f", … ({len(names):,} calls)" if len(runs_of) > _SEQUENCE_NAMES else ""
+    return ", ".join(shown) + more or "nothing"
+
+
+def replacements_table(rows: Sequence[Mapping[str, Any]], unit: str) -> Table:
+    columns = [
+        Column("These"),
+        Column("Became"),
+        Column("Times", "g"),
+        Column("Before", US),
+        Column("After", US),
+        Column("Of it new casts", US),
+        Column("Net saving", "+,.1f"),
+    ]
+    figures = ("times", "before_us", "after_us", "new_conversions_us", "saving_us")
+    cells = [
+        [sequence_text(row["before"]), sequence_text(row["after"]), *(row[name] for name in figures)]
+        for row in rows
+    ]
+    return Table("Replacements", columns, cells, f"In {unit}.")
+
+
+def largest_calls(devices: Sequence[tuple[str, Device]]) -> Table:
+    calls = sorted(
+        ((label, call) for label, device in devices for call in device.largest_calls),
+        key=lambda entry: -entry[1].duration_us,
+    )[:LARGEST_CALLS]
+    count = sum(device.call_count for _, device in devices)
+    columns = [
+        Column("Where"),
+        Column("Name"),
+        Column("Type"),
+        Column("Input shapes"),
+        Column("Step", "d"),
+        Column("Start (us)", US),
+        Column("Duration (us)", ",.3f", bar=True),
+        Column("Launched by"),
+        Column("Module"),
+    ]
+    rows = [
+        (
+            label,
+            call.name,
+            call.op_type,
+            call.shapes,
+            call.step,
+            call.start_us,
+            call.duration_us,
+            call.operator,
+            call.module,
+        )
+        for label, call in calls
+    ]
+    if count > len(rows):
+        note = f"Cut to the {len(rows):,} largest of {count:,} calls. The Parquet files have every call."
+        return Table("Largest calls (cut)", columns, rows, note)
+    return Table("Largest calls", columns, rows, "Every call.")
+
+
+def trace_links(devices: Sequence[tuple[str, Device]]) -> list[Block]:
+    return [
+        Link(f"Trace for ui.perfetto.dev: {label}", f"{device.folder}/perfetto.json")
+        for label, device in devices
+        if device.folder and device.timeline
+    ]
+
+
+def unfinished(run_dir: Path) -> Outcome:
+    """Of a run that ended before it had a result."""
+    result = runs.read_result(run_dir)
+    error = result.get("error") or f"The run is {result.get('status')}."
+    brief = Document(str(result.get("name")), [Section("", [Text(error, "bad", "No result")])])
+    return Outcome({"run_dir": str(run_dir), "complete": False, "error": error}, brief, ["failed"])
+
+
+def with_location(brief: Document, run_dir: Path) -> Document:
+    where = Section("", [Text(f"{run_dir / runs.HTML} and {runs.XLSX}", heading="Reports")])
+    return replace(brief, sections=[*brief.sections, where])
