@@ -1,5 +1,6 @@
 """The command line. Each command module has a `register(app)` and imports its work only when called."""
 
+import io
 import logging
 import sys
 from importlib import import_module
@@ -62,6 +63,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal that cannot show a name must not cost the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     progress = logging.StreamHandler(sys.stderr)
     progress.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("fusebench")

@@ -1,12 +1,13 @@
 """The options that commands share, and how a command ends: its result, then its exit status."""
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from fusebench.files import to_json
+from fusebench.files import plain
 from fusebench.jobs import Outcome
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
@@ -34,7 +35,7 @@ def exit_status(verdicts: Collection[str], fail_on: Collection[str] = ()) -> int
 
 def finish(outcome: Outcome, as_json: bool, fail_on: Collection[str] = ()) -> NoReturn:
     if as_json:
-        typer.echo(to_json(outcome.summary, indent=2))
+        typer.echo(json.dumps(plain(outcome.summary), indent=2))
     else:
         from fusebench.reports.terminal import print_document
 

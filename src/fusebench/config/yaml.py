@@ -1,6 +1,7 @@
 """YAML as people type it, read as plain data with the line of every key."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +47,7 @@ def parse_yaml(text: str, origin: str) -> Parsed:
     """YAML 1.2, so `1e-3` is a number and `no` is text. Duplicate keys are refused."""
     parsed = Parsed(origin)
     try:
-        root = YAML(typ="safe", pure=True).compose(_with_plain_indents(text, origin))
+        root = _compose(text, origin)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " Type ':' in place of the full-width '：'." if "：" in text else ""
@@ -59,11 +60,19 @@ def parse_yaml(text: str, origin: str) -> Parsed:
     return parsed
 
 
+def _compose(text: str, origin: str) -> Any:
+    # Valid YAML is taken as it is, since a tab may be part of a value. Pasted spaces would parse wrongly.
+    if not re.search("^ *[\u00a0\u3000]|[:-]\u00a0|\u00a0$", text, re.MULTILINE):
+        with suppress(MarkedYAMLError):
+            return YAML(typ="safe", pure=True).compose(text)
+    return YAML(typ="safe", pure=True).compose(_with_plain_indents(text, origin))
+
+
 def _with_plain_indents(text: str, origin: str) -> str:
     """Tabs, and the wide and no-break spaces that come with pasting, as the spaces that YAML wants."""
     text = re.sub("(?<=[:-])[\t\u00a0]+", " ", text)
     text = re.sub("[ \t\u00a0]+$", "", text, flags=re.MULTILINE)
-    indents = _INDENT.findall(text)
+    indents = _INDENT.findall(re.sub(r"^\s*#.*", "", text, flags=re.MULTILINE))
     if any("\t" in indent for indent in indents) and any(indent[0] == " " for indent in indents):
         line = next(n for n, row in enumerate(text.split("\n"), 1) if re.match(" *\t", row))
         raise InputError(

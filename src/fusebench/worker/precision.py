@@ -31,6 +31,6 @@ def products_by_dtype(step: Callable[[], object]) -> Counter[str]:
                 counts[dtype_name(first.dtype)] += 1
             return result
 
-    with Watch():
+    with Watch():  # type: ignore[no-untyped-call]
         step()
     return counts

@@ -22,7 +22,7 @@ from .base import RmsNorm
 _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC"]
 # The best first; not every compiler has OpenMP or knows its own processor.
-_TUNINGS = (["-march=native", "-fopenmp"], ["-fopenmp"], ["-march=native"], [])
+_TUNINGS = (("-march=native", "-fopenmp"), ("-fopenmp",), ("-march=native",), ())
 _LIBRARY = torch.library.Library("fused", "FRAGMENT")
 
 
@@ -82,7 +82,7 @@ def load_kernel() -> RmsNorm:
 
     def kernel(x: torch.Tensor, weight: torch.Tensor, eps: float) -> Any:
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-            return _WithGradient.apply(x, weight, eps)
+            return _WithGradient.apply(x, weight, eps)  # type: ignore[no-untyped-call]
         return operator(x, weight, eps)
 
     return kernel

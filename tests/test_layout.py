@@ -1,0 +1,44 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src" / "fusebench"
+
+
+def test_importing_the_package_and_its_command_line_loads_nothing_heavy():
+    script = "import sys, fusebench.cli; fusebench.cli.build_app(); print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert not {"prefect", "torch", "pandas", "pydantic"} & set(loaded)
+
+
+def test_the_worker_imports_nothing_else_of_ours():
+    for path in (SOURCE / "worker").rglob("*.py"):
+        depth = len(path.relative_to(SOURCE).parts) - 1
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                assert node.level <= depth, path
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                names = (
+                    [node.module] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
+                )
+                assert not {name.split(".")[0] for name in names} & {"fusebench", "prefect", "pydantic"}, path
+
+
+def test_the_wheel_lists_every_package_and_kind_of_file():
+    project = (ROOT / "pyproject.toml").read_text()
+    for marker in SOURCE.rglob("__init__.py"):
+        assert f'"{".".join(marker.parent.relative_to(SOURCE.parent).parts)}",' in project
+    folders = [SOURCE, ROOT / "configs", ROOT / "deployments"]
+    kinds = {path.suffix for folder in folders for path in folder.rglob("*.*") if path.is_file()}
+    assert kinds - {".py", ".pyc", ".typed"} <= set(re.findall(r'"\*(\.\w+)"', project))
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
