@@ -21,7 +21,7 @@ from fusebench.profiles.summary import summarize
 from fusebench.profiles.tables import UNKNOWN, Profile, Spans, StepTrace, Transfers
 
 if TYPE_CHECKING:
-    from fusebench.config.analyze import Thresholds
+    from fusebench.config.analyze import AnalyzeConfig, Thresholds
 
 logger = logging.getLogger(__name__)
 CALLS = "calls"
@@ -64,6 +64,11 @@ def analyze_into(path: Path, run_dir: Path, **options: Any) -> Analysis:
     results.save(analysis, run_dir / results.ANALYSIS)
     runs.update_result(run_dir, results.analysis_summary(analysis))
     return analysis
+
+
+def analyze_configured(config: "AnalyzeConfig", run_dir: Path) -> None:
+    options = {name: getattr(config, name) for name in ("capture", "steps", "ranks", "thresholds")}
+    analyze_into(Path(config.profile), run_dir, **options)
 
 
 def stored(run_dir: Path) -> Analysis | None:

@@ -1,0 +1,68 @@
+"""`fusebench compare`: what changed between two profiles."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusebench.cli.analyze import RankOption
+from fusebench.cli.output import JsonOption, OutOption, finish
+from fusebench.errors import InputError
+
+CaptureOption = Annotated[
+    str | None,
+    typer.Option(metavar="WHICH", help="One of that side's captures: its number or a part of its name."),
+]
+_STEP_HELP = "Only this step of that side. May be repeated."
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(compare)
+
+
+def compare(
+    baseline: Annotated[
+        Path, typer.Argument(help="The profile from before: its file, or any folder above it.")
+    ],
+    variant: Annotated[Path, typer.Argument(help="The profile from after.")],
+    baseline_capture: CaptureOption = None,
+    variant_capture: CaptureOption = None,
+    baseline_steps: Annotated[
+        list[int] | None, typer.Option("--baseline-step", metavar="N", min=0, help=_STEP_HELP)
+    ] = None,
+    variant_steps: Annotated[
+        list[int] | None, typer.Option("--variant-step", metavar="N", min=0, help=_STEP_HELP)
+    ] = None,
+    ranks: RankOption = None,
+    out: OutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare two profiles: which operators were replaced, and where the difference in time comes from."""
+    from fusebench.kernels.discovery import is_kernel_profile
+
+    choices = {
+        "baseline_capture": baseline_capture,
+        "variant_capture": variant_capture,
+        "baseline_steps": baseline_steps or [],
+        "variant_steps": variant_steps or [],
+        "ranks": ranks or [],
+    }
+    if is_kernel_profile(baseline) or is_kernel_profile(variant):
+        from fusebench.jobs import outcome_of
+        from fusebench.kernels.runs import compare_kernels
+
+        if any(choices.values()):
+            raise InputError("Kernel profiles have no captures, steps or ranks to choose from.")
+        finish(outcome_of(compare_kernels(baseline, variant, out)), as_json)
+
+    from fusebench.profiles.direct import direct_run
+    from fusebench.profiles.sides import compare_into
+    from fusebench.reports.compare import outcome_from, write_views
+
+    # What CompareConfig would dump. Building one would cost more than comparing two small profiles.
+    paths = {"baseline": str(baseline.absolute()), "variant": str(variant.absolute())}
+    config = {"name": "compare", "description": "", "flow": "compare", **paths, **choices}
+    with direct_run("compare", "compare", config, out) as run_dir:
+        comparison = compare_into(config, run_dir)
+        write_views(comparison, run_dir)
+    finish(outcome_from(comparison, run_dir), as_json)

@@ -1,0 +1,318 @@
+"""The views of one profile."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fusebench import runs
+from fusebench.jobs import Outcome
+from fusebench.profiles import results
+from fusebench.profiles.results import Advice, Analysis, Device, HostTotal, Total
+from fusebench.profiles.results import analysis_summary as summary
+from fusebench.reports import profile_charts as charts
+from fusebench.reports import profile_tables as shared
+from fusebench.reports.document import Block, Cell, Column, Document, Link, Section, Table, Text
+from fusebench.reports.profile_tables import US
+
+__all__ = ["document", "outcome", "sheets", "summary", "write_reports"]
+
+_DEVICES_ON_PAGE = 4
+_BRIEF_ADVICE = 3
+_PAGE_ROWS = 20
+_COUNT = Column("Calls", ",d")
+_PARTS = {
+    "computing_us": "Computing",
+    "exposed_us": "Exposed communication",
+    "free_us": "Free",
+    "total_us": "Whole step",
+    "overlapped_us": "Overlapped communication",
+    "preparing_us": "Preparing",
+}
+
+
+def _of(title: str, rows: Iterable[Any], columns: dict[str, Column], note: str = "") -> Table:
+    """A table of these attributes of each row."""
+    return Table(
+        title, list(columns.values()), [[getattr(row, key) for key in columns] for row in rows], note
+    )
+
+
+def _totals(title: str, rows: Sequence[Total] | None, name: str, detail: str = "", note: str = "") -> Table:
+    columns = {
+        "name": Column(name),
+        **({"detail": Column(detail)} if detail else {}),
+        "count": _COUNT,
+        "total_us": Column("Total (us)", US, bar=True),
+        "share": Column("Share", ".1%"),
+        "mean_us": Column("Mean (us)", US),
+        "max_us": Column("Longest (us)", US),
+    }
+    return _of(title, rows or (), columns, note)
+
+
+def _host(title: str, rows: Sequence[HostTotal], name: str) -> Table:
+    columns = {
+        "name": Column(name),
+        "count": _COUNT,
+        "self_us": Column("Host self (us)", US, bar=True),
+        "total_us": Column("Host total (us)", US),
+        "device_self_us": Column("Device self (us)", US),
+        "device_total_us": Column("Device total (us)", US),
+    }
+    return _of(title, rows, columns, "A total includes the calls within; only self times add up.")
+
+
+def _breakdown(device: Device) -> Table:
+    times = [(name, getattr(device.all_steps, part, None)) for part, name in _PARTS.items()]
+    shown = [
+        row
+        for row in times
+        if row[1] is not None and (device.kind != "host" or "communication" not in row[0])
+    ]
+    steps = (
+        f"Over {device.step_count} step(s)."
+        if device.step_count
+        else "Over the capture, which marks no steps."
+    )
+    note = f"{steps} The rows above the whole step add up to it."
+    return Table("Where the time went", [Column("Part"), Column("Time (us)", US, bar=True)], shown, note)
+
+
+def _tables(device: Device, threshold_us: float | None) -> dict[str, Table]:
+    memory = device.memory
+    pipes = device.pipes_by_core + device.pipes_by_type
+    pipe_columns = [Column(pipe, ".0%") for pipe in (pipes[0].ratios if pipes else ())]
+    ops_title = "Operators by self time" if device.kind == "host" else f"Operators by {device.op_key}"
+    advice = {
+        "title": Column("Finding"),
+        "at_stake_us": Column("At stake (us)", US, bar=True),
+        "max_gain_us": Column("Most gained (us)", US),
+        "max_gain_pct": Column("Of the time (%)", ".1f"),
+        "evidence": Column("Evidence"),
+        "change": Column("What to change"),
+    }
+    traffic = {
+        "name": Column("Collective"),
+        "link": Column("Link"),
+        "wait_us": Column("Waiting (us)", US),
+        "transit_us": Column("Transit (us)", US),
+        "size_mb": Column("Size (MB)", US),
+        "gb_per_s": Column("GB/s", US),
+    }
+    peaks = {
+        "peak_allocated_mb": Column("Peak allocated (MB)", US),
+        "peak_reserved_mb": Column("Peak reserved (MB)", US),
+        "peak_process_mb": Column("Peak of the process (MB)", US),
+        "growth_mb_per_step": Column("Growth a step (MB)", "+,.1f"),
+    }
+    allocated = {
+        "name": Column("Operator"),
+        "count": Column("Allocations", ",d"),
+        "total_mb": Column("Total (MB)", US, bar=True),
+        "largest_mb": Column("Largest (MB)", US),
+    }
+    ranges = {
+        "name": Column("Range"),
+        "count": _COUNT,
+        "host_us": Column("Host (us)", US),
+        "kernel_us": Column("Kernels launched (us)", US),
+    }
+    step_columns = {
+        "step": Column("Step", "d"),
+        **{part: Column(f"{name} (us)", US) for part, name in _PARTS.items()},
+    }
+    return {
+        "advice": _of(
+            "Advice", device.advice, advice, "Gains are upper bounds, and overlap: do not add them."
+        ),
+        "steps": _of("Steps", device.step_times, step_columns),
+        "ops": _totals(ops_title, device.ops, "Operator"),
+        "classes": _totals("By class", device.by_class, "Class"),
+        "cores": _totals("By core", device.by_core, "Core"),
+        "shapes": _totals("By type and shape", device.by_shape, "Operator", "Input shapes"),
+        "slow": _totals(
+            "Over the threshold",
+            device.over_threshold,
+            "Operator",
+            "Input shapes",
+            f"Calls of {threshold_us or 0:,g} us or more.",
+        ),
+        "fusions": Table(
+            "Worth fusing",
+            [
+                Column("What"),
+                Column("Sequence"),
+                Column("Times", ",d"),
+                Column("Total (us)", US),
+                Column("Most gained (us)", US, bar=True),
+            ],
+            [
+                (row.name, shared.sequence_text(row.sequence), row.count, row.total_us, row.gain_us)
+                for row in device.fusions
+            ],
+            "The gain is a sequence's time less that of its longest call.",
+        ),
+        "pipes": Table(
+            "Pipe utilisation",
+            [Column("Core or operator"), Column("Time (us)", US), *pipe_columns],
+            [(row.name, row.total_us, *row.ratios.values()) for row in pipes],
+            "Weighted by duration, over the kernels that have counters.",
+        ),
+        "collectives": _totals("Collectives", device.collectives, "Collective"),
+        "traffic": _of("Waiting and transit", device.traffic, traffic),
+        "copies": _totals("Copies", device.copies, "Copy"),
+        "operators": _host("Host operators", device.operators, "Operator"),
+        "modules": _host("Modules", device.modules, "Module"),
+        "api": _of(
+            "Runtime API",
+            device.api,
+            {
+                "name": Column("Call"),
+                "count": _COUNT,
+                "self_us": Column("Self (us)", US),
+                "total_us": Column("Total (us)", US, bar=True),
+            },
+        ),
+        "ranges": _of("Ranges", device.ranges, ranges),
+        "peaks": _of("Memory", [memory] if memory else [], peaks),
+        "allocated": _of("Allocations by operator", memory.by_operator if memory else [], allocated),
+        "largest": Table(
+            "Largest allocations",
+            [Column("Operator"), Column("Size (MB)", US, bar=True)],
+            memory.largest if memory else [],
+        ),
+    }
+
+
+def _overview(analysis: Analysis) -> Table:
+    parts = ("computing_us", "exposed_us", "free_us")
+    columns = [
+        Column("Where"),
+        Column("Steps", "d"),
+        Column("Kernels", ",d"),
+        Column("Kernel time (us)", US),
+        *(Column(f"{_PARTS[part]} (us)", US) for part in parts),
+        Column("Bottleneck"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            device.label,
+            device.step_count,
+            device.kernel_count,
+            device.kernel_total_us,
+            *(getattr(device.all_steps, part, None) for part in parts),
+            device.bottleneck.kind if device.bottleneck else None,
+        ]
+        for device in analysis.devices
+    ]
+    return Table("Summary", columns, rows)
+
+
+def _advice(advice: Advice) -> Text:
+    gain = "" if advice.max_gain_us is None else f" At most {advice.max_gain_us:,.0f} us to gain"
+    gain += "." * bool(gain) if advice.max_gain_pct is None else f" ({advice.max_gain_pct:.1f}% of the time)."
+    return Text(f"{advice.evidence}{gain}\n{advice.change}", heading=advice.title)
+
+
+def _device_sections(analysis: Analysis, device: Device, brief: bool) -> list[Section]:
+    tables, label = _tables(device, analysis.threshold_us), device.label
+
+    def shown(*keys: str) -> list[Block]:
+        count = shared.BRIEF_ROWS if brief else _PAGE_ROWS
+        return [shared.first_rows(tables[key], count) for key in keys if tables[key].rows]
+
+    top: list[Block] = []
+    if device.bottleneck:
+        top += [
+            Text(device.bottleneck.evidence, heading=f"Bottleneck: {device.bottleneck.kind}"),
+            _breakdown(device),
+        ]
+    if brief:
+        main = shown("ops", "collectives", "peaks") or shown("operators", "api", "allocated")
+        parts = {
+            label: [*top, *main],
+            "Advice": [_advice(advice) for advice in device.advice[:_BRIEF_ADVICE]],
+        }
+        return [Section(title, blocks) for title, blocks in parts.items() if blocks]
+    timed = [_advice(advice) for advice in device.advice if advice.at_stake_us is not None]
+    rest = [advice for advice in device.advice if advice.at_stake_us is None]
+    untimed = _of(
+        "Without a figure", rest, {"evidence": Column("Finding"), "change": Column("What to change")}
+    )
+    fusions = [replace(tables["fusions"], rows=tables["fusions"].rows[:_PAGE_ROWS])] if device.fusions else []
+    parts = {
+        "Step": top,
+        "Advice": [*timed, *[untimed] * bool(rest), *fusions],
+        "Operators": [
+            *shown("ops"),
+            *charts.heat_map(label, device),
+            *shown("shapes", "slow", "classes", "cores"),
+            *charts.pipe_map(label, device),
+        ],
+        "Communication": shown("collectives", "traffic", "copies"),
+        "Host": shown(*["operators"] * (device.kind != "host"), "modules", "api", "ranges"),
+        "Memory": [*shown("peaks"), *charts.memory_trend([(label, device)]), *shown("allocated")],
+        "Timeline": [*charts.timeline([(label, device)]), *shared.trace_links([(label, device)])],
+    }
+    suffix = f": {label}" * (len(analysis.devices) > 1)
+    return [Section(title + suffix, blocks) for title, blocks in parts.items() if blocks]
+
+
+def document(analysis: Analysis, brief: bool = False) -> Document:
+    """Of many ranks, only the slow one and the first few are shown in detail."""
+    slow, many = analysis.slow_rank, len(analysis.devices) > 1
+    top = shared.remarks(analysis.gaps, analysis.notes)
+    if slow:
+        top.append(Text(slow.evidence, "warn", f"Slow: {slow.label}"))
+    if many:
+        top.append(_overview(analysis))
+    ordered = sorted(
+        analysis.devices, key=lambda device: (device.ops is None, not slow or device.label != slow.label)
+    )
+    detailed = ordered[: 1 if brief else _DEVICES_ON_PAGE]
+    if not brief:
+        top += charts.breakdown([(device.label, device) for device in analysis.devices])
+        if len(detailed) < len(ordered):
+            top.append(
+                Text(
+                    f"{len(detailed)} of {len(ordered)} are shown below. The workbook has all; --rank picks one."
+                )
+            )
+        top.append(Link("Workbook", runs.XLSX))
+    sections = [Section("" if brief else "Summary", top)] if top else []
+    sections += [section for device in detailed for section in _device_sections(analysis, device, brief)]
+    return Document("Profile analysis", sections, analysis.source)
+
+
+def sheets(analysis: Analysis) -> list[Table]:
+    """From summary to detail. With several ranks, each sheet has them all, told apart by its first column."""
+    each = [(device.label, _tables(device, analysis.threshold_us)) for device in analysis.devices]
+    merged = []
+    for key in each[0][1]:
+        filled = [(label, tables[key]) for label, tables in each if tables[key].rows]
+        if filled and len(each) > 1:
+            rows = [(label, *row) for label, table in filled for row in table.rows]
+            merged.append(replace(filled[0][1], columns=[Column("Where"), *filled[0][1].columns], rows=rows))
+        elif filled:
+            merged.append(filled[0][1])
+    slow = [f"Slow: {analysis.slow_rank.label}. {analysis.slow_rank.evidence}"] if analysis.slow_rank else []
+    calls = shared.largest_calls([(device.label, device) for device in analysis.devices])
+    notes = shared.remarks_sheet(analysis.gaps, slow + analysis.notes)
+    return [_overview(analysis), *notes, *merged, *[calls] * bool(calls.rows)]
+
+
+def outcome(run_dir: Path) -> Outcome:
+    if not (analysis := results.load(Analysis, run_dir / results.ANALYSIS)):
+        return shared.unfinished(run_dir)
+    brief = shared.with_location(document(analysis, brief=True), run_dir)
+    return Outcome({"run_dir": str(run_dir), **summary(analysis)}, brief)
+
+
+def write_reports(run_dir: Path) -> None:
+    from fusebench.reports.html import write_html
+    from fusebench.reports.xlsx import write_xlsx
+
+    if analysis := results.load(Analysis, run_dir / results.ANALYSIS):
+        write_html(document(analysis), run_dir / runs.HTML)
+        write_xlsx(sheets(analysis), run_dir / runs.XLSX)
