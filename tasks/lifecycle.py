@@ -4,9 +4,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import UUID
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.context import FlowRunContext
 
 from fusebench import jobs, runs
@@ -15,7 +17,7 @@ from fusebench.config.loading import check_files
 from fusebench.service.liveness import marked_alive
 from fusebench.service.report_store import link
 from fusebench.tasks import publish
-from fusebench.tasks.history import record_run
+from fusebench.tasks.history import notify_crashed, record_run
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ def recorded_run(flow: str, config: JobConfig, out: str | None) -> Iterator[Path
                 with _optional("record how the run ended"):
                     runs.finish_run(run_dir, "failed" if failed else "interrupted", reason)
                     report.fn(run_dir, server)
+                    if not failed and flow_run.deployment_id:
+                        _report_unless_cancelled(client, flow_run.id, config.name, run_dir)
                 raise
             runs.finish_run(run_dir)
             report(run_dir, server)
@@ -63,6 +67,13 @@ def report(run_dir: Path, server: tuple[str, str | None] | None) -> None:
         links = publish.upload_reports(run_dir, *server) if server else []
     with _optional("show the verdict in Prefect"):
         publish.publish_verdict(run_dir, links)
+
+
+def _report_unless_cancelled(client: SyncPrefectClient, flow_run_id: UUID, name: str, run_dir: Path) -> None:
+    """Nobody watches a deployed run, so one that a shutdown ended must not pass in silence."""
+    state = client.read_flow_run(flow_run_id).state
+    if state and not (state.is_cancelling() or state.is_cancelled()):
+        notify_crashed(name=name, key=str(flow_run_id), reason="A signal stopped it.", run_dir=run_dir)
 
 
 @contextmanager

@@ -27,6 +27,8 @@ from fusebench.tasks.working import work
 
 logger = logging.getLogger(__name__)
 
+_PREFECT_PORT = 4200
+
 
 @dataclass(frozen=True)
 class Listening:
@@ -69,7 +71,8 @@ def host(
 ) -> None:
     """Serve the UI and the reports, and work for the pool `kind`. `ready` gets the UI's address."""
     with ExitStack() as stack:
-        if get_current_settings().api.url:
+        api_url = get_current_settings().api.url
+        if api_url and not _is_ours_to_start(api_url, listening):
             server, ui_url = _use_configured_server(stack, listening)
         else:
             server, ui_url = _start_own_server(stack, listening)
@@ -83,11 +86,26 @@ def host(
         work(kind, server.restart_if_dead if server else lambda: None)
 
 
+def _is_ours_to_start(api_url: str, listening: Listening) -> bool:
+    """A shell that was set up to talk to this server can also start it."""
+    port = _PREFECT_PORT if listening.port is None else listening.port
+    ours = [access.local_url(name, port) for name in (listening.host, "localhost")]
+    if api_url.rstrip("/").removesuffix("/api") not in [
+        *ours,
+        access.public_url(listening.host, port, listening.url),
+    ]:
+        return False
+    try:
+        return bool(access.check_port(listening.host, port))
+    except InputError:
+        return False
+
+
 def _start_own_server(stack: ExitStack, listening: Listening) -> tuple[hosting.Server, str]:
     secret = get_current_settings().server.api.auth_string
     auth = secret.get_secret_value() if secret else client_auth()
     env = hosting.prefect_server_environment(auth, listening.database_url)
-    server, url = _listen(stack, listening, 4200, auth, env)
+    server, url = _listen(stack, listening, _PREFECT_PORT, auth, env)
     # The worker hands these on to each run.
     stack.enter_context(
         temporary_settings({PREFECT_API_URL: f"{server.url}/api", PREFECT_API_AUTH_STRING: auth})
@@ -101,7 +119,7 @@ def _use_configured_server(stack: ExitStack, listening: Listening) -> tuple[host
     api_url, server = configured_api(), None
     if not hosting.serves_reports(api_url):
         auth = client_auth() if hosting.has_auth(api_url) else None
-        server, url = _listen(stack, listening, 4201, auth, {})
+        server, url = _listen(stack, listening, _PREFECT_PORT + 1, auth, {})
         with get_client(sync_client=True) as client:
             hosting.announce_reports(client, url, beside_api=False)
         logger.info("Reports are served at %s.", url)

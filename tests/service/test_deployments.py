@@ -14,7 +14,11 @@ from fusebench.tasks import recovery
 from fusebench.tasks.deployments import register
 from fusebench.tasks.server import beside
 
-FILE = "config: sana-video\nset: {name: %s}\nschedules: [{name: 夜间, interval_s: 3600, timezone: Asia/Shanghai}]"
+FILE = """
+config: sana-video
+set: {name: %s}
+schedules: [{name: 夜间, interval_s: 3600, timezone: Asia/Shanghai}]
+"""
 
 
 @pytest.fixture
