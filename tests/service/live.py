@@ -162,9 +162,9 @@ class Api:
     def deployment(self, name):
         return self.call("GET", f"/deployments/name/{name}")
 
-    def start(self, name, parameters=None):
+    def start(self, name, parameters, env=None):
         path = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
-        return self.call("POST", path, {"parameters": parameters or {}})
+        return self.call("POST", path, {"parameters": parameters, "job_variables": {"env": env or {}}})
 
     def runs(self, **criteria):
         return self.call("POST", "/flow_runs/filter", {"flow_runs": criteria})

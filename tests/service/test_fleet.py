@@ -40,7 +40,7 @@ def test_two_workers_share_a_suite_that_is_resumed_after_one_is_killed(tmp_path,
             "schedules": [{"name": "nightly", "active": False}],
         }
 
-        suite = api.start("suite/sweep")
+        suite = api.start("suite/sweep", {})
         workload = held_at(tmp_path)
         victim, survivor = sorted(workers, key=lambda worker: worker.process not in workload[0].parents())
         until(lambda: any(found["status"] == "finished" for found in survivor.results()), "a finished cell")

@@ -17,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 from fusebench.config.loading import load_config, presets
 from fusebench.files import plain
 from fusebench.jobs import JOBS
+from tests.autofuse.ge_standins import ge_machine
 from tests.conftest import require
 from tests.service.live import Api, held_at, is_gone, machine, serving, until, write_tiny
 
@@ -182,6 +183,21 @@ def _flow_run_id(site, result):
     return next(found for found in site.serve.results() if found["run_id"] == result["run_id"]).get(
         "flow_run_id"
     )
+
+
+def test_the_autofuse_deployment_reaches_its_workbook_and_the_history(site, tmp_path, corpus, cli):
+    env, overrides = ge_machine(tmp_path, corpus)
+    parameters = {"whole_model": False, "capture.accuracy": False, "set": overrides}
+    flow_run = site.api.ended(site.api.start("autofuse/tf-autofuse-ge", parameters, env))
+    assert flow_run["state_type"] == "COMPLETED", flow_run["state"]["message"]
+
+    link = next(link for link in site.api.links(flow_run) if link.endswith(".xlsx"))
+    book = openpyxl.load_workbook(io.BytesIO(site.api.http.get(link).content))
+    operator = "autofuse_pointwise_0_Abs_Add"
+    assert operator in {value for sheet in book for row in sheet.values for value in row}
+    history = json.loads(cli("history", "--json", env=site.serve.env).stdout)["runs"]
+    (indexed,) = (run for run in history if run["name"] == "tf-autofuse-ge")
+    assert {row["variant"]: row["verdict"] for row in indexed["comparisons"]}[operator] == "slower"
 
 
 def test_the_shipped_prefect_yaml_deploys(site):

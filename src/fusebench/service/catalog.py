@@ -4,7 +4,6 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +45,7 @@ class Deployment:
 
 def read_catalog(configs: Sequence[str] = (), schedules: Path | None = None) -> list[Deployment]:
     """Of two with one flow and name, a file replaces a preset, and a deployment file replaces both."""
-    found = [
-        Deployment({"flow": flow, "name": flow}) for flow in JOBS if find_spec(f"fusebench.config.{flow}")
-    ]
+    found = [Deployment({"flow": flow, "name": flow}) for flow in JOBS]
     found += [Deployment(portable(load_config(path, check_files=False))) for path in presets().values()]
     own = [(name, Deployment(portable(load_config(name, check_files=False)))) for name in configs]
     if schedules is None and not Path(_FOLDER).is_dir():
