@@ -30,6 +30,15 @@ def trace(folder, module, call, changes, tolerance=TOLERANCE):
     return first_wrong_module(folder / "reference", folder / "actual", tolerance)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, threads spin for each other through thousands of small operations."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def sana(tmp_path_factory):
     from fusebench.worker.workloads import sana_video

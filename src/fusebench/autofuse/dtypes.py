@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,13 +22,23 @@ class DType:
     """None when the bytes have no known reading as numbers."""
     npy: str | None = None
     """The NumPy type that it is saved as, which holds every value exactly."""
-    stored: Any = None
-    """The NumPy type with the device's bytes, where that differs from `npy` and one exists."""
+    ml_dtype: str | None = None
+    """The type in ml_dtypes that has the device's bytes, where NumPy has none."""
+
+    @property
+    def stored(self) -> Any:
+        """That type itself, or None."""
+        if self.ml_dtype is None:
+            return None
+        # Importing it can take as long as converting a gigabyte.
+        import ml_dtypes
+
+        return getattr(ml_dtypes, self.ml_dtype)
 
     @cached_property
     def is_plain(self) -> bool:
         """The device's bytes are already those of the npy."""
-        return self.npy is not None and self.stored is None and np.dtype(self.npy).itemsize * 8 == self.bits
+        return self.npy is not None and np.dtype(self.npy).itemsize * 8 == self.bits
 
     def byte_size(self, elements: int) -> int | None:
         return None if self.bits is None else (elements * self.bits + 7) // 8
@@ -63,15 +72,15 @@ DTYPES = (
     DType("DT_STRING_REF", 24, 24),
     DType("DT_DUAL", 25, 25),
     DType("DT_VARIANT", 26, 26),
-    DType("DT_BF16", 27, 27, 16, "<f4", ml_dtypes.bfloat16),
+    DType("DT_BF16", 27, 27, 16, "<f4", "bfloat16"),
     DType("DT_INT4", 28, 29, 4, "i1"),
     DType("DT_UINT1", 29, 30, 1, "u1"),
     DType("DT_INT2", 30, 31),
     DType("DT_UINT2", 31, 32),
     DType("DT_COMPLEX32", 32, 33, 32, "<c8"),
     DType("DT_HIFLOAT8", 33, 34, 8, "<f8"),
-    DType("DT_FLOAT8_E5M2", 34, 35, 8, "<f8", ml_dtypes.float8_e5m2),
-    DType("DT_FLOAT8_E4M3FN", 35, 36, 8, "<f8", ml_dtypes.float8_e4m3fn),
+    DType("DT_FLOAT8_E5M2", 34, 35, 8, "<f8", "float8_e5m2"),
+    DType("DT_FLOAT8_E4M3FN", 35, 36, 8, "<f8", "float8_e4m3fn"),
     DType("DT_FLOAT8_E8M0", 36, 37, 8, "<f8"),
     DType("DT_FLOAT6_E3M2", 37, 38),
     DType("DT_FLOAT6_E2M3", 38, 39),
