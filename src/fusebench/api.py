@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 from fusebench import jobs
 from fusebench.files import plain, to_json
 from fusebench.prefect_settings import configure_prefect
+from fusebench.profiler.session import Profiler
 
 if TYPE_CHECKING:
     from fusebench.config.base import JobConfig
+
+__all__ = ["Profiler", "run"]
 
 
 def run(

@@ -145,8 +145,8 @@ class Tally:
         needed = rounds_to_reach(self._ratios, size if size >= least else least - size)
         if needed is None:
             return (
-                f"The estimate is too close to measure.min_effect_pct ({least:g}%) for this noise. "
-                "Change that threshold, or use a quieter machine."
+                f"At this noise, no budget would tell the effect from {least:g}%. "
+                "Use a quieter machine, or raise measure.min_effect_pct."
             )
         needed = max(needed, len(self.rounds) + 2)
         budget_s = math.ceil(needed * max(full_round_s, self.spent_s / len(self.rounds)))
