@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from prefect.blocks.core import Block
 from prefect.blocks.system import Secret
@@ -83,7 +83,7 @@ def _send(target: Target, alert: Alert) -> None:
     if not target.block:
         webhooks.send(target, alert, _load_secret)
         return
-    block = Block.load(target.block, _sync=True)  # type: ignore[call-arg]
+    block: Any = Block.load(target.block, _sync=True)  # type: ignore[call-arg]
     if not hasattr(block, "notify"):
         raise InputError(f"notify.block: {target.block} is not a notification block.")
     try:

@@ -38,6 +38,7 @@ def test_it_lists_runs_flags_unlike_environments_and_loads_neither_prefect_nor_t
         (["--status", "crashed"], [2]),
         (["--flow", "autofuse"], [3]),
         (["--device", "cpu"], [3]),
+        (["--device", "epyc"], [3]),
         (["--since", "2025/1/2", "--until", "2025-01-03"], [2, 1]),
         (["--since", "7d"], []),
     ],
@@ -46,7 +47,7 @@ def test_filters(arguments, days):
     write_run(0)
     write_run(1, comparison(), comparison(variant="compiled", verdict="slower"))
     write_run(2, status="crashed", comparisons=None)
-    write_run(3, name="tf", flow="autofuse", device="Some CPU")
+    write_run(3, name="tf", flow="autofuse", device="cpu", chip="EPYC")
     assert [int(run["run_id"][-4:]) for run in history(*arguments, "--json")["runs"]] == days
 
 
@@ -76,7 +77,7 @@ def test_check_fails_until_the_regression_is_accepted():
 def test_the_trend_page_is_offline_keeps_unlike_devices_apart_and_shows_names_as_text(tmp_path):
     name = "../<img src=x>"
     write_regression(name=name)
-    write_run(9, name=name, device="Ascend310P3")
+    write_run(9, name=name, chip="Ascend310P3")
     page = Path(history("--trend", "--out", tmp_path, "--json")["pages"][name])
     html = page.read_text().partition("</main>")[0]
     figures = [

@@ -34,7 +34,9 @@ def comparison(baseline_s=0.1, variant_s=0.08, memory=2**30, error=1e-3, norm_us
     }
 
 
-def write_run(day, *comparisons, name="sana", parent=None, driver="24.1", commit="a" * 40, **fields):
+def write_run(
+    day, *comparisons, name="sana", parent=None, driver="24.1", commit="a" * 40, chip="Ascend910B2", **fields
+):
     run_dir = (parent or runs.home() / "runs") / f"run-{safe_name(name)}-{day:04}"
     run_dir.mkdir(parents=True)
     result = {
@@ -45,8 +47,8 @@ def write_run(day, *comparisons, name="sana", parent=None, driver="24.1", commit
         "host": socket.gethostname(),
         "status": "finished",
         "started_at": (FIRST_DAY + timedelta(days=day)).isoformat(),
-        "device": "Ascend910B2",
-        "fingerprint": {"driver": driver, "torch": "2.6.0"},
+        "device": "npu:0",
+        "fingerprint": {"device_name": chip, "driver": driver, "torch": "2.6.0"},
         "source": {"url": "sana.git", "commit": commit},
         "workload": {"kind": "sana-video", "params": {"frames": 81}},
         "comparisons": list(comparisons or [comparison()]),

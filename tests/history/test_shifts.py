@@ -54,7 +54,7 @@ def test_rounding_in_an_exact_output_is_no_shift():
     assert shifts() == []
 
 
-@pytest.mark.parametrize("other", [{"device": "Ascend910B4"}, {"workload": {"params": {"frames": 161}}}])
+@pytest.mark.parametrize("other", [{"chip": "Ascend910B4"}, {"workload": {"params": {"frames": 161}}}])
 def test_another_device_or_workload_starts_a_series_of_its_own(other):
     for day in range(10):
         write_run(day, comparison(0.3, 0.2), **other) if day >= 6 else write_run(day)
@@ -73,7 +73,8 @@ def test_one_cause_is_one_shift_although_noise_reveals_its_series_on_different_d
     for day in range(36):
         slow = (1.05 if day >= 20 else 1) * (1 + 0.02 * rng.standard_normal(2))
         write_run(day, comparison(0.1 * slow[0], 0.08 * slow[1]))
-    [shift] = shifts()
+    [shift] = [shift for shift in shifts() if shift.status == "open"]
+    assert len({move.found_run_id for move in shift.moves}) == 2
     assert sorted(labels(shift)) == ["baseline latency", "fused latency"]
 
 

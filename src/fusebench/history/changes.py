@@ -27,16 +27,13 @@ class OperatorChange:
 def changes_between(before: Run, after: Run) -> list[Change]:
     keys = dict.fromkeys([*after.facts, *before.facts])
     pairs = ((key, before.facts.get(key), after.facts.get(key)) for key in keys)
-    changes = [Change(*pair) for pair in pairs if pair[1] != pair[2]]
-    if before.device != after.device and not any(change.after == after.device for change in changes):
-        changes.insert(0, Change("device", before.device, after.device))
-    return changes
+    return [Change(*pair) for pair in pairs if pair[1] != pair[2]]
 
 
 def changes_around(runs: Sequence[Run], at: int) -> list[Change]:
-    """What changed with `runs[at]`, then what else did within two runs: noise blurs where a step starts."""
+    """What changed with `runs[at]`, then what else did near it or since: noise blurs where a step starts."""
     exact = changes_between(runs[at - 1], runs[at])
-    near = changes_between(runs[max(0, at - 3)], runs[min(len(runs) - 1, at + 2)])
+    near = changes_between(runs[max(0, at - 3)], runs[-1])
     named = {change.what for change in exact}
     return exact + [change for change in near if change.what not in named]
 

@@ -80,6 +80,8 @@ def read_run(run_dir: Path) -> tuple[Run, Operators]:
     compared = {_text(item.get("variant")) or "": item for item in _mappings(listed)}
     workload = {key: _mapping(result["workload"]).get(key) for key in ("kind", "model", "params")}
     source = _mapping(result["source"])
+    # `device` may be just npu:0, which is another chip on another machine.
+    device = _text(_mapping(result["fingerprint"]).get("device_name")) or head["device"]
     run = Run(
         run_id=run_id,
         name=name,
@@ -87,9 +89,9 @@ def read_run(run_dir: Path) -> tuple[Run, Operators]:
         status=head["status"] or "running",
         started_at=utc_text(started_at, str(run_dir / runs.RESULT)),
         run_dir=str(run_dir.absolute()),
-        setup=digest(name, flow, head["device"], workload),
+        setup=digest(name, flow, device, workload),
         host=head["host"],
-        device=head["device"],
+        device=device,
         commit=_text(source.get("commit")),
         error=_text(result["error"]),
         report_url=head["report_url"],
@@ -121,6 +123,7 @@ def _facts(stored: Mapping[str, Any], result: Mapping[str, Any], config: Mapping
     variants = {str(variant.get("name")): variant for variant in _mappings(config.get("variants"))}
     facts = {
         "host": stored.get("host"),
+        "device": stored.get("device"),
         "fusebench": stored.get("fusebench_version"),
         **_mapping(result["fingerprint"]),
         "commit": source.get("commit"),

@@ -7,13 +7,15 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from fusebench import runs
+from fusebench.autofuse.operators import SIDES
 from fusebench.config.history import Retention
 from fusebench.errors import InputError
 from fusebench.history.records import Run, utc_text
 from fusebench.history.shifts import load_shifts
 from fusebench.history.store import Filter, Store
 
-TRACES = "profiles"
+# Where the flows keep what a profiler wrote.
+TRACES = ("profiles", "profile", *SIDES)
 # Reports are rebuilt from these.
 _KEPT = (".parquet", ".html", ".xlsx")
 
@@ -37,19 +39,19 @@ def prune(store: Store, rule: Retention, name: str | None = None) -> Pruned:
     for run in store.runs(Filter(name=name)):
         seen[run.name] += 1
         old = run.started_at < cutoff and seen[run.name] > rule.keep_newest
-        if old and run.status != "running" and run.run_id not in evidence and _has_traces(run):
-            freed.append(_delete_traces(Path(run.run_dir) / TRACES))
+        if old and run.status != "running" and run.run_id not in evidence:
+            freed.append(sum(map(_delete_traces, _trace_folders(run))))
     return Pruned(sum(size > 0 for size in freed), sum(freed))
 
 
-def _has_traces(run: Run) -> bool:
+def _trace_folders(run: Run) -> list[Path]:
     """The index may be shared or stale, so the folder itself must say that it is this run."""
-    traces = Path(run.run_dir) / TRACES
+    run_dir = Path(run.run_dir)
     try:
-        present = traces.is_dir() and not traces.is_symlink()
-        return present and runs.read_result(Path(run.run_dir)).get("run_id") == run.run_id
+        folders = [path for name in TRACES if (path := run_dir / name).is_dir() and not path.is_symlink()]
+        return folders if folders and runs.read_result(run_dir).get("run_id") == run.run_id else []
     except (InputError, OSError):
-        return False
+        return []
 
 
 def _delete_traces(traces: Path) -> int:

@@ -78,7 +78,8 @@ deliveries = Table(
 def stored_version(connection: Connection) -> int | None:
     if not inspect(connection).has_table(version.name):
         return None
-    return connection.scalar(select(version.c.version))
+    found: int | None = connection.scalar(select(version.c.version))
+    return found
 
 
 def upgrade(connection: Connection, where: str) -> None:

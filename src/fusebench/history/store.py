@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, NullPool, create_engine, exists, func, make_url, select
+from sqlalchemy import URL, Connection, NullPool, create_engine, exists, func, make_url, or_, select
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from fusebench import runs, secrets
@@ -40,7 +40,7 @@ class Filter:
     status: str | None = None
     setup: str | None = None
     device: str | None = None
-    """Any part of the device's name."""
+    """Any part of the device's name or of its number, such as 910B or npu:1."""
     commit: str | None = None
     """The start of the hash."""
     variant: str | None = None
@@ -130,7 +130,10 @@ def _conditions(wanted: Filter) -> list[Any]:
         run[key] == given[key] for key in ("run_id", "name", "flow", "status", "setup") if key in given
     ]
     if "device" in given:
-        conditions.append(func.lower(run.device).contains(given["device"].lower(), autoescape=True))
+        names = (run.device, run.facts["device"].as_string())
+        conditions.append(
+            or_(*(func.lower(one).contains(given["device"].lower(), autoescape=True) for one in names))
+        )
     if "commit" in given:
         conditions.append(run.commit.startswith(given["commit"], autoescape=True))
     if "since" in given:

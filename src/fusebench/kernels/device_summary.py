@@ -1,5 +1,6 @@
 """What the counters of one launch say: pipes, arithmetic, memory, cache, conflicts, balance, bound."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -117,8 +118,9 @@ def _figures(cores: Sequence[Core], expected: int | None) -> Iterator[Figure]:
                 )
             else:
                 mean = statistics.fmean(values)
-            all_there = sum(file in core.counters for core in cores) == expected and having == group
-            total = sum(values) if all_there and unit in ("", "KB") else None
+            all_there = len([core for core in cores if file in core.counters]) == expected
+            adds_up = all_there and len(having) == len(group) and unit in ("", "KB")
+            total = math.fsum(values) if adds_up else None
             yield Figure(topic, kind, column, unit, len(values), mean, min(values), max(values), total)
 
 

@@ -55,7 +55,7 @@ def launch(config: KernelConfig, device: Device | None, run_dir: Path) -> Path:
     folder, output, log = run_dir / PROFILES, run_dir / "output", run_dir / LOG
     params: Mapping[str, object] = {"command": config.command, "config_dir": config.cwd}
     program = launch_of(params, output, device=device.name if device else "npu:0", env=env)
-    line = [msprof, *arguments(config, folder, program.command)]
+    line = [str(msprof), *arguments(config, folder, program.command)]
     # msprof op objects to an output whose parent others can write to.
     folder.mkdir(mode=0o750, exist_ok=True)
     if any(str(output) in argument for argument in program.command):

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from fusebench.errors import InputError
 from fusebench.kernels.counters import BasicInfo, read_basic_info, read_cores
@@ -14,6 +15,8 @@ from fusebench.kernels.simulator import read_simulation
 
 _KINDS = {kind.lower(): kind for kind in KINDS}
 _INSIGHT = "visualize_data.bin"
+
+KeyT = TypeVar("KeyT")
 
 
 def read_launches(path: Path) -> list[Launch]:
@@ -46,8 +49,8 @@ def read_launches(path: Path) -> list[Launch]:
     return launches
 
 
-def _put(files: dict[str, Path] | dict[tuple[str, str], Path], key: object, path: Path) -> None:
-    earlier = files.setdefault(key, path)  # type: ignore[arg-type]
+def _put(files: dict[KeyT, Path], key: KeyT, path: Path) -> None:
+    earlier = files.setdefault(key, path)
     if earlier != path:
         raise InputError(
             f"{path.parent}: {earlier.name} and {path.name} are of different launches. Keep one."

@@ -33,6 +33,7 @@ _AXES: dict[Metric, tuple[str, float]] = {
     "peak_memory_bytes": ("MiB", 2**-20),
     "relative_l2": ("relative L2", 1),
 }
+_RANGES = dict(zip(_AXES, ("normal", "normal", "tozero", "tozero"), strict=True))
 _COLOURS = ("#2563eb", "#e8890c", "#9333ea", "#0e9aa7", "#b59f00", "#db2777")
 _MAX_SERIES = 12
 _CHANGES_IN_CELL = 2
@@ -150,7 +151,7 @@ def _setup_blocks(runs: Sequence[Run], shifts: Sequence[Shift]) -> Iterator[Bloc
             "height": 300,
             "showlegend": True,
             "xaxis": {"type": "date"},
-            "yaxis": {"title": {"text": unit}, "exponentformat": "e"},
+            "yaxis": {"title": {"text": unit}, "exponentformat": "e", "rangemode": _RANGES[metric]},
             "shapes": _marks(metric, shifts, runs[0].started_at),
         }
         note = "A diamond is a run whose environment changed. A dashed line is the start of a shift."

@@ -1,6 +1,6 @@
 """The views of a kernel run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -166,7 +166,7 @@ def _sheets(result: dict[str, Any], details: Details) -> list[Table]:
         (pair.variant_name or "", None, tables.differences(pair.differences))
         for pair in _matched(details.pairs)
     ]
-    makers = {
+    makers: dict[str, Callable[[Launch], Table]] = {
         "Pipes": tables.pipes,
         "Balance": tables.balance,
         "Counters": tables.all_figures,

@@ -19,7 +19,7 @@ def _heat_map(title: str, launch: Launch, columns: Sequence[str], unit: str, not
     cores = [core for core in launch.cores if any(core.value(column) is not None for column in columns)]
     if not cores:
         return []
-    trace = {
+    trace: dict[str, Any] = {
         "type": "heatmap",
         "x": [core.label for core in cores],
         "y": [column.partition("(")[0].removesuffix("_time") for column in columns],
@@ -32,7 +32,7 @@ def _heat_map(title: str, launch: Launch, columns: Sequence[str], unit: str, not
         "colorbar": {"title": {"text": unit}, "thickness": 12},
         "hovertemplate": f"block %{{x}}<br>%{{y}}: %{{z:,.3f}} {unit}<extra></extra>",
     }
-    if len(cores) <= 24 and all(value is not None for row in trace["z"] for value in row):  # type: ignore[attr-defined]
+    if len(cores) <= 24 and all(value is not None for row in trace["z"] for value in row):
         trace["texttemplate"] = "%{z:,.2f}" if len(cores) <= 12 else "%{z:,.1f}"
     axis = {"autorange": "reversed", "showgrid": False}
     return [
