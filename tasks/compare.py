@@ -6,9 +6,10 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from fusebench.config.compare import CompareConfig
-from fusebench.profiles.sides import compare_into
+from fusebench.profiles.results import store_comparison
+from fusebench.profiles.sides import compare_sides
 
 
 @task(cache_policy=NO_CACHE)
 def compare_profiles(config: CompareConfig, run_dir: Path) -> None:
-    compare_into(config.model_dump(), run_dir)
+    store_comparison(compare_sides(config.model_dump(), run_dir), run_dir)

@@ -38,6 +38,7 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Compare two profiles: which operators were replaced, and where the difference in time comes from."""
+    from fusebench.cli.compare_run import run_compare
     from fusebench.kernels.discovery import is_kernel_profile
 
     choices = {
@@ -54,15 +55,4 @@ def compare(
         if any(choices.values()):
             raise InputError("Kernel profiles have no captures, steps or ranks to choose from.")
         finish(outcome_of(compare_kernels(baseline, variant, out)), as_json)
-
-    from fusebench.profiles.direct import direct_run
-    from fusebench.profiles.sides import compare_into
-    from fusebench.reports.compare import outcome_from, write_views
-
-    # What CompareConfig would dump. Building one would cost more than comparing two small profiles.
-    paths = {"baseline": str(baseline.absolute()), "variant": str(variant.absolute())}
-    config = {"name": "compare", "description": "", "flow": "compare", **paths, **choices}
-    with direct_run("compare", "compare", config, out) as run_dir:
-        comparison = compare_into(config, run_dir)
-        write_views(comparison, run_dir)
-    finish(outcome_from(comparison, run_dir), as_json)
+    run_compare(baseline, variant, choices, out, as_json)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fusebench.profiles import names
 from fusebench.profiles.results import Replacement, TypicalStep
 
-# A fused kernel's neighbours often match a call in the middle of what it replaced, which splits one change in two.
+# A fused kernel's neighbour may match a call amid those it replaced, which splits one change in two.
 _MAX_CHANCE_MATCHES = 2
 _SHAPES_AGREE = 0.9
 

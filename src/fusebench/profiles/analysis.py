@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -161,7 +162,7 @@ def _absent_ranks(analysis: Analysis) -> list[str]:
     ranks = sorted({device.rank for device in analysis.devices if device.rank is not None})
     holes = [
         str(low + 1) if high - low == 2 else f"{low + 1} to {high - 1}"
-        for low, high in zip(ranks, ranks[1:], strict=False)
+        for low, high in pairwise(ranks)
         if high - low > 1
     ]
     return [f"No capture of rank {', '.join(holes)}."] if holes else []

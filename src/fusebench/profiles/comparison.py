@@ -285,7 +285,8 @@ def _caveats(pairs: Sequence[Pair], per_step: bool) -> list[str]:
             else f"name kernels by {a.op_key} and by {b.op_key}"
         )
         notes.append(
-            f"The two profiles {how}, so an absent operator is unknown, not 0. Compare by class or by operator."
+            f"The two profiles {how}, so an absent operator is unknown, not 0. "
+            "Compare by class or by operator."
         )
     if a.rank != b.rank and None not in (a.rank, b.rank):
         notes.append(f"Rank {a.rank} of the baseline is compared with rank {b.rank} of the variant.")

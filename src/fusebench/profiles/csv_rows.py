@@ -162,10 +162,9 @@ class CsvFile:
 
     def _is_decoration(self, row: list[str], first: str) -> bool:
         """A blank row, a comment, a sum that someone added, or the header once more."""
-        filled = sum(bool(cell.strip()) for cell in row)
-        if not filled or row == self._header or first.startswith("#") or _TOTAL_ROW.fullmatch(first):
+        if row == self._header or first.startswith("#") or _TOTAL_ROW.fullmatch(first):
             return True
-        return filled == 1 and len(row) == len(self._header) > 2
+        return not "".join(row[1:]).strip() and (not first or len(row) == len(self._header))
 
     def _find_decimal_mark(self, batch: Batch) -> None:
         cells = "\n".join(chain.from_iterable(batch.raw(key) for key in self._numeric))

@@ -1,4 +1,4 @@
-"""The SQLite exports: ascend_pytorch_profiler.db, msprof_*.db and analysis.db. Their times are nanoseconds."""
+"""The SQLite exports: ascend_pytorch_profiler.db, msprof_*.db and analysis.db. Times are nanoseconds."""
 
 import json
 import sqlite3
@@ -178,7 +178,7 @@ def _launches(db: Database, connections: Array) -> dict[str, Array]:
     )
     links = db.columns("CONNECTION_IDS", id="i", connectionId="i")
     linked = look_up(links["id"], operators["connectionId"])
-    # Links from forward to backward share these numbers. They have a sequence number, so they go first, and lose.
+    # Links from forward to backward share these numbers. They have a sequence number: put first, they lose.
     order = np.argsort(pick(operators["sequenceNumber"], linked) < 0, kind="stable")
     order = order[linked[order] != UNKNOWN]
     operator = pick(linked[order], look_up(connections, links["connectionId"][order]))

@@ -21,7 +21,7 @@ MAX_FOLDERS = 100_000
 OWN_TRACE = "perfetto.json"
 LOOKED_FOR = (
     "ASCEND_PROFILER_OUTPUT and PROF_* folders; kernel_details.csv, op_summary*.csv, op_statistic*.csv, "
-    "step_trace_time.csv; ascend_pytorch_profiler*.db, msprof_*.db, analysis.db; and traces (*.json, *.json.gz)"
+    "step_trace_time.csv; ascend_pytorch_profiler*.db, msprof_*.db, analysis.db; traces (*.json, *.json.gz)"
 )
 _STAMP = r"(_slice_\d+|_\d+)*"
 _ROLES = {
@@ -58,8 +58,10 @@ class Capture(Struct):
 def find_captures(path: Path, choice: str | None = None, option: str = "--capture") -> list[Capture]:
     """The ranks of the one session below `path`. Of several sessions, `choice` must name one."""
     if not path.exists():
-        near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
-        raise InputError(f"{path}: does not exist." + (f" {near}" if near.startswith("Did") else ""))
+        hint = (
+            suggest(path.name, (near.name for near in path.parent.iterdir())) if path.parent.is_dir() else ""
+        )
+        raise InputError(f"{path}: does not exist." + (f" {hint}" if hint.startswith("Did") else ""))
     found = list(_search(path)) if path.is_dir() else [_single_file(path)]
     if not found:
         tables = [file for file in sorted(path.glob("*.[cC][sS][vV]"))[:100] if file.is_file()]

@@ -35,7 +35,8 @@ class Evidence(NamedTuple):
         top = ", ".join(
             f"{shortened(row.name, 40)} {row.total_us:,.0f} us" for row in totals(found, op_keys(found))[:3]
         )
-        return f"{found.count.sum():,} call(s) take {spent:,.0f} us, {spent / (self.kernel_us or 1):.1%} of all operators' time ({top})."
+        share = spent / (self.kernel_us or 1)
+        return f"{found.count.sum():,} call(s) take {spent:,.0f} us, {share:.1%} of operator time ({top})."
 
 
 Rule = Callable[[Evidence], Iterator[Advice]]

@@ -1,5 +1,6 @@
 """Every call as Parquet, and a trace that Perfetto opens."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,18 @@ import numpy as np
 from fusebench.files import atomic
 from fusebench.profiles.discovery import OWN_TRACE
 from fusebench.profiles.results import FORMAT_VERSION
-from fusebench.profiles.tables import UNKNOWN, Array, Profile, Spans, Tasks, factorize, is_timed
+from fusebench.profiles.tables import (
+    COLLECTIVE,
+    COPY,
+    KERNEL,
+    UNKNOWN,
+    Array,
+    Profile,
+    Spans,
+    Tasks,
+    factorize,
+    is_timed,
+)
 
 DEVICE_CALLS = "device_calls.parquet"
 HOST_CALLS = "host_calls.parquet"
@@ -44,11 +56,15 @@ def _write_parquet(parts: list[tuple[Tasks | Spans, str | None]], path: Path) ->
         arrays = [_arrow_array(pa, column) for column in columns.values()]
         return pa.Table.from_arrays(arrays, list(columns), metadata={"format_version": str(FORMAT_VERSION)})
 
-    with atomic(path) as partial, partial.open("wb") as file:
-        with ParquetWriter(file, batch(*parts[0], slice(0, 1)).schema) as writer:
-            for table, kind in parts:
-                for first in range(0, len(table), _ROWS_AT_ONCE):
-                    writer.write_table(batch(table, kind, slice(first, first + _ROWS_AT_ONCE)))
+    batches = (
+        batch(table, kind, slice(first, first + _ROWS_AT_ONCE))
+        for table, kind in parts
+        for first in range(0, len(table), _ROWS_AT_ONCE)
+    )
+    head = next(batches)
+    with atomic(path) as partial, partial.open("wb") as file, ParquetWriter(file, head.schema) as writer:
+        for rows in chain([head], batches):
+            writer.write_table(rows)
 
 
 def _arrow_array(pa: Any, column: Array) -> Any:
@@ -83,9 +99,9 @@ class _Slice(msgspec.Struct, gc=False):
 def _write_trace(profile: Profile, path: Path) -> None:
     tasks = profile.tasks
     every: dict[str, Tasks | Spans] = {
-        "Kernels": tasks.take(tasks.kind == 0),
-        "Collectives": tasks.take(tasks.kind == 1),
-        "Copies": tasks.take(tasks.kind == 2),
+        "Kernels": tasks.take(tasks.kind == KERNEL),
+        "Collectives": tasks.take(tasks.kind == COLLECTIVE),
+        "Copies": tasks.take(tasks.kind == COPY),
         "Host operators": profile.operators,
         "Modules": profile.modules,
         "Ranges": profile.ranges,

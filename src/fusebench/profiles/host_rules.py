@@ -58,7 +58,10 @@ def dispatch(facts: Evidence) -> Iterator[Advice]:
     else:
         mean = f" The mean kernel lasts {facts.kernel_us / count:,.1f} us." if count else ""
         title, evidence = "The device waits for the host", f"It is free for {share}.{mean}"
-        change = "Launch fewer, larger kernels (fuse, batch, or use graph mode), and bind the process to near cores."
+        change = (
+            "Launch fewer, larger kernels (fuse, batch, or use graph mode), "
+            "and bind the process to near cores."
+        )
     caveat = " Profiling with stacks or shapes adds to this."
     yield Advice("dispatch", title, evidence + caveat, change, time.free_us, time.free_us)
 
@@ -79,7 +82,8 @@ def exposed_communication(facts: Evidence) -> Iterator[Advice]:
         yield Advice(
             "communication",
             "Communication is not hidden",
-            f"{time.exposed_us:,.0f} us, {time.exposed_us / time.total_us:.1%} of the step, has no computing beside it.{moving}",
+            f"{time.exposed_us:,.0f} us, {time.exposed_us / time.total_us:.1%} of the step, "
+            f"has no computing beside it.{moving}",
             "If it is waiting, analyse all ranks together to find the slow one. Otherwise overlap it with "
             "computing, or send fewer and larger messages.",
             time.exposed_us,
@@ -108,8 +112,10 @@ def synchronisation(facts: Evidence) -> Iterator[Advice]:
         yield Advice(
             "synchronisation",
             "The host synchronises within the step",
-            f"The host waits for the device {len(waits):,} time(s), and the device is free for {idle:,.0f} us around them.",
-            "Remove .item(), .cpu(), printing and tests of tensor values from the step, and copy with non_blocking=True.",
+            f"The host waits for the device {len(waits):,} time(s), "
+            f"and the device is free for {idle:,.0f} us around them.",
+            "Remove .item(), .cpu(), printing and tests of tensor values from the step, "
+            "and copy with non_blocking=True.",
             idle,
             idle,
         )
@@ -138,7 +144,8 @@ def stalls(facts: Evidence) -> Iterator[Advice]:
             "Memory is taken from the driver within the step",
             _named(profile.api, r"^(aclrt|cuda)(Malloc|Free)"),
             limits.allocation_us,
-            "Warm up before profiling, call no empty_cache(), and set the allocator's expandable_segments:True.",
+            "Warm up before profiling, call no empty_cache(), "
+            "and set the allocator's expandable_segments:True.",
         ),
         (
             "dataloader",

@@ -39,7 +39,8 @@ def conversions(facts: Evidence) -> Iterator[Advice]:
     converts = mapped(keys, names.class_of) == names.CONVERSIONS
     layout = mapped(keys, lambda name: any(word in name.lower() for word in ("transdata", "nchw")), bool)
     keep_format = (
-        "Keep tensors in one format between cube operators: try torch.npu.config.allow_internal_format = False, "
+        "Keep tensors in one format between cube operators: "
+        "try torch.npu.config.allow_internal_format = False, "
         "or convert weights once with torch_npu.npu_format_cast."
         if facts.device.kind == "npu"
         else "Keep the model and its inputs in one memory format, such as channels_last."
@@ -73,8 +74,10 @@ def dynamic_shapes(facts: Evidence) -> Iterator[Advice]:
         yield Advice(
             "dynamic_shape",
             "No kernel is compiled for static shapes",
-            f"All {(facts.kernels.state == 'dynamic').sum():,} kernels with a state are dynamic, as is usual in eager mode.",
-            "If shapes are fixed, try graph mode with static shapes. If they vary, avoid compiling each one with "
+            f"All {(facts.kernels.state == 'dynamic').sum():,} kernels with a state are dynamic, "
+            "as is usual in eager mode.",
+            "If shapes are fixed, try graph mode with static shapes. If they vary, "
+            "avoid compiling each one with "
             "torch_npu.npu.set_compile_mode(jit_compile=False).",
         )
 
@@ -134,8 +137,10 @@ def matmul_alignment(facts: Evidence) -> Iterator[Advice]:
         yield Advice(
             "alignment",
             "Matmuls with an unaligned inner axis",
-            f"Rows are no multiple of {_ALIGNED_BYTES} bytes, as in {found.shapes[0]}. {facts.describe(found)}",
-            "Pad the last axis of both inputs (to 256 elements of 16 bits), or hold weights in the NZ format.",
+            f"Rows are no multiple of {_ALIGNED_BYTES} bytes, as in {found.shapes[0]}. "
+            f"{facts.describe(found)}",
+            "Pad the last axis of both inputs (to 256 elements of 16 bits), "
+            "or hold weights in the NZ format.",
             float(found.duration_us.sum()),
             gain,
         )

@@ -1,5 +1,7 @@
 """Which host call lies within which, and which of them launched each task."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from fusebench.profiles.tables import (
@@ -24,7 +26,7 @@ class Tree:
         self.spans = spans = spans.take(np.lexsort((-spans.duration_us, spans.start_ns, spans.thread)))
         self._ends = end_ns(spans)
         edges = [0, *(np.flatnonzero(np.diff(spans.thread)) + 1).tolist(), len(spans)] if spans else [0]
-        self._threads = {int(spans.thread[a]): (a, b) for a, b in zip(edges, edges[1:], strict=False)}
+        self._threads = {int(spans.thread[a]): (a, b) for a, b in pairwise(edges)}
         self.parents = np.full(len(spans), UNKNOWN)
         for first, last in self._threads.values():
             self.parents[first:last] = self._parents(first, last)

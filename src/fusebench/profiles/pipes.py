@@ -27,10 +27,12 @@ def discard_implausible(tasks: Tasks) -> str | None:
     if not wrong.any():
         return None
     first = int(wrong.argmax())
+    busiest = known(np.fmax.reduce(ratios[:, first]))
+    ratio = "" if busiest is None else f", with a top pipe ratio of {busiest:.2f}"
     return (
         f"The counters of {wrong.sum():,} kernel(s) are implausible and were left out, such as those of "
         f"{tasks.name[first]}: {tasks.core_us[first]:,.1f} us of core time in a "
-        f"{tasks.duration_us[first]:,.1f} us task, with a top pipe ratio of {np.fmax.reduce(ratios[:, first]):.2f}."
+        f"{tasks.duration_us[first]:,.1f} us task{ratio}."
     )
 
 
@@ -78,5 +80,6 @@ def bottleneck(time: StepTime | None, kernels: Tasks, on_host: bool) -> Bottlene
     share = durations[moving].sum() / durations.sum()
     return Bottleneck(
         "memory" if share > 0.5 else "compute",
-        f"{shares} Kernels whose busiest pipe moves data take {share:.1%} of the kernel time that has counters.",
+        f"{shares} Kernels whose busiest pipe moves data take {share:.1%} of the kernel time that has "
+        "counters.",
     )

@@ -1,14 +1,13 @@
-"""Reading the two sides of a comparison, and storing it."""
+"""Reading the two sides of a comparison."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusebench import runs
-from fusebench.profiles import results
 from fusebench.profiles.analysis import choose_ranks, export_device, summarize_captures
 from fusebench.profiles.comparison import compare_analyses
 from fusebench.profiles.discovery import find_captures
+from fusebench.profiles.forked import meanwhile
 from fusebench.profiles.results import Analysis, Comparison, Device
 from fusebench.profiles.summary import typical_step
 from fusebench.profiles.tables import Profile
@@ -32,20 +31,11 @@ def read_side(side: Side, out: Path | None) -> Analysis:
     return summarize_captures(side.path, choose_ranks(captures, side.ranks, side.path), side.steps, finish)
 
 
-def sides_of(config: Mapping[str, Any]) -> list[Side]:
-    """`config` has the keys of a CompareConfig."""
-    return [
+def compare_sides(config: Mapping[str, Any], run_dir: Path) -> Comparison:
+    """`config` has the keys of a CompareConfig. Every call is exported below `run_dir`."""
+    baseline, variant = (
         Side(role, Path(config[role]), config[f"{role}_capture"], config[f"{role}_steps"], config["ranks"])
         for role in ("baseline", "variant")
-    ]
-
-
-def compare_into(config: Mapping[str, Any], run_dir: Path) -> Comparison:
-    comparison = compare_analyses(*(read_side(side, run_dir) for side in sides_of(config)))
-    store(comparison, run_dir)
-    return comparison
-
-
-def store(comparison: Comparison, run_dir: Path) -> None:
-    results.save(comparison, run_dir / results.COMPARISON)
-    runs.update_result(run_dir, results.comparison_summary(comparison))
+    )
+    with meanwhile(lambda: read_side(variant, run_dir)) as read_variant:
+        return compare_analyses(read_side(baseline, run_dir), read_variant())

@@ -276,7 +276,8 @@ def document(analysis: Analysis, brief: bool = False) -> Document:
         if len(detailed) < len(ordered):
             top.append(
                 Text(
-                    f"{len(detailed)} of {len(ordered)} are shown below. The workbook has all; --rank picks one."
+                    f"{len(detailed)} of {len(ordered)} are shown below. "
+                    "The workbook has all; --rank picks one."
                 )
             )
         top.append(Link("Workbook", runs.XLSX))

@@ -98,7 +98,10 @@ def _headline(comparison: Comparison) -> list[Block]:
     if not comparison.waterfall:
         return []
     what = "Step time" if "overall" in comparison.tables else "Operator time"
-    text = f"{comparison.waterfall[0][1]:,.1f} before, {comparison.waterfall[-1][1]:,.1f} after ({_unit(comparison)})."
+    text = (
+        f"{comparison.waterfall[0][1]:,.1f} before, "
+        f"{comparison.waterfall[-1][1]:,.1f} after ({_unit(comparison)})."
+    )
     return [
         Text(f"{text} One capture a side shows where time moved, not whether it would again.", heading=what)
     ]
