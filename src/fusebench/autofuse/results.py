@@ -99,6 +99,8 @@ def _comparison(row: dict[str, Any]) -> dict[str, Any]:
         "reason": row["reason"],
         "accuracy": row["check"].accuracy,
         **{key: row[key] for key in ("improvement_pct", "ci_low_pct", "ci_high_pct")},
+        "baseline_latency_s": row["disabled"] and row["disabled"].duration_us / 1e6,
+        "variant_latency_s": row["enabled"] and row["enabled"].duration_us / 1e6,
     }
 
 

@@ -1,7 +1,7 @@
 """One side of one replay pass: calls ExecuteGraph_C for each operator, with an MSTX range around each call.
 
-A script that needs only Python 3.7, numpy and the vendor's modules: `python ge_replay.py JOB.json`. Started without
-a job, it prints where this interpreter finds those modules.
+A script that needs only Python 3.7, numpy and the vendor's modules: `python ge_replay.py JOB.json`.
+Started without a job, it prints where this interpreter finds those modules.
 """
 
 from __future__ import annotations
@@ -140,6 +140,8 @@ def run(job: dict[str, Any]) -> None:
         # The library prints its failures and returns as if all were well. The caller reads them here.
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    # Now, so that the first operator's time limit does not pay for it.
+    importlib.import_module("numpy")
     with Path(job["journal"]).open("a") as journal, Path(job["watchdog"]).open("a") as watchdog:
         with session(job) as marked:
             library = _load_library(job["library"])
