@@ -79,7 +79,7 @@ class Sweeper:
                 notify_crashed(name=job_name(flow_run), key=str(flow_run.id), reason=reason)
 
     def _crash(self, flow_run: FlowRun, reason: str) -> bool:
-        """True if this call is the one that made it crashed."""
+        """True if it is for this caller to tell of the crash."""
         if flow_run.state and flow_run.state.is_cancelling():
             self._client.set_flow_run_state(flow_run.id, Cancelled(message=reason), force=True)
             return False
@@ -90,7 +90,11 @@ class Sweeper:
         answer = self._client.request(
             "POST", "/flow_runs/{id}/set_state", path_params={"id": flow_run.id}, json={"state": body}
         )
-        return bool(answer.json()["status"] == SetStateStatus.ACCEPT.value)
+        if answer.json()["status"] == SetStateStatus.ACCEPT.value:
+            return True
+        # Prefect's worker may have been quicker, and it tells nobody.
+        now = self._client.read_flow_run(flow_run.id).state
+        return bool(now and now.is_crashed() and now.state_details.transition_id != _transition(flow_run))
 
     def _silent_workers(self) -> Iterator[tuple[str, str]]:
         busy = {(str(run.labels.get(_WORKER_LABEL)), run.work_pool_name) for run in self._unended()}

@@ -78,6 +78,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
             "    set: {measure.budgt_s: 1}\n    timezone",
             "line 5: set.*Did you mean 'budget_s'",
         ),
+        ("schedules:", "set: {workload.env.HF_TOKEN: typed-secret}\nschedules:", "holds a secret"),
         (NIGHTLY, "", "nightly.yaml"),
     ],
 )

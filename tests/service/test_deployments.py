@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.states import Running, Scheduled
+from prefect.states import Crashed, Running, Scheduled
 from starlette.testclient import TestClient
 
 from fusebench.service.catalog import read_deployment
@@ -67,6 +67,12 @@ def test_a_dead_workers_run_is_crashed_and_reported_once(client, tmp_path, monke
         sweeper.sweep()
     assert [client.read_flow_run(run.id).state_name for run in (its, another)] == ["Crashed", "Running"]
     assert told == ["orphan"]
+
+
+def test_a_crash_that_prefects_worker_records_first_is_still_reported(client, tmp_path):
+    running = client.create_flow_run_from_deployment(deploy(client, tmp_path, "raced").id, state=Running())
+    client.set_flow_run_state(running.id, Crashed())
+    assert recovery.Sweeper(client)._crash(running, "It was killed.")
 
 
 def test_of_a_schedules_overdue_runs_only_the_newest_is_kept(client, tmp_path):

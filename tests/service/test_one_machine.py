@@ -173,8 +173,8 @@ def test_after_a_run_and_the_server_are_killed_it_is_crashed_and_the_schedule_fi
     assert site.serve.result_of(flow_run)["comparisons"][0]["verdict"] in flow_run["tags"]
     assert stored_config(site, flow_run) == with_params(site.tiny, size=4) | {"name": "timed"}
 
-    events = site.api.call("POST", "/events/filter", {"filter": {"event": {"name": ["fusebench.crashed"]}}})
-    assert len(events["events"]) == 1
+    crashes = {"filter": {"event": {"name": ["fusebench.crashed"]}}}
+    assert len(until(lambda: site.api.call("POST", "/events/filter", crashes)["events"], "the alert")) == 1
     history = json.loads(cli("history", "--json", env=site.serve.env).stdout)
     assert {"crashed", "finished"} <= {run["status"] for run in history["runs"]}
 

@@ -14,6 +14,7 @@ from fusebench.config.yaml import Parsed, parse_yaml
 from fusebench.errors import InputError
 from fusebench.files import plain, read_text
 from fusebench.jobs import JOBS
+from fusebench.secrets import storable_config
 from fusebench.service.form import form_of, portable, submitted_config
 
 _FOLDER = "deployments"
@@ -47,7 +48,7 @@ def read_catalog(configs: Sequence[str] = (), schedules: Path | None = None) -> 
     """Of two with one flow and name, a file replaces a preset, and a deployment file replaces both."""
     found = [Deployment({"flow": flow, "name": flow}) for flow in JOBS]
     found += [Deployment(portable(load_config(path, check_files=False))) for path in presets().values()]
-    own = [(name, Deployment(portable(load_config(name, check_files=False)))) for name in configs]
+    own = [(name, Deployment(_deployable(load_config(name, check_files=False), name))) for name in configs]
     if schedules is None and not Path(_FOLDER).is_dir():
         # Nobody asked for the examples, so they must not start work by themselves.
         for path in _files(Path(str(resources.files(f"fusebench.{_FOLDER}")))):
@@ -78,8 +79,8 @@ def read_deployment(path: Path) -> Deployment:
     for at, schedule in enumerate(file.schedules):
         place = f"{path}, line {parsed.line_of(('schedules', at, 'set'))}"
         scheduled = _changed(config, schedule.set, place, folder)
-        timers.append(Timer(schedule, _differences(portable(config), portable(scheduled))))
-    return Deployment(portable(config), timers)
+        timers.append(Timer(schedule, _differences(portable(config), _deployable(scheduled, place))))
+    return Deployment(_deployable(config, str(path)), timers)
 
 
 def _files(place: Path) -> list[Path]:
@@ -104,6 +105,15 @@ def _check_names(group: Sequence[tuple[str, Deployment]]) -> None:
         first = origins.setdefault((deployment.flow, deployment.name), origin)
         if first != origin:
             raise InputError(f"{origin}: {first} already deploys '{deployment.name}'. Set another 'name'.")
+
+
+def _deployable(config: JobConfig, origin: str) -> dict[str, Any]:
+    if storable_config(config) != plain(config):
+        raise InputError(
+            f"{origin}: it holds a secret, which the server would store and show. "
+            "Write ${NAME} in its place, and export NAME where the job runs."
+        )
+    return portable(config)
 
 
 def _changed(config: JobConfig, changes: Mapping[str, Any], place: str, folder: Path) -> JobConfig:
