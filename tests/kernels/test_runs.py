@@ -255,6 +255,7 @@ def test_files_saved_again_by_a_spreadsheet_give_the_same_figures(tmp_path):
     clean, saved = write_launch(tmp_path / "clean"), write_launch(tmp_path / "saved")
     for path in saved.iterdir():
         text = path.read_text().replace(",\n", "\r\n").replace(",", ";").replace(".", ",")
+        text = text.replace("aiv_vec_time(us)", "AIV Vec Time（us）")
         path.write_bytes(f"算子性能\r\n\r\n{text}".encode("gbk"))
     assert summary(analyze_kernel(saved, None))["kernels"] == summary(analyze_kernel(clean, None))["kernels"]
 

@@ -182,7 +182,6 @@ def database_url(settings: HistorySettings) -> URL:
         url = make_url(text.strip())
     except (ArgumentError, ValueError):
         url = URL.create("unknown")
-    secrets.remember(str(url.password or ""))
     # Any driver is taken as ours, so that Prefect's postgresql+asyncpg address can be reused.
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")

@@ -95,7 +95,7 @@ def _bound(cores: Sequence[Core]) -> Bound | None:
     if not busy or not slowest:
         return None
     time, kind, pipe = max(busy)
-    return bound_by(kind, pipe, 100 * time / slowest)
+    return bound_by(kind, pipe, 100 * time / max(slowest, time))
 
 
 def _figures(cores: Sequence[Core], expected: int | None) -> Iterator[Figure]:

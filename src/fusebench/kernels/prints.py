@@ -103,7 +103,7 @@ def parse_prints(lines: Iterable[str]) -> Prints:
     section: str | None = None
     tensor: _Open | None = None
     for number, line in enumerate(lines, 1):
-        line = _COLOUR.sub("", line).rstrip()
+        line = _COLOUR.sub("", line).replace("\u00a0", " ").rstrip()
         prefix = _PREFIX.search(line)
         core = f"{prefix[1].lower()}{int(prefix[2])}" if prefix else None
         line = line[prefix.end() :] if prefix else line

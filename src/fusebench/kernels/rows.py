@@ -1,6 +1,8 @@
 """Every column of one of `msprof op`'s small CSV files, row by row."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,10 +33,10 @@ class Row:
 
 def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
     """`required` are titles in lower case. An added column of remarks is passed over."""
-    found = CsvFile(path, {title: [title] for title in required}, required, ())
-    header = getattr(found, "header", None) or found._header
+    header = CsvFile(path, {title: [title] for title in required}, required, ()).header
+    joiner = " " if " " in required[0] else "_"
     spellings = {bare(title): title for title in (*required, *_TEXT)}
-    titles = [spellings.get(bare(title)) or _tidy(title) for title in header if bare(title)]
+    titles = [spellings.get(bare(title)) or _tidy(title, joiner) for title in header if bare(title)]
     numeric = [title for title in titles if title not in _TEXT and _is_counter(title)]
     textual = [title for title in titles if title in _TEXT]
     file = CsvFile(path, {title: [title] for title in (*numeric, *textual)}, required, numeric)
@@ -54,8 +56,10 @@ def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
     return rows
 
 
-def _tidy(title: str) -> str:
-    return " ".join(title.lower().replace("µ", "u").replace("μ", "u").split()).replace(" (", "(")
+def _tidy(title: str, joiner: str) -> str:
+    """A title as the tool writes it, in lower case: OpBasicInfo joins words by spaces, the others by _."""
+    text = unicodedata.normalize("NFKC", title).lower().replace("μ", "u")
+    return joiner.join(re.split(r"[\s_]+", text.strip())).replace(f"{joiner}(", "(")
 
 
 def _is_counter(title: str) -> bool:

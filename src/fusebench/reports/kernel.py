@@ -15,6 +15,7 @@ from fusebench.reports.document import Block, Document, Link, Section, Table, Te
 
 _KERNELS_IN_BRIEF = 3
 _KERNELS_IN_PAGE = 12
+_LAUNCHES_IN_BOOK = 30
 _ROWS_IN_BRIEF = 8
 _ROWS_IN_PAGE = 200
 _GROUPS = ("PipeUtilization", "ArithmeticUtilization", "Memory", "L2Cache", "ResourceConflictRatio")
@@ -52,7 +53,7 @@ def write_reports(run_dir: Path) -> None:
     kernels = kernels_of(details.launches)
     overview = _overview(result, details, None)
     more = f"The {_KERNELS_IN_PAGE} longest kernels are shown in detail. " * (len(kernels) > _KERNELS_IN_PAGE)
-    link = Link(f"{more}The workbook has every launch and block.", runs.XLSX)
+    link = Link(f"{more}The workbook has the counters of each block.", runs.XLSX)
     sections = [Section("Summary", [*overview.blocks, link])]
     for pair in _matched(details.pairs)[:_KERNELS_IN_PAGE]:
         blocks = [
@@ -176,13 +177,20 @@ def _sheets(result: dict[str, Any], details: Details) -> list[Table]:
         "Source lines": lambda launch: tables.lines(launch.lines),
     }
     notes = [result.get("error"), *(result.get("warnings") or [])]
+    detailed = launches
+    if len(launches) > _LAUNCHES_IN_BOOK:
+        detailed = [kernel.typical for kernel in kernels_of(launches)[:_LAUNCHES_IN_BOOK]]
+        notes.append(
+            f"The detailed sheets have the median launch of up to {_LAUNCHES_IN_BOOK} kernels. "
+            "kernels.json has every launch."
+        )
     sheets = [
         tables.pairs(details.pairs),
         tables.stacked("Differences", differences),
         tables.kernels(result.get("kernels") or [], None),
         tables.launches(launches),
         *(
-            tables.stacked(title, [(one.name, one.index, make(one)) for one in launches])
+            tables.stacked(title, [(one.name, one.index, make(one)) for one in detailed])
             for title, make in makers.items()
         ),
         tables.texts(prints["text"], None),
