@@ -9,7 +9,7 @@ SOURCE = ROOT / "src" / "fusebench"
 
 
 def test_importing_the_package_and_its_command_line_loads_nothing_heavy():
-    script = "import sys, fusebench.cli; fusebench.cli.build_app(); print(*sys.modules)"
+    script = "import sys, fusebench.cli.app; fusebench.cli.app.build_app(); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()

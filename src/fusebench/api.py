@@ -5,7 +5,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from fusebench import jobs
+from fusebench import jobs, secrets
 from fusebench.files import plain, to_json
 from fusebench.prefect_settings import configure_prefect
 from fusebench.profiler.session import Profiler
@@ -42,5 +42,7 @@ def run_flow(config: "JobConfig", out: str | Path | None) -> Path:
     from fusebench.tasks.connection import connect
 
     connect()
-    flow = resolve_name(jobs.JOBS[config.model_dump()["flow"]].flow)
+    flow = resolve_name(jobs.JOBS[config.model_dump()["flow"]].flow).with_options()
+    # Prefect stores and shows a run's parameters, which may hold a typed secret.
+    flow.serialize_parameters = secrets.storable_config
     return Path(flow(config, str(Path(out).absolute()) if out else None))

@@ -1,5 +1,6 @@
 """A document as one HTML file that opens offline."""
 
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def write_html(document: Document, path: Path) -> None:
     write_text(path, to_html(document))
 
 
-def to_html(document: Document) -> str:
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(_HERE),
         autoescape=True,
@@ -35,13 +37,21 @@ def to_html(document: Document) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(printable=printable, figure=_figure, quote=quote)
+    return environment
+
+
+def to_html(document: Document) -> str:
     has_charts = any(isinstance(block, Chart) for section in document.sections for block in section.blocks)
-    return environment.get_template("page.html.j2").render(
-        document=document,
-        cell_text=cell_text,
-        bar_shares=bar_shares,
-        tones=VERDICT_TONES,
-        plotly=_plotly_source() if has_charts else "",
+    return (
+        _environment()
+        .get_template("page.html.j2")
+        .render(
+            document=document,
+            cell_text=cell_text,
+            bar_shares=bar_shares,
+            tones=VERDICT_TONES,
+            plotly=_plotly_source() if has_charts else "",
+        )
     )
 
 
@@ -58,6 +68,8 @@ def _figure(chart: Chart) -> str:
 
 
 def _as_text(value: Any) -> Any:
+    if type(value) is float:
+        return value
     if isinstance(value, str):
         text = printable(value).replace("&", "&amp;").replace("<", "&lt;")
         for tag in _CHART_TAGS:

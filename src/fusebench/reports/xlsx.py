@@ -15,7 +15,7 @@ from fusebench.reports.document import MISSING, Column, Table, cell_text, printa
 _MAX_ROWS = 1_048_576
 _MAX_CELL_CHARS = 32_767
 _MAX_TITLE_CHARS = 31
-_ROWS_FOR_WIDTH = 100
+_ROWS_FOR_WIDTH = 30
 
 
 @contextmanager
@@ -78,6 +78,8 @@ def _inert(text: str) -> str:
 
 
 def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return len(text) + sum(ord(character) > 0x2E7F for character in text)
 
 
