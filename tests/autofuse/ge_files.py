@@ -106,6 +106,13 @@ def write_graph(path, *graphs, binary=False):
     return path
 
 
+def rewrite(path, data):
+    """For loops of thousands: ext4 waits for the disk whenever a file is truncated and rewritten."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
+    return path
+
+
 def text_to_binary(text):
     return text_format.Parse(text, _message_class("Model")()).SerializeToString()
 

@@ -6,15 +6,14 @@ import pytest
 
 from fusebench.autofuse.dump import read_dump
 from fusebench.errors import InputError
-from tests.autofuse.ge_files import TIME_US, Stored, dump_bytes
+from tests.autofuse.ge_files import TIME_US, Stored, dump_bytes, rewrite
 
 VALUES = np.arange(6, dtype=np.int16).reshape(2, 3)
 OUTPUT = Stored(VALUES.reshape(1, 1, 1, 2, 3), "NC1HWC0", (1, 3, 1, 2), origin=("relu", 1, "NCHW"))
 
 
 def read(tmp_path, data):
-    (tmp_path / "dump").write_bytes(data)
-    return read_dump(tmp_path / "dump")
+    return read_dump(rewrite(tmp_path / "dump", data))
 
 
 @pytest.mark.parametrize("generation", [1, 2])

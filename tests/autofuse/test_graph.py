@@ -8,7 +8,7 @@ import pytest
 from fusebench.autofuse.graph import read_graph
 from fusebench.autofuse.graph_json import read_graph_json
 from fusebench.errors import InputError
-from tests.autofuse.ge_files import desc, op, text_to_binary, write_graph
+from tests.autofuse.ge_files import desc, op, rewrite, text_to_binary, write_graph
 
 FUSED = op(
     "层/fused",
@@ -30,8 +30,7 @@ def text(tmp_path):
 
 
 def read(tmp_path, data):
-    (tmp_path / "graph.txt").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_graph(tmp_path / "graph.txt")
+    return read_graph(rewrite(tmp_path / "graph.txt", data if isinstance(data, bytes) else data.encode()))
 
 
 def test_text_binary_and_json_give_one_view(tmp_path, text):

@@ -9,6 +9,7 @@ import pytest
 
 from fusebench.autofuse.npy import load_npy
 from fusebench.errors import InputError
+from tests.autofuse.ge_files import rewrite
 
 
 class Trap:
@@ -55,12 +56,12 @@ def test_damaged_files_load_or_raise_an_input_error(tmp_path):
     np.save(path, np.arange(6.0).reshape(2, 3))
     original = path.read_bytes()
     for size in range(len(original)):
-        path.write_bytes(original[:size])
+        rewrite(path, original[:size])
         with pytest.raises(InputError):
             load_npy(path)
     for _ in range(1000):
         data = bytearray(original)
         data[chance.randrange(80)] = chance.choice(b"-9(),'{}[OVTe\0\xff\n ")
-        path.write_bytes(data)
+        rewrite(path, data)
         with suppress(InputError):
             assert load_npy(path).nbytes <= 48

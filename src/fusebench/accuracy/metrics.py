@@ -124,7 +124,7 @@ class _Side:
 
     def scaled(self, values: Array) -> Array:
         # The view lets ldexp, which takes no complex numbers, scale both parts.
-        return np.ldexp(values.view(np.float64), -self.exponent).view(values.dtype)  # type: ignore[no-any-return]
+        return np.ldexp(values.view(np.float64), -self.exponent).view(values.dtype)
 
     def add(self, values: Array) -> Array:
         scaled = self.scaled(values)

@@ -40,7 +40,7 @@ def store(found: LayerComparison, run_dir: Path) -> None:
     first = next((tensor for tensor in found.tensors if tensor.status == found.status != "PASS"), None)
     summary = {
         "status": found.status,
-        "counts": {**{status: counts[status] for status in STATUSES}, "unmatched": len(found.unmatched)},
+        "counts": {**{str(status): counts[status] for status in STATUSES}, "unmatched": len(found.unmatched)},
         "first_divergence": found.first_divergence,
         "first_of_status": first,
         "ordered_by": found.ordered_by,

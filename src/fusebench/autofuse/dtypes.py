@@ -100,7 +100,8 @@ def decode(raw: Array, dtype: DType, elements: int) -> Array:
     if dtype.is_plain:
         return raw.view(dtype.npy)
     if dtype.name == "DT_BF16":
-        return np.left_shift(raw.view("<u2"), 16, dtype="<u4").view("<f4")
+        widened: Array = np.left_shift(raw.view("<u2"), 16, dtype="<u4")
+        return widened.view("<f4")
     if dtype.name == "DT_COMPLEX32":
         return raw.view("<f2").astype("<f4").view("<c8")
     if dtype.name == "DT_UINT1":
@@ -114,7 +115,7 @@ def to_device(array: Array, dtype: DType) -> Array:
     if not dtype.is_plain and dtype.stored is None:
         raise ValueError(f"{dtype.name} cannot be rebuilt from its values")
     with np.errstate(all="ignore"):
-        converted = np.asarray(array.astype(dtype.stored or dtype.npy, order="C"))
+        converted: Array = np.asarray(array.astype(dtype.stored or dtype.npy, order="C"))
         if not np.array_equal(converted.astype(array.dtype), array, equal_nan=array.dtype.kind in "fc"):
             raise ValueError(f"its {array.dtype} values are not {dtype.name} values")
     return converted

@@ -112,7 +112,8 @@ def index_dumps(source: Path) -> DumpIndex:
                     found[name] = _raw_execution(folder / name, meant)
                 except InputError as error:
                     parsed = dump_names.parse_dump_name(meant)
-                    unreadable.append(Unreadable(folder / name, parsed and parsed.op_name, str(error)))
+                    op_name = parsed.op_name if parsed else None
+                    unreadable.append(Unreadable(folder / name, op_name, str(error)))
         executions += _join_halves(sorted(found.values(), key=_order))
     if not executions:
         raise InputError(

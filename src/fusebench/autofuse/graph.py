@@ -147,6 +147,6 @@ def _value(value: dict[str, Any] | None) -> Any:
     if kind == "list":
         return next((items for name, items in (inner or {}).items() if name != "val_type"), [])
     if kind in ("list_list_int", "list_list_float"):
-        rows = next(iter((inner or {}).values()), [])
+        rows: list[Any] = next(iter((inner or {}).values()), [])
         return [next(iter((row or {}).values()), []) for row in rows]
     return inner

@@ -70,7 +70,8 @@ def _as_atc(tree: Tree, message: str, depth: int) -> dict[str, Any] | None:
     """None for a message that is left without members."""
     if depth > _MAX_JSON_DEPTH:
         return None
-    fields, members = MESSAGES[message], {}
+    fields = MESSAGES[message]
+    members: dict[str, Any] = {}
     for name, value in tree.items():
         if name in _DROPPED:
             continue

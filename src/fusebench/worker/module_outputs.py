@@ -63,7 +63,9 @@ class _Recorder:
             self.complete &= self._stored < MAX_VALUES and len(self.calls) < MAX_CALLS
             # Taken now, since the module may write to its inputs.
             if self.complete:
-                inputs = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}
+                inputs = {str(place): value for place, value in enumerate(args)} | dict(
+                    sorted(kwargs.items())
+                )
                 started.append((len(self.calls), self._store(inputs)))
 
         def after(module: Any, _: Any, output: Any) -> None:
