@@ -5,7 +5,7 @@ still count, and it stops at exit. This file runs under the program's own Python
 """
 
 # Each import here would slow every Python that the program starts, so pathlib and contextlib are left out.
-# ruff: noqa: PTH, SIM105
+# ruff: noqa: PTH118, PTH120, PTH123, SIM105
 
 from __future__ import annotations
 

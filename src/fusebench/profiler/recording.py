@@ -1,6 +1,5 @@
 """torch's profiler, or torch_npu's, around a block of this process's own code."""
 
-import shutil
 import sys
 import tempfile
 import weakref
@@ -60,6 +59,8 @@ class Recording:
             raise FusebenchError("torch.profiler is already running. Stop it before starting a Profiler.")
         self.synchronize()
         self._profile.start()
+        # As one step, the time before the first operator and after the last counts towards the bottleneck.
+        self._step = self.range("ProfilerStep#0").__enter__()
 
     def synchronize(self) -> None:
         if self.kind != "cpu":
@@ -67,6 +68,9 @@ class Recording:
 
     def range(self, name: str) -> Any:
         return self.torch.profiler.record_function(name)
+
+    def end_step(self) -> None:
+        self._step.__exit__(None, None, None)
 
     def stop(self) -> None:
         if self.kind != "npu" and not self._is_recording():
@@ -84,11 +88,9 @@ class Recording:
         self._written, self._profile = True, None
         return self._folder
 
-    def copy_trace(self, path: Path) -> bool:
-        trace = next(self.files().glob("**/trace_view.json" if self.kind == "npu" else "trace.json"), None)
-        if trace:
-            shutil.copyfile(trace, path)
-        return trace is not None
+    def trace(self) -> Path | None:
+        pattern = "**/trace_view.json" if self.kind == "npu" else "trace.json"
+        return None if self.lost else next(self.files().glob(pattern), None)
 
 
 def _device_kind(torch: Any) -> str:

@@ -138,7 +138,7 @@ def _values_at(value: Any, parts: list[str]) -> list[Any]:
 
 
 def read_output(path: Path, dtype: str | None) -> Any:
-    """An array, or a mapping of arrays and texts. Any other file gives its checksum, to be matched exactly."""
+    """An array, or a mapping of arrays and texts. Any other file gives its checksum, to match exactly."""
     if dtype is None and path.suffix.lower() not in _NUMERIC_SUFFIXES:
         digest = hashlib.sha256()
         with path.open("rb") as file:

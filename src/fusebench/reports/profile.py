@@ -1,0 +1,128 @@
+"""The views of a profiled command: what it used of the host, then the analysis of its operators."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from fusebench import runs
+from fusebench.jobs import Outcome
+from fusebench.profiles.analysis import stored
+from fusebench.profiles.tables import MB
+from fusebench.reports import analyze
+from fusebench.reports.document import (
+    VARIANT_COLOUR,
+    Block,
+    Chart,
+    Column,
+    Document,
+    Link,
+    Section,
+    Table,
+    Text,
+)
+from fusebench.reports.health import health_blocks
+from fusebench.reports.html import write_html
+from fusebench.reports.xlsx import write_xlsx
+
+_TOTALS = ("wall_s", "user_s", "system_s", "busy_cores", "peak_rss_bytes", "returncode")
+_NO_OPERATORS = (
+    "No torch operator was seen, so there is no operator table. "
+    "A Python script is traced if it imports torch, and is not started with -I, -E or -S."
+)
+
+
+def outcome(run_dir: Path) -> Outcome:
+    result, analysis = runs.read_result(run_dir), stored(run_dir)
+    usage = result.get("usage")
+    summary = {
+        **(analyze.summary(analysis) if analysis else {"devices": []}),
+        "run_dir": str(run_dir),
+        **{key: result.get(key) for key in ("status", "error", "command", "device", "profiler")},
+        "usage": usage and {key: usage[key] for key in _TOTALS},
+    }
+    summary["notes"] = [*result.get("capture_notes", ()), *summary.get("notes", ())]
+    sections = [Section("", [*_findings(result), *_usage_tables(result)[: 1 if analysis else 2]])]
+    sections += analyze.document(analysis, brief=True).sections if analysis else ()
+    sections.append(Section("", [Text(f"Report: {run_dir / runs.HTML}")]))
+    return Outcome(summary, Document(_title(result), sections, _subtitle(result)))
+
+
+def write_reports(run_dir: Path) -> None:
+    result, analysis = runs.read_result(run_dir), stored(run_dir)
+    tables = _usage_tables(result)
+    program: list[Block] = [*_findings(result), *tables[:1]]
+    if "command" in result:
+        program.append(Text(f"{result['cwd']}$ {shlex.join(result['command'])}", preformatted=True))
+        program.append(Link("What the program printed", result["log"]))
+    sections = [Section("Program", program), *(analyze.document(analysis).sections if analysis else ())]
+    if tables:
+        sections.append(Section("Processes", [*_memory_chart(result["usage"]), *tables[1:]]))
+    if result.get("health"):
+        sections.append(Section("Device health", health_blocks(result["health"], warnings=False)))
+    write_html(Document(_title(result), sections, _subtitle(result)), run_dir / runs.HTML)
+    if sheets := [*(analyze.sheets(analysis) if analysis else ()), *tables]:
+        write_xlsx(sheets, run_dir / runs.XLSX)
+
+
+def _title(result: dict[str, Any]) -> str:
+    return f"Profile of {result['name']}"
+
+
+def _subtitle(result: dict[str, Any]) -> str:
+    return " · ".join(filter(None, [result.get("device"), result.get("profiler"), result["run_id"]]))
+
+
+def _findings(result: dict[str, Any]) -> list[Block]:
+    blocks: list[Block] = []
+    if result["error"]:
+        blocks.append(Text(result["error"], "bad", result["status"], preformatted=True))
+    elif "profiler" in result and not result["profiler"]:
+        blocks.append(Text(_NO_OPERATORS))
+    warnings = [*result.get("capture_notes", ()), *(result.get("health") or {}).get("warnings", ())]
+    return [*blocks, *(Text(warning, "warn") for warning in warnings)]
+
+
+def _usage_tables(result: dict[str, Any]) -> list[Table]:
+    if not (usage := result.get("usage")):
+        return []
+    whole = Table(
+        "The whole run",
+        [
+            *(
+                Column(title, ",.2f")
+                for title in ("Wall (s)", "User CPU (s)", "System CPU (s)", "Busy cores")
+            ),
+            Column("Peak memory (MB)", ",.1f"),
+        ],
+        [[*(usage[key] for key in _TOTALS[:4]), usage["peak_rss_bytes"] and usage["peak_rss_bytes"] / MB]],
+        "Start-up and the profiler's own work are included." if result["profiler"] else "",
+    )
+    each = Table(
+        "By process",
+        [
+            Column("Process"),
+            Column("Id", "d"),
+            Column("CPU (s)", ",.2f", bar=True),
+            Column("Peak (MB)", ",.1f"),
+        ],
+        [[one["name"], one["pid"], one["cpu_s"], one["peak_rss_bytes"] / MB] for one in usage["processes"]],
+        "Sampled, so a short process or a short peak can be missed.",
+    )
+    return [whole, each] if each.rows else [whole]
+
+
+def _memory_chart(usage: dict[str, Any]) -> list[Block]:
+    if len(usage["sample_times_s"]) < 2:
+        return []
+    line = {
+        "x": usage["sample_times_s"],
+        "y": [size / MB for size in usage["sample_rss_bytes"]],
+        "mode": "lines",
+        "line": {"color": VARIANT_COLOUR},
+    }
+    layout = {
+        "height": 280,
+        "xaxis": {"title": {"text": "Seconds into the run"}},
+        "yaxis": {"title": {"text": "MB"}, "rangemode": "tozero"},
+    }
+    return [Chart("Resident memory", [line], layout, "Pages that its processes share count once for each.")]
