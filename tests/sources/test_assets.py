@@ -9,12 +9,14 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
+from fusebench.config.loading import config_from_data
 from fusebench.config.workload import complete_params
 from fusebench.errors import InputError
 from fusebench.sources import hub as downloads
 from fusebench.sources.assets import fetch_assets
 from fusebench.sources.cache import FetchError
 from fusebench.sources.hub import fetch_file, fetch_model
+from fusebench.sources.prefetch import prefetch
 from tests.sources.repositories import commit
 
 COMMIT = "c" * 40
@@ -185,3 +187,16 @@ def test_fetch_gets_every_ref_and_all_weights_and_a_second_one_needs_nothing(hub
     hub.requests.clear()
     assert "Ready to run offline." in cli(*command).stdout
     assert not hub.requests
+
+
+def test_a_suite_fetches_what_its_cells_need_once(hub, tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "workload: {kind: hub, model: owner/model}\nvariants: [{name: same}]\n"
+    )
+    suite = {
+        "flow": "suite",
+        "name": "all",
+        "models": [str(tmp_path / "job.yaml")],
+        "dtypes": ["fp32", "bf16"],
+    }
+    assert [weights.name for weights in prefetch(config_from_data(suite)).weights] == ["owner/model"]

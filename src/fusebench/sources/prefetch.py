@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 
 from fusebench.config.base import JobConfig
 from fusebench.config.benchmark import BenchmarkConfig
+from fusebench.config.loading import validate
+from fusebench.config.suite import SuiteConfig
 from fusebench.config.upstream import HUB_PREFIX
 from fusebench.config.workload import complete_params, merged
+from fusebench.service.matrix import load_models, plan_cells
 from fusebench.sources.assets import fetch_assets, weight_keys
 from fusebench.sources.checkout import fetch_source
 
@@ -30,11 +33,17 @@ class Fetched:
 
 
 def prefetch(config: JobConfig) -> Fetched:
-    benchmarks = [config] if isinstance(config, BenchmarkConfig) else []
+    benchmarks = _benchmarks(config)
     return Fetched(
         list(dict.fromkeys(source for benchmark in benchmarks for source in _sources(benchmark))),
         list(dict.fromkeys(weights for benchmark in benchmarks for weights in _weights(benchmark))),
     )
+
+
+def _benchmarks(config: JobConfig) -> list[BenchmarkConfig]:
+    if isinstance(config, SuiteConfig):
+        return [validate(BenchmarkConfig, data) for _, data in plan_cells(config, load_models(config))]
+    return [config] if isinstance(config, BenchmarkConfig) else []
 
 
 def _sources(config: BenchmarkConfig) -> list[FetchedSource]:

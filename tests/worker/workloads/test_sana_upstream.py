@@ -59,7 +59,7 @@ def test_steps_lead_through_each_sample_to_the_solvers_own_result_and_start_agai
     step = workload.new_stepper()
     ends = [step() for _ in range(3 * steps)][steps - 1 :: steps]
     assert torch.equal(torch.cat(ends), workload.final()[[0, 1, 0]])
-    assert workload.steps_per_sample == 2 * steps
+    assert workload.steps_per_sample == steps
 
 
 def test_sides_that_take_turns_go_through_the_same_steps_with_one_model_call_each(build):

@@ -143,7 +143,7 @@ def build(request: Request) -> Workload:
         module=model,
         final=sampler.final,
         save_media=save_media,
-        steps_per_sample=params["steps"] * len(samples),
+        steps_per_sample=params["steps"],
         notes=_notes(sampler),
     )
 
