@@ -162,7 +162,9 @@ def test_auto_takes_a_gpu_only_if_torch_sees_it(tmp_path, export, count, expecte
     assert resolve("auto", CUDA_VISIBLE_DEVICES="-1").name == "cpu"
 
 
-def test_resolving_an_npu_imports_no_torch_here(ascend_host):
+def test_resolving_an_npu_imports_no_torch_here(ascend_host, export):
+    torch = "__version__ = '2.9.0'\nclass npu:\n    device_count = lambda: 8"
+    export({"PYTHONPATH": packages(ascend_host / "light", torch=torch, torch_npu="")})
     code = (
         "import sys; from fusebench.devices.discovery import *;"
         "print(resolve_device('auto', DeviceOptions()).name, 'torch' in sys.modules)"

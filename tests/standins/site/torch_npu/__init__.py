@@ -43,4 +43,5 @@ def npu_fusion_attention(*arguments, **keywords):
 
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", sys.modules[f"{__name__}.npu"])
+torch.Generator = _placement.Generator
 _placement.Placement().__enter__()

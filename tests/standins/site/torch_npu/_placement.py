@@ -44,6 +44,9 @@ def _move(tensor, *arguments, copy=False, **keywords):
     if arguments and isinstance(arguments[0], torch.Tensor):
         device = torch.device("npu") if on_npu(arguments[0]) else device
     there = on_npu(tensor) if device is None else _is_npu(device)
+    # The one fallback that is kept, since models rely on it: torch_npu casts to float in place of double.
+    if there and (dtype or tensor.dtype) == torch.float64:
+        dtype = torch.float32
     moved = tensor.to(
         device="cpu" if there else device,
         dtype=dtype,
@@ -51,6 +54,13 @@ def _move(tensor, *arguments, copy=False, **keywords):
         memory_format=memory_format or torch.preserve_format,
     )
     return _place(moved) if there else moved
+
+
+class Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        generator = super().__new__(cls)
+        generator.on_npu = _is_npu(device)
+        return generator
 
 
 class Placement(TorchFunctionMode):
@@ -73,8 +83,9 @@ class Placement(TorchFunctionMode):
         placed = [on_npu(tensor) for tensor in inputs]
         if keywords.get("device") is not None:
             there = _is_npu(keywords["device"])
-            if there and keywords.get("generator") is not None:
-                raise RuntimeError("Expected a 'npu' device type for generator but found 'cpu'")
+            generator = keywords.get("generator")
+            if generator is not None and getattr(generator, "on_npu", False) != there:
+                raise RuntimeError(f"Expected a generator on {keywords['device']}")
             result = function(*arguments, **keywords | ({"device": "cpu"} if there else {}))
             if not isinstance(result, torch.Tensor):
                 return result
