@@ -28,7 +28,7 @@ def build(device: str, tokens: int = 1024, width: int = 256, seed: int = 0) -> t
             h = h * tf.math.rsqrt(tf.reduce_mean(tf.square(h), axis=-1, keepdims=True) + 1e-6) * scale
         with tf.name_scope("gelu"):
             h = tf.nn.gelu(h @ up + bias, approximate=True)
-        with tf.name_scope("score"):
-            return tf.reduce_sum(tf.abs(h @ down), axis=0)
+        with tf.name_scope("l1_loss"):
+            return tf.reduce_sum(tf.abs(h @ down - x), axis=0)
 
     return tf.function(block, autograph=False), [random.normal([tokens, width])]

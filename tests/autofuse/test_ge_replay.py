@@ -44,6 +44,15 @@ def test_the_library_is_found_on_the_import_path_and_its_needs_are_checked(tmp_p
     assert (found.path, found.revision) == (standins.library(), "26.1")
 
 
+def test_an_operator_that_breaks_the_device_does_not_fail_those_after_it(tmp_path, corpus, monkeypatch):
+    operators = [Fused("autofuse_0", fault="breaks_the_device"), ABS_ADD]
+    env, overrides = standins.ge_machine(tmp_path, corpus, operators)
+    use(monkeypatch, env)
+    run = replayed(tmp_path, [*overrides, "replay.passes=1"])
+    assert run.row("autofuse_0")["verdict"] == "failed"
+    assert run.row(ABS_ADD.name)["improvement_pct"] == pytest.approx(-83.2)
+
+
 def test_a_pass_that_fails_keeps_those_before_it(tmp_path, corpus, monkeypatch):
     env, overrides = standins.ge_machine(tmp_path, corpus, [ABS_ADD])
     use(monkeypatch, env)

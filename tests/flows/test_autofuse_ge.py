@@ -104,8 +104,8 @@ def test_the_page_draws_each_subgraph_with_losses_first(run):
     assert headings[:3] == [ABS_ADD.name, REDUCE.name, CONCAT.name]
     figures = map(json.loads, re.findall(r'<script type="application/json">(.*?)</script>', page))
     boxes = [[box["text"] for box in figure["layout"].get("annotations", [])] for figure in figures]
-    assert boxes[2] == ["input float16<br>[4,8]"] * 2 + ["Abs", "Add", "output float<br>[3,4]"]
-    assert len([drawn for drawn in boxes if any("input" in text for text in drawn)]) == 4
+    assert boxes[2] == ["in float16<br>[4,8]"] * 2 + ["Abs", "Add", "out float<br>[3,4]"]
+    assert len([drawn for drawn in boxes if any(text.startswith("in ") for text in drawn)]) == 4
 
 
 def test_a_name_stays_text(run):

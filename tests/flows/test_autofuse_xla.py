@@ -27,7 +27,7 @@ def test_the_bundled_model_has_pointwise_reduction_and_normalisation_groups(run)
     assert len(fused) == 5
     assert fused["0"].startswith("Mean, Sub, Square, Mean")
     assert "Tanh" in fused["3"]
-    assert fused["4"] == "Abs, Sum"
+    assert fused["4"] == "Sub, Abs, Sum"
 
 
 def test_each_group_and_the_whole_model_is_fused_checked_and_timed(run):

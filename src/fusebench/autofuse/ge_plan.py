@@ -141,9 +141,7 @@ def _fused_ops(graphs: Sequence[Path]) -> tuple[dict[str, Op], frozenset[str]]:
             'with AUTOFUSE_FLAGS="--enable_autofuse=true". Reductions and concats fuse only if it also has '
             "--autofuse_enable_pass=reduce,concat."
         )
-    forms = Counter(
-        name for name, *_ in {(op.name, op.original_names, *map(_text, op.inputs)) for op in found}
-    )
+    forms = Counter({(op.name, op.original_names, *map(_text, op.inputs)): op.name for op in found}.values())
     return {op.name: op for op in found}, frozenset(name for name, count in forms.items() if count > 1)
 
 

@@ -51,7 +51,7 @@ def replay_once(setting: Setting, library: Library, calls: Sequence[Call], side:
     ranges = {
         call.operator.name: _messages(number, call, options.repeats) for number, call in enumerate(calls)
     }
-    job = {
+    job: dict[str, object] = {
         "library": library.path,
         "revision": library.revision,
         "device_index": setting.device_index,
@@ -67,17 +67,18 @@ def replay_once(setting: Setting, library: Library, calls: Sequence[Call], side:
     }
     env = fusion_environment(setting.env, setting.device_index, fused=side == ENABLED)
     limit_s = options.overhead_timeout_s + len(calls) * options.operator_timeout_s
-    run = _under_torch_npu if library.revision == "26.0" else _under_msprof
     fault = None
     try:
-        run(library, job, work, profile_dir, env, limit_s, log)
+        _run_profiled(library, job, work, profile_dir, env, limit_s)
     except FusebenchError as error:
         fault = error
     journal = _read_journal(work / "journal.jsonl")
     if journal and (culprit := journal[-1].get("started")):
         return Replayed(failures={culprit: _death(work, options.operator_timeout_s, log)}, died_in=culprit)
+    if not (journal and journal[-1].get("finished")):
+        raise fault or FusebenchError(f"The replay ended early. The end of {log}:\n{processes.log_tail(log)}")
     # Vendor libraries can crash while the interpreter exits, after the profile is complete.
-    if fault and not (journal and journal[-1].get("finished") and _databases(profile_dir)):
+    if fault and not _databases(profile_dir):
         raise fault
     failures = {
         entry["ended"]: f"The call raised {entry['error']}" for entry in journal if entry.get("error")
@@ -93,37 +94,19 @@ def _messages(number: int, call: Call, repeats: int) -> list[str]:
     return [f"{_PREFIX}{number}_{repeat}_{name}"[:_MAX_MESSAGE_CHARS] for repeat in range(repeats)]
 
 
-def _under_msprof(
-    library: Library,
-    job: dict[str, object],
-    work: Path,
-    folder: Path,
-    env: dict[str, str],
-    limit_s: float,
-    log: Path,
+def _run_profiled(
+    library: Library, job: dict[str, object], work: Path, folder: Path, env: dict[str, str], limit_s: float
 ) -> None:
-    write_json(work / "job.json", job)
-    command = [*library.command, str(work / "job.json")]
-    msprof.collect(
-        command, folder, MsprofOptions(msproftx=True), env=env, log=log, timeout_s=limit_s, cwd=work
-    )
-    msprof.export(folder, env=env, log=log, timeout_s=limit_s, database=True)
-
-
-def _under_torch_npu(
-    library: Library,
-    job: dict[str, object],
-    work: Path,
-    folder: Path,
-    env: dict[str, str],
-    limit_s: float,
-    log: Path,
-) -> None:
+    command, log = [*library.command, str(work / "job.json")], Path(str(job["log"]))
+    if library.revision == "26.1":
+        write_json(work / "job.json", job)
+        options = MsprofOptions(msproftx=True)
+        msprof.collect(command, folder, options, env=env, log=log, timeout_s=limit_s, cwd=work)
+        msprof.export(folder, env=env, log=log, timeout_s=limit_s, database=True)
+        return
     with plain_folder(folder) as staged:
         write_json(work / "job.json", job | {"profile_dir": staged})
-        finished = processes.run(
-            [*library.command, work / "job.json"], timeout_s=limit_s, env=env, cwd=work, log=log
-        )
+        finished = processes.run(command, timeout_s=limit_s, env=env, cwd=work, log=log)
         if not staged.samefile(folder):
             shutil.copytree(staged, folder, dirs_exist_ok=True)
     if not finished.ok:

@@ -47,19 +47,31 @@ def replay(setting: Setting, library: Library, calls: Sequence[Call]) -> Iterato
 def _replay_side(
     setting: Setting, library: Library, calls: Sequence[Call], side: str, number: int
 ) -> Replayed:
-    """One process for all. If an operator ends it, those before and those after get a process each."""
+    """One process for all. Operators that another one's failure may have cost their result run again."""
     merged, batches = Replayed(), [calls]
     labels = (f"pass-{number + 1}" + (f"-{attempt}" if attempt > 1 else "") for attempt in itertools.count(1))
     while batches:
         if not (batch := batches.pop(0)):
             continue
         replayed = replay_once(setting, library, batch, side, next(labels))
-        merged.calls.update(replayed.calls)
-        merged.failures.update(replayed.failures)
         if replayed.died_in:
+            merged.failures.update(replayed.failures)
             logger.info("%s ended its process; replaying the others again", replayed.died_in)
             at = [call.operator.name for call in batch].index(replayed.died_in)
             batches += [batch[:at], batch[at + 1 :]]
+            continue
+        troubled = False
+        for call in batch:
+            name = call.operator.name
+            failed = name in replayed.failures or not all(replayed.calls[name])
+            if failed and troubled:
+                # An error on the device can outlive the operator that caused it.
+                batches.append([call])
+            elif name in replayed.failures:
+                merged.failures[name] = replayed.failures[name]
+            else:
+                merged.calls[name] = replayed.calls[name]
+            troubled = troubled or failed
     return merged
 
 

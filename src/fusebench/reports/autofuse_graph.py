@@ -9,7 +9,7 @@ MAX_NODES = 120
 _FILLS = {"input": "#eef2f7", "operator": "#dbe7fe", "output": "#e3f6e8"}
 _ROW_PX = 58
 # Longer chains go on below, since boxes would overlap.
-_COLUMNS = 9
+_COLUMNS = 11
 
 Nodes = Sequence[dict[str, Any]]
 
@@ -29,9 +29,10 @@ def subgraph_chart(nodes: Nodes, note: str = "") -> Chart:
     columns = max(column for column, _ in places.values()) + 1
     hidden = {"visible": False, "fixedrange": True}
     layout = {
-        "height": 20 + _ROW_PX * rows,
-        "margin": {"l": 0, "r": 0, "t": 5, "b": 5},
+        "height": max(120, 30 + _ROW_PX * rows),
+        "margin": {"l": 0, "r": 0, "t": 15, "b": 5},
         "showlegend": False,
+        "modebar": {"remove": ["toImage", "sendChartToCloud", "select", "lasso"]},
         "xaxis": hidden | {"range": [-0.6, max(columns, 6) - 0.4]},
         "yaxis": hidden | {"range": [rows - 0.5, -0.5]},
         "annotations": [_box(node, places[node["name"]]) for node in shown],
@@ -87,14 +88,16 @@ def _edges(edges: Sequence[tuple[tuple[int, int], tuple[int, int]]]) -> dict[str
             "symbol": "arrow",
             "angleref": "previous",
             "color": colour,
-            "size": [0, 9, 0, 0] * len(edges),
+            "size": [0, 13, 0, 0] * len(edges),
         },
     }
 
 
 def _box(node: dict[str, Any], place: tuple[int, int]) -> dict[str, Any]:
     dtype, bracket, shape = node["tensor"].partition("[")
-    label = f"{node['role']} {dtype}<br>{bracket}{shape}" if node["tensor"] else node["type"]
+    label = (
+        f"{node['role'].removesuffix('put')} {dtype}<br>{bracket}{shape}" if node["tensor"] else node["type"]
+    )
     return {
         "x": place[0],
         "y": place[1],

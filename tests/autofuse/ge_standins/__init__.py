@@ -50,7 +50,7 @@ class Fused:
     graph: int = 0
     needs_pass: str | None = None
     fault: str | None = None
-    """With fusion on it hangs, crashes, raises, is silent or fails_late; or it is always_fused."""
+    """always_fused; or, with fusion on: hangs, crashes, raises, silent, fails_late, breaks_the_device."""
     compile_s: float = 0
     output_error: float = 0
     unfused_inputs: list | None = None

@@ -68,7 +68,8 @@ def execute_graph(graph_path, inputs_data, inputs_shape, inputs_dtype, outputs_d
         os._exit(139)
     if fault == "raises":
         raise RuntimeError("bad cast")
-    if fault == "silent":
+    state["broken"] = state.get("broken") or fault == "breaks_the_device"
+    if fault == "silent" or state["broken"]:
         return
     received = []
     for buffer, shape, dtype in zip(buffers, inputs_shape, inputs_dtype, strict=True):
