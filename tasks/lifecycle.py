@@ -29,6 +29,7 @@ def recorded_run(flow: str, config: JobConfig, out: str | None) -> Iterator[Path
     context = FlowRunContext.get()
     assert context and context.flow_run, "recorded_run belongs inside a flow"
     client, flow_run = context.client, context.flow_run
+    assert isinstance(client, SyncPrefectClient)
     publish.name_run(client, flow_run, config.name)
     with publish.live_view(client, flow_run.id) as view:
         run_dir = runs.start_run(flow, config.name, config, out)

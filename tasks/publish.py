@@ -41,7 +41,7 @@ def name_run(client: SyncPrefectClient, flow_run: FlowRun, name: str) -> None:
         client.set_flow_run_name(flow_run.id, name)
     elif flow_run.auto_scheduled or not flow_run.deployment_id:
         client.set_flow_run_name(flow_run.id, f"{name} {datetime.now():%Y-%m-%d %H:%M}")
-    elif name not in flow_run.name:
+    elif flow_run.name.partition(": ")[0] != name:
         client.set_flow_run_name(flow_run.id, f"{name}: {flow_run.name}")
 
 

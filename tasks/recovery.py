@@ -15,7 +15,7 @@ from prefect.client.schemas.objects import FlowRun, StateDetails
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Crashed
+from prefect.states import Cancelled, Crashed, State
 
 from fusebench import jobs, runs
 from fusebench.errors import FusebenchError
@@ -85,7 +85,9 @@ class Sweeper:
             return False
         logger.warning("%s crashed. %s", flow_run.name, reason)
         # The client gives each request a transition of its own; the server refuses a repeat of ours.
-        state = Crashed(message=reason, state_details=StateDetails(transition_id=_transition(flow_run)))
+        state: State[Any] = Crashed(
+            message=reason, state_details=StateDetails(transition_id=_transition(flow_run))
+        )
         body = state.model_dump(mode="json", include={"type", "name", "message", "state_details"})
         answer = self._client.request(
             "POST", "/flow_runs/{id}/set_state", path_params={"id": flow_run.id}, json={"state": body}
@@ -128,7 +130,9 @@ class Sweeper:
                 flow_run.created_by.display_value if flow_run.created_by else None,
             )
             if schedule in seen and self._is_still_waiting(flow_run):
-                skipped = Cancelled(name="Skipped", message="A later run of its schedule is already due.")
+                skipped: State[Any] = Cancelled(
+                    name="Skipped", message="A later run of its schedule is already due."
+                )
                 self._client.set_flow_run_state(flow_run.id, skipped)
             seen.add(schedule)
 
