@@ -1,6 +1,6 @@
 """How much more fusebench.Profiler slows the profiled code, in operator mode, than bare torch.profiler does.
 
-The three ways (no profiler, bare, ours) take turns in random order. Target: ours is at most 5% slower than bare.
+No profiler, bare and ours take turns in random order. Target: ours is at most 5% slower than bare.
 """
 
 import contextlib
@@ -80,9 +80,8 @@ def main():
                 times[way].append(timed(way, work)[:2])
         plain_ms = 1000 * statistics.median(inside for inside, _ in times["none"])
         inside, whole = ratio(times, "ours", "bare", 0), ratio(times, "ours", "bare", 1)
-        print(
-            f"{name:<20}{plain_ms:>10.1f}{ratio(times, 'bare', 'none', 0):>12.3f}{inside:>11.3f}{whole:>21.3f}"
-        )
+        slowed = ratio(times, "bare", "none", 0)
+        print(f"{name:<20}{plain_ms:>10.1f}{slowed:>12.3f}{inside:>11.3f}{whole:>21.3f}")
         missed |= inside > TARGET
     print(f"Target: ours/bare at most {TARGET}: {'MISSED' if missed else 'met'}")
     return int(missed)

@@ -13,7 +13,8 @@ import argparse, json, pathlib, random
 from norms import LATENCY_S
 
 parser = argparse.ArgumentParser()
-for flag in "config model_path txt_file cfg_scale motion_score flow_shift sample_nums model.fp32_attention".split():
+flags = "config model_path txt_file cfg_scale motion_score flow_shift sample_nums model.fp32_attention"
+for flag in flags.split():
     parser.add_argument("--" + flag, required=True)
 parser.add_argument("--skip_save", choices=["True"])
 parser.add_argument("--work_dir", type=pathlib.Path)

@@ -7,6 +7,8 @@ import pytest
 
 import fusebench
 from fusebench import jobs, runs
+from fusebench.config.device import Profiling
+from fusebench.config.loading import load_config
 from fusebench.config.profile import TorchOptions
 from fusebench.profiler import capture
 from tests.profiler import msprof_standin
@@ -104,8 +106,6 @@ def test_a_missing_program_is_refused_before_any_server_starts(cli, home):
 
 
 def test_the_preset_s_program_is_traced_and_a_profiler_of_its_own_takes_over_cleanly(tmp_path):
-    from fusebench.config.loading import load_config
-
     command = load_config("profile").command
     command[2] += "with torch.autograd.profiler.profile(use_kineto=True) as own: x.cos()\n"
     command[2] += "print(own.key_averages()[0].key, __import__('sitecustomize').OWN)"
@@ -139,3 +139,13 @@ def test_each_rank_s_largest_trace_is_kept_and_the_others_are_set_aside(tmp_path
         "3.pt.trace.json",
     ]
     assert "2 lesser" in notes[0] and "1 process(es) is lost" in notes[1]
+
+
+def test_a_benchmark_s_side_is_profiled_with_the_benchmark_s_own_options(tmp_path, corpus):
+    calls = msprof_standin.install(tmp_path / "bin", corpus / REPLAY)
+    side = {"python": None, "workspace": None, "log": tmp_path / "log", "timeout_s": 120}
+    side |= {"env": {"ASCEND_TOOLKIT_HOME": str(tmp_path)}, "profiling": Profiling(level="Level0")}
+    params = {"command": ["echo"], "args": ["--fused"]}
+    assert capture.profile_side(params, tmp_path / "npu", device="npu:0", **side)
+    assert calls()[0][1:] == ["--task-time=l0", "echo", "--fused"]
+    assert not capture.profile_side(params, tmp_path / "cpu", device="cpu", **side)

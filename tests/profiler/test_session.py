@@ -134,10 +134,11 @@ def test_labels_stay_text_in_the_notebook_and_the_timeline(torch, tmp_path):
     with Profiler(name="<b>") as profiler:
         profiler.mark(label)
         torch.ones(1)
+    assert all(name.startswith("aten::") for name in counts(profiler))
     page = profiler._repr_html_()
     assert "<script" not in page and "<b>" not in page and "解码" in page and "aten::ones" in page
     with gzip.open(profiler.save_timeline(tmp_path / "new" / "t.json.gz")) as file:
-        assert any("解码" in event["name"] for event in json.load(file)["traceEvents"])
+        assert any(event["name"].endswith(label) for event in json.load(file)["traceEvents"])
 
 
 def test_misuse_says_what_to_do(torch):

@@ -17,7 +17,7 @@ from fusebench.profiles.results import Analysis, Bottleneck, Comparison, Device,
 from fusebench.profiles.summary import typical_step
 from fusebench.profiles.tables import MB, UNKNOWN, Array, Profile, end_ns, known
 
-_MOSTLY_WAITING = 0.5
+_MOST = 0.5
 
 
 @dataclass(frozen=True)
@@ -79,16 +79,16 @@ class Findings:
             f"{one.title}. {one.evidence} {one.change}" for device in self.devices for one in device.advice
         ]
         if self.bottleneck and not self.devices:
-            waits = self.cpu_s < _MOSTLY_WAITING * self.total_s
+            waits = self.cpu_s < _MOST * self.total_s
             advice.append(
                 "The code mostly waits: look at its reads, writes, sleeps, locks and child processes."
                 if waits
                 else "The time goes to code outside torch: cProfile or py-spy will name the functions."
             )
-        if len(self.stretches) > 1 and (advice or not self.devices):
-            longest = max(self.stretches, key=lambda stretch: stretch.duration_s)
+        longest = max(self.stretches, key=lambda stretch: stretch.share)
+        if len(self.stretches) > 2 and longest.share > _MOST:
             advice.append(
-                f"The stretch from '{longest.label}' to '{longest.until}' takes {longest.share:.0%} of the time."
+                f"Look between '{longest.label}' and '{longest.until}': {longest.share:.0%} of the time."
             )
         return advice
 

@@ -1,12 +1,14 @@
 """What a block of code holds in memory: the process as a whole, and the tensors of its module calls."""
 
 import dataclasses
+import re
 import resource
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -45,6 +47,10 @@ class HostMemory:
 
 
 def _lifetime_peak_bytes() -> int:
+    # On Linux, getrusage starts from the size of the parent process.
+    with suppress(OSError):
+        if found := re.search(rb"^VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.MULTILINE):
+            return int(found[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

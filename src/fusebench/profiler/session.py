@@ -4,8 +4,9 @@ Reading and drawing are imported only when a result is asked for, so that starti
 """
 
 import gzip
+import json
 import os
-import shutil
+import re
 import sys
 import tempfile
 import threading
@@ -13,6 +14,7 @@ import time
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, get_args
+from urllib.parse import quote, unquote
 
 from fusebench.errors import FusebenchError, InputError, suggest
 from fusebench.files import atomic, write_json
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from fusebench.profiler.findings import Findings, Stretch
 
 _MB = 1 << 20
+_MARK = "fusebench::mark::"
+_QUOTED_MARK = re.compile(rf'"({_MARK}[\w%./~-]*)"'.encode())
 
 
 class _Marker(NamedTuple):
@@ -97,7 +101,8 @@ class Profiler:
             self._recording.synchronize()
         at_s = time.perf_counter() - self._start_s
         if self._recording:
-            with self._recording.range(f"fusebench::mark::{_traceable(str(label))}"):
+            # torch writes "unknown" for a name that is not plain ASCII.
+            with self._recording.range(_MARK + quote(str(label), errors="replace")):
                 pass
         self._markers.append(_Marker(str(label), at_s, self._memory.sample()))
 
@@ -174,7 +179,7 @@ class Profiler:
                 write_json(trace := Path(folder, "trace.json"), {"traceEvents": self._own_events()})
             opener: Any = gzip.open if target.suffix == ".gz" else open
             with atomic(target) as partial, trace.open("rb") as source, opener(partial, "wb") as copy:
-                shutil.copyfileobj(source, copy)
+                copy.writelines(map(_with_plain_labels, source))
         return target
 
     def __repr__(self) -> str:
@@ -245,6 +250,5 @@ class Profiler:
         return found
 
 
-def _traceable(label: str) -> str:
-    """Older releases of torch write a range's name into JSON without escaping it."""
-    return "".join(letter if letter.isprintable() and letter not in '"\\' else " " for letter in label)
+def _with_plain_labels(line: bytes) -> bytes:
+    return _QUOTED_MARK.sub(lambda found: json.dumps(unquote(found[1].decode())).encode(), line)

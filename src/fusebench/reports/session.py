@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sized
+from dataclasses import replace
 from importlib import resources
 
 import msgspec
@@ -27,9 +28,8 @@ def report(found: Findings) -> Document:
     tables = [*_markers(found), *_operators(found, BRIEF_ROWS), *_memory(found, BRIEF_ROWS // 2)]
     sections = [Section("", [*summary, *_remarks(found)]), *(Section("", [table]) for table in tables)]
     if advice := found.recommendations:
-        sections.append(
-            Section("Recommendations", [Text(f"{at}. {text}") for at, text in enumerate(advice, 1)])
-        )
+        listed = "\n".join(f"{at}. {text}" for at, text in enumerate(advice, 1))
+        sections.append(Section("Recommendations", [Text(listed)]))
     return Document(found.name, sections, f"{found.mode} mode")
 
 
@@ -78,10 +78,9 @@ def comparison(difference: Difference) -> Document:
 
 def fragment(document: Document) -> str:
     """The page's body, with its styles kept from the rest of the notebook."""
-    merged = [Section("", [block for section in document.sections for block in section.blocks])]
-    body = re.search(
-        "<body>(.*)</body>", to_html(Document(document.title, merged, document.subtitle)), re.DOTALL
-    )
+    untitled = [block for section in document.sections if not section.title for block in section.blocks]
+    sections = [Section("", untitled), *(section for section in document.sections if section.title)]
+    body = re.search("<body>(.*)</body>", to_html(replace(document, sections=sections)), re.DOTALL)
     assert body
     styles = resources.files("fusebench.reports").joinpath("page.css").read_text(encoding="utf-8")
     styles = re.sub(r"^(:root|body) \{", "& {", styles, flags=re.MULTILINE)
@@ -119,7 +118,7 @@ def _markers(found: Findings) -> list[Table]:
         Column("Then held (MB)", ",.1f"),
     ]
     rows = [
-        [one.label, one.until, 1000 * one.start_s, 1000 * one.duration_s, one.share, one.rss_mb]
+        (one.label, one.until, 1000 * one.start_s, 1000 * one.duration_s, one.share, one.rss_mb)
         for one in found.stretches[:_MARKER_ROWS]
     ]
     return [Table("Markers", columns, rows, _cut(found.stretches, _MARKER_ROWS))]
