@@ -3,7 +3,7 @@
     python -m venv PEER && PEER/bin/pip install msprof-analyze==26.2.0
     python benchmarks/compare_speed.py --peer PEER
 
-The long profiles are real one-step captures repeated by scale_profile.py. The largest pair needs 6 GB of disk.
+The long profiles are real one-step captures repeated by scale_profile.py. They need 6 GB of disk.
 """
 
 import argparse

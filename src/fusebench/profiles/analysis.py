@@ -49,13 +49,12 @@ def analyze(
         if out:
             export_device(profile, device, out, f"{CALLS}/{folder}")
 
-    analysis = summarize_captures(
-        path, choose_ranks(find_captures(path, capture), ranks, path), steps, finish
-    )
+    captures = choose_ranks(find_captures(path, capture), ranks, path)
+    analysis = summarize_captures(path, captures, steps, finish)
     analysis.slow_rank = slow_rank(analysis.devices, limits.slow_rank_pct / 100)
     analysis.threshold_us = limits.slow_op_us
-    if not ranks and len(analysis.devices) > 1:
-        analysis.gaps += _absent_ranks(analysis)
+    if not ranks and len(captures) > 1:
+        analysis.notes += _absent_ranks(captures)
     return analysis
 
 
@@ -158,8 +157,12 @@ def _by_device(profile: Profile) -> Iterator[Profile]:
         yield replace(profile, device_id=device, step_trace=trace, **tables)
 
 
-def _absent_ranks(analysis: Analysis) -> list[str]:
-    ranks = sorted({device.rank for device in analysis.devices if device.rank is not None})
+def _absent_ranks(captures: Sequence[Capture]) -> list[str]:
+    """Those between the ranks that are there, and all of the job's if it recorded its size."""
+    ranks = sorted({capture.rank for capture in captures if capture.rank is not None})
+    job = captures[0].info.get("distributed_args")
+    if ranks and isinstance(job, dict) and isinstance(size := job.get("world_size"), int):
+        ranks = [-1, *ranks, size]
     holes = [
         str(low + 1) if high - low == 2 else f"{low + 1} to {high - 1}"
         for low, high in pairwise(ranks)

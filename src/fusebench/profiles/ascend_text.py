@@ -180,12 +180,11 @@ def _statistics(rows: Batch) -> Tasks:
 
 def _step_trace(rows: Batch) -> StepTrace:
     times = ("computing", "exposed", "overlapped", "free", "preparing")
-    table = StepTrace(
+    return StepTrace(
         device=rows.integers("device"),
         step=rows.integers("step"),
         **{f"{key}_us": rows.numbers(key) for key in times},
     )
-    return table.take(np.isfinite(table.computing_us + table.exposed_us + table.free_us))
 
 
 def _operators(rows: Batch) -> Spans:
@@ -270,8 +269,13 @@ def read_csv(paths: Sequence[Path], role: str, profile: Profile) -> list[Any]:
         file, unusable = _open(path, role), 0
         for batch in file:
             part = _FORMATS[role][2](batch)
-            if isinstance(part, Tasks | Spans):
-                usable = (part.duration_us >= 0) & (part.duration_us < 1e15)
+            if isinstance(part, Tasks | Spans | StepTrace):
+                spent = (
+                    part.computing_us + part.exposed_us + part.free_us
+                    if isinstance(part, StepTrace)
+                    else part.duration_us
+                )
+                usable = (spent >= 0) & (spent < 1e15)
                 unusable += int((~usable).sum())
                 part = part if usable.all() else part.take(usable)
             parts.append(part)

@@ -21,7 +21,7 @@ _BATCH_ROWS = 8192
 _LINES_ABOVE_HEADER = 30
 _MISSING = frozenset({"", "N/A", "NA", "n/a", "na", "#N/A", "-", "None", "null", "NULL", "nan", "NaN"})
 _TOTAL_ROW = re.compile(r"(grand |sub)?totals?:?|sum|合计|总计|汇总", re.IGNORECASE)
-_GROUPING = str.maketrans("", "", " \u00a0\u202f'’")
+_GROUPING = str.maketrans("．，", ".,", " \u00a0\u202f'’")
 # A number that can be read one way only, when `{0}` is the decimal mark and `{1}` the other.
 _PROOF = r"^-?(\d*{0}(\d\d?|\d{{4,}}|\d+[eE].*)|(0|\d{{4,}}){0}\d+|.*{1}\d{{3}}({0}\d+|{1}\d{{3}}))%?$"
 
@@ -106,8 +106,8 @@ class CsvFile:
         lines = _lines(path)
         for self._offset, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), 1):
             for delimiter in ",;\t|":
-                self._header = _split(line, delimiter)
-                found = [bare(title) for title in self._header]
+                self.header = _split(line, delimiter)
+                found = [bare(title) for title in self.header]
                 self.positions = {
                     key: found.index(bare(title))
                     for key, titles in columns.items()
@@ -115,7 +115,7 @@ class CsvFile:
                     if bare(title) in found
                 }
                 if all(key in self.positions for key in required):
-                    self.titles = {key: self._header[at].strip() for key, at in self.positions.items()}
+                    self.titles = {key: self.header[at].strip() for key, at in self.positions.items()}
                     self._refuse_twins(found)
                     self._reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
                     return
@@ -136,7 +136,7 @@ class CsvFile:
             yield batch
 
     def _rows(self) -> Iterator[tuple[list[str], int]]:
-        width = max(at for at, title in enumerate(self._header) if title.strip()) + 1
+        width = max(at for at, title in enumerate(self.header) if title.strip()) + 1
         limit = csv.field_size_limit(_MAX_LINE_BYTES)
         try:
             for row in self._reader:
@@ -144,7 +144,7 @@ class CsvFile:
                 first = row[0].strip() if row else ""
                 if not first[:1].isdigit() and self._is_decoration(row, first):
                     continue
-                if len(row) < width or (len(row) > len(self._header) and any(row[len(self._header) :])):
+                if len(row) < width or (len(row) > len(self.header) and any(row[len(self.header) :])):
                     self.damaged_lines.append(line)
                     # A row that lacks only its last cells has lost at most counters, and its very last cell.
                     if len(row) > width or len(row) - 1 <= self._last_essential():
@@ -162,9 +162,9 @@ class CsvFile:
 
     def _is_decoration(self, row: list[str], first: str) -> bool:
         """A blank row, a comment, a sum that someone added, or the header once more."""
-        if row == self._header or first.startswith("#") or _TOTAL_ROW.fullmatch(first):
+        if row == self.header or first.startswith("#") or _TOTAL_ROW.fullmatch(first):
             return True
-        return not "".join(row[1:]).strip() and (not first or len(row) == len(self._header))
+        return not "".join(row[1:]).strip() and (not first or len(row) == len(self.header))
 
     def _find_decimal_mark(self, batch: Batch) -> None:
         cells = "\n".join(chain.from_iterable(batch.raw(key) for key in self._numeric))

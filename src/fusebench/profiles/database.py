@@ -104,8 +104,8 @@ def read_database(path: Path, profile: Profile) -> None:
         _read_identity(db, profile)
         _read_host(db, profile)
         kernels, _ = read_kernels(db)
-        profile.has_kernel_table = {"TASK", "COMPUTE_TASK_INFO"} <= db.tables
         profile.tasks = Tasks.join([kernels, _collectives(db), _copies(db)])
+        profile.has_kernel_table = {"TASK", "COMPUTE_TASK_INFO"} <= db.tables
         _read_memory(db, profile)
         clock = db.columns("AICORE_FREQ", deviceId="i", timestampNs="i", freq="f")
         profile.clock = Clock(device=clock["deviceId"], start_ns=clock["timestampNs"], mhz=clock["freq"])
@@ -269,7 +269,12 @@ def _copies(db: Database) -> Tasks:
     rows = _task_rows(db)
     copy = mapped(rows["taskType"], lambda kind: task_kind(kind, kind) == COPY, bool)
     tasks = Tasks(
-        name=rows["taskType"], kind=COPY, device=rows["deviceId"], stream=rows["streamId"], **_interval(rows)
+        name=rows["taskType"],
+        kind=COPY,
+        device=rows["deviceId"],
+        stream=rows["streamId"],
+        **_interval(rows),
+        **_launches(db, rows["connectionId"]),
     )
     valid: Tasks = _valid(tasks.take(copy))
     return valid

@@ -132,7 +132,7 @@ def _vendor_capture(folder: Path, folders: Sequence[str]) -> Capture | None:
         inner = [_msprof_capture(folder / name) for name in folders if name.startswith("PROF_")]
         if not capture.files and len(inner) == 1 and inner[0].files:
             capture.files = inner[0].files
-            capture.gaps.append("torch_npu's own export is missing, so only msprof's part of it was read.")
+            capture.notes.append("torch_npu's own export is missing, so only msprof's part of it was read.")
         return capture
     raw = folder.name.startswith("PROF_") and any(re.fullmatch(r"host|device_\d+", name) for name in folders)
     return _msprof_capture(folder) if raw or _OUTPUT_FOLDERS[1] in folders else _old_device(folder, folders)

@@ -91,6 +91,8 @@ def find_fusions(calls: Tasks, on_npu: bool, min_count: int, min_us: float) -> l
             _fusion(name, np.stack(rows), labels, calls.duration_us, change) for rows in by_form.values()
         ]
     light = ~used & ~np.isin(mapped(labels, names.class_of), names.HEAVY)
+    # Format conversions have advice of their own: they are to be avoided, not fused.
+    light &= mapped(labels, lambda name: names.guessed_type(name) != "TransData", bool)
     change = (
         "Let the compiler fuse it ("
         + ("graph mode with autofuse" if on_npu else "torch.compile")

@@ -84,7 +84,8 @@ def connect(profile: Profile) -> None:
     """Fill in what follows from the times: self times, each task's operator and module, and steps."""
     tasks = profile.tasks
     launched = bool((tasks.launch_ns != UNKNOWN).any())
-    work = np.where(tasks.kind == COPY, 0, tasks.duration_us)
+    # An NPU's SDMA tasks are the inside of a collective, which is counted itself.
+    work = np.where((tasks.kind == COPY) & (tasks.name == "SDMA"), 0, tasks.duration_us)
     if is_timed(profile.operators):
         tree = Tree(profile.operators)
         operators = profile.operators = tree.spans

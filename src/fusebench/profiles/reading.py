@@ -41,7 +41,7 @@ class NothingReadError(InputError):
 def read_capture(capture: Capture) -> Profile:
     profile = Profile(rank=capture.rank, device_id=capture.device_id)
     profile.notes, profile.gaps = list(capture.notes), list(capture.gaps)
-    profile.kernels_whole = not any("lice" in gap for gap in capture.gaps)
+    profile.kernels_whole = not capture.gaps
     if isinstance(environment := capture.info.get("ENV_VARIABLES"), dict):
         profile.environment = {name: str(value) for name, value in environment.items()}
     reader = _Reader(capture, profile)
@@ -191,6 +191,8 @@ class _Reader:
                 profile.gaps.append("No table of kernels (kernel_details.csv, op_summary or a database).")
             elif profile.platform == "npu":
                 profile.platform = "cpu"
+            elif profile.platform == "cuda":
+                profile.gaps.append("The trace has launches, but no kernels.")
             return
         if whole_folder and not self.files.keys() & {"kernels", "database"} and "statistics" in self.files:
             profile.gaps.append("No kernel_details.csv or op_summary: only totals by type are known.")

@@ -52,12 +52,14 @@ def from_tasks(tasks: Tasks, marks: Steps) -> list[StepTime]:
         return []
     work = np.isin(tasks.kind, (KERNEL, COLLECTIVE))
     all_ends, began = end_ns(tasks), dict(zip(marks.step.tolist(), marks.start_ns.tolist(), strict=True))
-    times = []
-    for step, rows in rows_by(tasks.step):
+    times, groups = [], rows_by(tasks.step)
+    for step, rows in groups:
         if not len(rows := rows[work[rows]]):
             continue
         starts, ends, kernel = tasks.start_ns[rows], all_ends[rows], tasks.kind[rows] == KERNEL
         total, busy = float(ends.max() - starts.min()) / 1000, covered_us(starts, ends)
+        if step == UNKNOWN and len(groups) > 1:
+            total = busy  # Tasks outside every step may lie on both sides of them.
         computing = covered_us(starts[kernel], ends[kernel])
         overlapped = covered_us(starts[~kernel], ends[~kernel]) + computing - busy
         preparing = float(starts.min() - began[step]) / 1000 if step in began else None

@@ -27,6 +27,7 @@ from fusebench.profiles.totals import host_totals, range_totals, totals, traffic
 TIMELINE_SLICES = 3000
 MAX_ALIGNED_CALLS = 30_000
 _HEAT_ROWS, _HEAT_COLUMNS = 15, 40
+_STRAY_SHARE = 0.001
 
 
 def op_keys(kernels: Tasks) -> Array:
@@ -69,6 +70,12 @@ def summarize(profile: Profile, source: str) -> Device:
     single = kernels if on_host else tasks.take(tasks.kind != COPY)
     single = single if (single.count == 1).all() else Tasks()
     copies, on_device = tasks.take(tasks.kind == COPY), listed and not on_host
+    outside = kernels.duration_us[(kernels.step == UNKNOWN) & (kernels.start_ns != UNKNOWN)].sum()
+    if steps and outside > _STRAY_SHARE * kernels.duration_us.sum():
+        profile.notes.append(
+            f"{outside:,.1f} us of operators lie outside every step, and count in all figures. "
+            "Choose steps to leave them out."
+        )
     timeline, timeline_cut = _timeline(profile)
     return Device(
         kind="host" if profile.platform == "cpu" else profile.platform,

@@ -84,7 +84,7 @@ class Trace:
             if chip := re.search(r'"deviceProperties"[^\]]*?"name"\s*:\s*"([^"]*)"', file.surroundings):
                 profile.chip = chip[1]
         if self._unusable:
-            profile.notes.append(f"{self._unusable} trace event(s) with no valid time were left out.")
+            profile.gaps.append(f"{self._unusable} trace event(s) with no valid time were left out.")
         self._fill(profile)
 
     def _add(self, events: list[Event]) -> None:
@@ -187,14 +187,18 @@ class Trace:
             **more,
         )
         usable = (rows.start_ns != UNKNOWN) & (rows.duration_us >= 0) & (rows.duration_us < 1e15)
-        self._unusable += int((~usable).sum())
+        if part != "other":
+            self._unusable += int((~usable).sum())
+            self.whole &= table is Spans or bool(usable.all())
         self._parts[part].append(rows if usable.all() else rows.take(usable))
 
     def _fill(self, profile: Profile) -> None:
         parts = self._parts
         on_npu = any(parts[key] for key in ("npu", "cann")) or "Ascend Hardware" in self._lanes.values()
         on_npu = on_npu or any(flows.size for flows in parts["s"])
-        profile.platform = "npu" if on_npu else "cuda" if parts["gpu"] else "cpu"
+        # Kineto writes kernels last, so a cut-off trace may have only their launches.
+        on_gpu = parts["gpu"] or any("Launch" in name for calls in parts["runtime"] for name in calls.name)
+        profile.platform = "npu" if on_npu else "cuda" if on_gpu else "cpu"
         set_host_calls(profile, Spans.join(parts.pop("operator", [])))
         if iterations := Spans.join(parts["iteration"]):
             profile.steps = profile.steps or _steps(iterations, " ")
@@ -284,6 +288,8 @@ def _id(value: Any) -> int:
     if isinstance(value, str):
         digits = re.fullmatch(r"(?:stream )?(\d{1,30})", value)
         return int(digits[1]) % (1 << 63) if digits else zlib.crc32(value.encode())
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return value % (1 << 63) if isinstance(value, int) and value >= 0 else UNKNOWN
 
 

@@ -45,11 +45,11 @@ class Event(Struct, gc=False):
     ph: str = ""
     name: str = ""
     cat: str | None = None
-    pid: int | str | None = None
-    tid: int | str | None = None
+    pid: int | float | str | None = None
+    tid: int | float | str | None = None
     ts: int | float | str | None = None
     dur: float | str | None = None
-    id: int | str | None = None
+    id: int | float | str | None = None
     args: Args | None = None
 
 

@@ -160,7 +160,12 @@ def _tables(device: Device, threshold_us: float | None) -> dict[str, Table]:
             "Weighted by duration, over the kernels that have counters.",
         ),
         "collectives": _totals("Collectives", device.collectives, "Collective"),
-        "traffic": _of("Waiting and transit", device.traffic, traffic),
+        "traffic": _of(
+            "Waiting and transit",
+            device.traffic,
+            traffic,
+            "SDMA restates the links within a host, such as HCCS.",
+        ),
         "copies": _totals("Copies", device.copies, "Copy"),
         "operators": _host("Host operators", device.operators, "Operator"),
         "modules": _host("Modules", device.modules, "Module"),
