@@ -12,6 +12,7 @@ import pytest
 from fusebench import jobs
 from fusebench.errors import InputError
 from fusebench.kernels.discovery import is_kernel_profile
+from fusebench.kernels.reading import read_launches
 from fusebench.kernels.runs import analyze_kernel, compare_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*extension is not supported")
@@ -189,6 +190,13 @@ def test_a_whole_simulation_gives_time_busy_pipes_without_overlap_or_waits_and_t
     assert [(pipe["mean_us"], pipe["max_us"]) for pipe in kernel["pipes"]] == [(9, 10)]
     assert (kernel["instructions"][0]["calls"], kernel["instructions"][0]["cycles"]) == (4, 400)
     assert kernel["insight_file"].endswith("simulator/visualize_data.bin")
+
+
+@pytest.mark.parametrize("address", ["282137732", "282137732.0", "282,137,732", "282 137 732", "0x10d11484"])
+def test_an_address_reads_the_same_however_a_spreadsheet_wrote_it(tmp_path, address):
+    table = f'instr,addr,pipe,call_count,cycles\nBAR,"{address}",ALL,1,2\n'
+    (tmp_path / "core0.veccore0_instr_exe.csv").write_text(table)
+    assert read_launches(tmp_path)[0].instructions[0].address == "0x10d11484"
 
 
 def test_a_trace_that_is_cut_short_costs_only_the_timeline(tmp_path):

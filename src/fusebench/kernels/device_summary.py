@@ -112,7 +112,7 @@ def _figures(cores: Sequence[Core], expected: int | None) -> Iterator[Figure]:
             values = [scale * core.counters[file][column] for core in having]
             unit = "%" if scale == 100 else _unit(column)
             weights = [_accesses(core, column) for core in having] if topic == "L2 cache" else []
-            if unit == "%" and sum(weights):
+            if unit == "%" and any(weights):
                 mean = sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(
                     weights
                 )

@@ -100,17 +100,21 @@ def _timed(launch: Launch, cores: _Cores, times: Mapping[str, float], duration_u
 
 def _instr(path: Path) -> Iterator[HotSpot]:
     for row in read_rows(path, ("instr", "pipe", "call_count", "cycles")):
-        address = row.texts.get("addr") or ""
         yield HotSpot(
             what=row.texts.get("instr") or "",
             calls=row.count("call_count"),
             cycles=row.count("cycles"),
             time_us=row.numbers.get("running_time(us)"),
             pipe=row.texts.get("pipe"),
-            # In hex, as the trace and a disassembly have it.
-            address=hex(int(address)) if re.fullmatch("[0-9]{1,20}", address) else address or None,
+            address=_address(row.texts.get("addr", "")),
             detail=row.texts.get("detail"),
         )
+
+
+def _address(cell: str) -> str | None:
+    """In hex, as the trace and a disassembly have it. A spreadsheet may have grouped the decimal digits."""
+    digits = re.sub(r"[.,]0{1,2}$|[\s.,](?=[0-9]{3})", "", cell)
+    return hex(int(digits)) if re.fullmatch("[0-9]{1,20}", digits) else cell or None
 
 
 def _code(path: Path) -> Iterator[HotSpot]:
