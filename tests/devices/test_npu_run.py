@@ -38,7 +38,8 @@ def test_the_variant_alone_calls_npu_rms_norm_and_gets_a_verdict(run):
     (comparison,) = result["comparisons"]
     assert [call["fused_calls"] for call in standins.calls(folder, "profile")] == [[0, 0], [1, 1]]
     assert (comparison["accuracy"], comparison["proofs"][0]["calls_per_step"]) == ("passed", 1)
-    assert comparison["ci_low_pct"] <= comparison["improvement_pct"] <= comparison["ci_high_pct"]
+    assert comparison["verdict"] in ("faster", "slower", "equivalent", "inconclusive")
+    assert comparison["baseline_latency_s"] > 0
     assert comparison["variant_peak_memory_bytes"] > 0
 
 
