@@ -70,11 +70,13 @@ class BenchmarkRun:
 
     @contextmanager
     def device_held(self) -> Iterator[None]:
-        options = self.config.device_options
+        options, watch = self.config.device_options, None
         with lock.hold(self.device, options.wait_s, self.run_dir.name):
-            with health.watch(self.device, options) as watch:
-                yield
-            self._store(health=watch.summary())
+            try:
+                with health.watch(self.device, options) as watch:
+                    yield
+            finally:
+                self._store(health=watch.summary() if watch else None)
 
     def is_open(self, variant: Variant) -> bool:
         """False once the variant has its verdict."""
