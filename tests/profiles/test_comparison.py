@@ -94,6 +94,8 @@ def test_the_real_pair_gives_the_vendors_overall_figures_and_every_table(corpus)
     assert {"ops", "shapes", "operators_device", "modules_device", "allocations", "collectives", "api"} < set(
         comparison.tables
     )
+    classes = {row.name: row.baseline for row in comparison.tables["classes"]}
+    assert (classes["matmul"], classes["convolution"]) == pytest.approx((997.399, 723.434 + 1085.022))
     (_, start), *parts, (_, end) = comparison.waterfall
     assert start + sum(delta for _, delta in parts) == pytest.approx(end, abs=0.001)
     assert (comparison.replacements, comparison.gaps) == ([], [])
@@ -103,6 +105,7 @@ def test_profiles_keyed_differently_give_null_and_not_zero(corpus):
     level0 = compare(corpus / "torch_npu/text-level0-2rank/rank0_ascend_pt", corpus / LEVEL1)
     assert ops_in(level0)["TransData"][::2] == (None, None)
     assert sum(row.delta for row in level0.tables["kernel_names"]) == pytest.approx(8873.737 - 8827.454)
+    assert all(row.baseline_count == row.variant_count for row in level0.tables["classes"])
     cuda = compare(corpus / "kineto/alexnet", corpus / LEVEL1)
     assert {delta for _, _, delta in ops_in(cuda).values()} == {None}
     assert sum(row.delta for row in cuda.tables["classes"]) == pytest.approx(8873.737 - 10692)

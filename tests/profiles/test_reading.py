@@ -61,8 +61,12 @@ def test_host_and_device_times_from_the_trace_equal_operator_details(corpus):
     traced = {row.name: row for row in analyze(corpus / LEVEL1).devices[0].operators}
     listed = analyze(corpus / LEVEL1 / OUTPUT / "operator_details.csv").devices[0].operators
     assert len(listed) == len(traced) == 133
+    # The file counts a call within another of its own name twice.
+    assert traced["HcclAllreduce"].device_total_us == pytest.approx(105991.878, abs=0.1)
+    reentrant = {"HcclAllreduce"}
     for row in listed:
-        figures = ("count", "total_us", "self_us", "device_self_us", "device_total_us")
+        figures = ["count", "self_us", "device_self_us"]
+        figures += [] if row.name in reentrant else ["total_us", "device_total_us"]
         assert [getattr(traced[row.name], key) for key in figures] == pytest.approx(
             [getattr(row, key) for key in figures], abs=0.1
         ), row.name
@@ -260,3 +264,21 @@ def test_mstx_ranges_get_their_kernels_with_or_without_counters(corpus, tmp_path
     assert {row.name: row.kernel_us for row in analyze(path).devices[0].ranges}["other"] == pytest.approx(
         8903.431
     )
+
+
+def test_a_kernel_table_beside_a_database_takes_its_launches_from_it(corpus, tmp_path):
+    folder = tmp_path / "PROF_1" / "mindstudio_profiler_output"
+    folder.mkdir(parents=True)
+    path = shutil.copyfile(next((corpus / DATABASE).rglob("ascend*.db")), folder / "msprof_1.db")
+    with closing(sqlite3.connect(path)) as db:
+        (start,) = db.execute(
+            "SELECT MIN(startNs) FROM TASK JOIN COMPUTE_TASK_INFO USING (globalTaskId)"
+        ).fetchone()
+    row = {
+        "Op Name": "first",
+        "Task Start Time(us)": f"{start // 1000}.{start % 1000:03d}",
+        "Task Duration(us)": 5,
+    }
+    write_csv(folder / "op_summary_1.csv", [row])
+    (call,) = analyze(tmp_path).devices[0].largest_calls
+    assert (call.name, call.operator) == ("first", "aten::_convolution")

@@ -22,7 +22,7 @@ def add_advice(profile: Profile, device: Device, limits: Thresholds) -> None:
     slow = kernels.take(kernels.duration_us >= limits.slow_op_us * kernels.count)
     device.over_threshold = totals(slow, op_keys(slow), slow.shapes)
     calls = calls_in_order(profile)
-    device.fusions = find_fusions(calls, device.kind == "npu", limits.fusion_min_count, evidence.worth_us)
+    device.fusions = find_fusions(calls, profile.platform, limits.fusion_min_count, evidence.worth_us)
     # A kernel table that is not whole cannot stand in for the step.
     whole_us = device.all_steps.total_us if device.all_steps else evidence.kernel_us * device.ops_whole
     found = [

@@ -91,7 +91,7 @@ def _target_us(side: Analysis, label: str) -> float | None:
     for device in side.devices:
         ranges = {row.name: row for row in device.ranges}
         target = ranges.get(f"{TARGET_RANGE}::{label}") or ranges.get(TARGET_RANGE)
-        spent = target and (target.host_us if device.kind == "host" else target.kernel_us)
+        spent = None if target is None else target.host_us if device.kind == "host" else target.kernel_us
         if spent is None or not (device.ops_whole and device.host_whole):
             return None
         total += spent / (device.step_count or 1)

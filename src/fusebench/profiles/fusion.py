@@ -66,13 +66,14 @@ def _role(name: str) -> str:
     return next((role for role, form in _ROLES.items() if re.fullmatch(form, bare)), ".")
 
 
-def find_fusions(calls: Tasks, on_npu: bool, min_count: int, min_us: float) -> list[Fusion]:
+def find_fusions(calls: Tasks, platform: str, min_count: int, min_us: float) -> list[Fusion]:
     """`calls` are in order, stream by stream. Largest gain first.
 
     The gain is a sequence's time less its longest kernel's: the fused one still has that work to do.
     """
     if not calls:
         return []
+    on_npu = platform == "npu"
     # A CUDA kernel's name says little, and its operator's says what it is for.
     labels = op_keys(calls) if on_npu else np.where(calls.operator == "", calls.name, calls.operator)
     roles = mapped(labels, _role)
@@ -85,7 +86,9 @@ def find_fusions(calls: Tasks, on_npu: bool, min_count: int, min_us: float) -> l
             rows = rows if "attention" in name else rows[roles[rows] != "B"]
             by_form[tuple(labels[rows])].append(rows)
             used[rows] = True
-        fused = npu_form if on_npu else torch_form
+        # On a CPU, F.rms_norm is the same operators under one name.
+        unfused = platform == "cpu" and torch_form == "F.rms_norm"
+        fused = npu_form if on_npu else "" if unfused else torch_form
         change = f"Replace it with {fused}." if fused else "Compile this part with torch.compile."
         found += [
             _fusion(name, np.stack(rows), labels, calls.duration_us, change) for rows in by_form.values()

@@ -17,7 +17,7 @@ HEAVY = (ATTENTION, CONVOLUTION, MATMUL)
 _CLASSES = (
     (ATTENTION, r"attention|flash_|fmha"),
     (CONVERSIONS, r"^(cast|transdata|to|_to_copy|type_as|npu_dtype_cast)$|nchwtonhwc|nhwctonchw"),
-    (CONVOLUTION, r"conv(?!ert)|[dw]grad|fprop|cudnn.*(gemm|winograd)|fft2d"),
+    (CONVOLUTION, r"conv(?!ert)|(?<![a-z\d])[dw]grad|fprop|cudnn.*(gemm|winograd)|fft2d"),
     (MATMUL, r"matmul|gemm|gemv|^(add|b|badd)?b?mm$|^linear$|^nvjet"),
     ("data movement", r"^(tensormove|transpose|memset|asstrided|copy_|clone|cat)$|slice|concat|^split"),
 )
@@ -27,7 +27,7 @@ def guessed_type(name: str) -> str:
     """The operator type within a kernel's name, for captures that record no types."""
     if name.startswith(("aten::", "npu::")):
         return name.partition("::")[2]
-    if name.startswith("aclnn") or re.fullmatch(r"trans_\w+?_\d+", name):
+    if name.startswith("aclnn") or name.endswith("_MemSet") or re.fullmatch(r"trans_\w+?_\d+", name):
         return re.sub(r"_\d+$", "", name).rpartition("_")[2]
     if re.fullmatch(r"[A-Z][A-Za-z0-9]*", name):
         return re.sub(r"(?<![V\d])\d+$", "", name)

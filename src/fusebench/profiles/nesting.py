@@ -13,6 +13,7 @@ from fusebench.profiles.tables import (
     Steps,
     Tasks,
     end_ns,
+    factorize,
     is_timed,
     mapped,
     pick,
@@ -35,6 +36,12 @@ class Tree:
         # Rounded timestamps can make a call seem to outlast its caller.
         within = np.minimum(spans.duration_us[inner], (self._ends[outer] - spans.start_ns[inner]) / 1000)
         spans.self_us = np.maximum(spans.duration_us - np.bincount(outer, within, len(spans)), 0)
+        _, names = factorize(spans.name)
+        spans.reentrant = np.zeros(len(spans), bool)
+        while len(inner):
+            spans.reentrant[inner] |= names[inner] == names[outer]
+            outer = self.parents[outer]
+            inner, outer = inner[outer != UNKNOWN], outer[outer != UNKNOWN]
 
     def _parents(self, first: int, last: int) -> Array:
         """The nearest earlier span that is still open. All rows leap back along their guesses at once."""

@@ -112,10 +112,9 @@ class _Reader:
     def read_calls(self) -> None:
         profile = self.profile
         listed = self.kernel_csv("kernels")
-        # The database has all that the trace has, and types and MSTX ranges too.
-        from_database = (listed is None or "trace" not in self.files) and self.attempt(
-            "database", self._database
-        )
+        # Beside a kernel table, only torch_npu's trace adds what the database lacks: its operators' shapes.
+        has_view = any(path.name.startswith("trace_view") for path in self.files.get("trace", ()))
+        from_database = (listed is None or not has_view) and self.attempt("database", self._database)
         trace = None if from_database else self.attempt("trace", self._trace)
         if not from_database and "database" in self.files and trace:
             self.attempt("database", self._ranges)

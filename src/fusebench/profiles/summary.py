@@ -24,9 +24,9 @@ from fusebench.profiles.tables import (
 )
 from fusebench.profiles.totals import host_totals, range_totals, totals, traffic
 
-TIMELINE_SLICES = 3000
+LANE_SLICES = 1000
 MAX_ALIGNED_CALLS = 30_000
-_HEAT_ROWS, _HEAT_COLUMNS = 15, 40
+_HEAT_ROWS, _HEAT_COLUMNS, _HEAT_STEPS = 15, 40, 200
 _STRAY_SHARE = 0.001
 
 
@@ -165,21 +165,19 @@ def _timeline(profile: Profile) -> tuple[list[Lane], bool]:
     }
     lanes = {name: calls for name, calls in lanes.items() if is_timed(calls)}
     origin = min((calls.start_ns.min() for calls in lanes.values()), default=0)
-    count = sum(map(len, lanes.values()))
     drawn = []
     for name, calls in lanes.items():
-        allowed = -(-TIMELINE_SLICES * len(calls) // count)
-        kept = calls.take(np.sort(np.argsort(-calls.duration_us, kind="stable")[:allowed]))
+        kept = calls.take(np.sort(np.argsort(-calls.duration_us, kind="stable")[:LANE_SLICES]))
         labels = mapped(op_keys(kept), names.shortened).tolist()
         starts = ((kept.start_ns - origin) / 1000).tolist()
         drawn.append(Lane(name, labels, starts, kept.duration_us.round(3).tolist()))
-    return drawn, count > TIMELINE_SLICES
+    return drawn, any(len(calls) > LANE_SLICES for calls in lanes.values())
 
 
 def _heat(kernels: Tasks, keys: Array, steps: list[int]) -> list[tuple[str, list[float]]]:
     if not is_timed(kernels):
         return []
-    if 1 < len(steps) <= _HEAT_COLUMNS:
+    if 1 < len(steps) <= _HEAT_STEPS:
         width, columns = len(steps), np.searchsorted(steps, kernels.step)
         durations = np.where(kernels.step == UNKNOWN, 0, kernels.duration_us)
     else:

@@ -108,6 +108,8 @@ class Spans(Table):
     step: Array = _column(UNKNOWN, np.int64)
     annotation: Array = _column(False, np.bool_)
     outermost: Array = _column(True, np.bool_)
+    # Within a call of the same name, whose total already has this one's time.
+    reentrant: Array = _column(False, np.bool_)
 
 
 class Steps(Table):

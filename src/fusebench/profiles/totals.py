@@ -39,7 +39,10 @@ def totals(tasks: Tasks, keys: Array, details: Array | None = None) -> list[Tota
 def host_totals(spans: Spans) -> list[HostTotal]:
     """By self time where that is known, largest first."""
     groups, codes = factorize(spans.name)
-    columns = spans.count, spans.duration_us, spans.self_us, spans.device_total_us, spans.device_self_us
+    total_us, device_total_us = (
+        column * ~spans.reentrant for column in (spans.duration_us, spans.device_total_us)
+    )
+    columns = spans.count, total_us, spans.self_us, device_total_us, spans.device_self_us
     sums = (np.bincount(codes, column).round(4).tolist() for column in columns)
     rows = [
         HostTotal(name, int(count), total, known(own), known(device), known(device_own))
@@ -56,9 +59,14 @@ def traffic(transfers: Transfers) -> list[Traffic]:
     return [
         # The profiler's megabytes are decimal here.
         Traffic(
-            *group, known(wait), known(transit), known(size), known(size / transit * 1e3) if transit else None
+            name,
+            link,
+            known(wait),
+            known(transit),
+            known(size),
+            known(size / transit * 1e3) if transit else None,
         )
-        for group, wait, transit, size in zip(groups, *sums, strict=True)
+        for (name, link), wait, transit, size in zip(groups, *sums, strict=True)
     ]
 
 

@@ -235,7 +235,7 @@ def _device_sections(analysis: Analysis, device: Device, brief: bool) -> list[Se
         ]
     if brief:
         main = shown("ops", "collectives", "peaks") or shown("operators", "api", "allocated")
-        parts = {
+        parts: dict[str, Sequence[Block]] = {
             label: [*top, *main],
             "Advice": [_advice(advice) for advice in device.advice[:_BRIEF_ADVICE]],
         }

@@ -1,5 +1,6 @@
 """The views of a comparison of two profiles."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -129,7 +130,7 @@ def document(comparison: Comparison, brief: bool = False) -> Document:
         return Document("Profile comparison", [Section("", [*top, *main, *became])], subtitle)
     first, every = _devices(comparison, 1), _devices(comparison)
     overview = [*charts.waterfall(comparison.waterfall, _unit(comparison)), *became, *charts.breakdown(every)]
-    sections = {
+    sections: dict[str, Sequence[Block]] = {
         "Summary": [*top, *overview, *shown("classes")],
         **{title: shown(*keys) for title, keys in _PAGE.items()},
         "Memory": [*shown("memory_peaks"), *charts.memory_trend(first), *shown("allocations")],

@@ -1,6 +1,7 @@
 """The charts of a profile and of a comparison."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from fusebench.profiles.names import shortened
@@ -162,6 +163,8 @@ def waterfall(parts: Sequence[Sequence[Any]], unit: str) -> list[Chart]:
     if len(parts) < 3:
         return []
     (_, before), *changes, (_, after) = parts
+    reach = [0, *accumulate(delta for _, delta in changes)]
+    room = (max(reach) - min(reach)) * 0.12 or 1
     trace = {
         "type": "waterfall",
         "orientation": "h",
@@ -178,7 +181,10 @@ def waterfall(parts: Sequence[Sequence[Any]], unit: str) -> list[Chart]:
     }
     layout = {
         "height": 130 + 26 * len(changes),
-        "xaxis": {"title": {"text": f"Variant less baseline, {unit}"}},
+        "xaxis": {
+            "title": {"text": f"Variant less baseline, {unit}"},
+            "range": [min(reach) - room, max(reach) + room],
+        },
         "yaxis": _rows_axis([*(name for name, _ in changes), "Whole difference"]),
     }
     note = f"From {before:,.1f} to {after:,.1f} {unit}. The parts add up to the difference."
