@@ -202,3 +202,13 @@ def test_a_target_on_a_device_is_the_kernels_launched_inside_it(tmp_path):
     assert (unknown["variant_target_us"], unknown["unexplained_us"]) == (None, None)
     with pytest.raises(InputError, match="does not exist"):
         explain_variant(side, tmp_path / "gone", tmp_path / "out", steps=2, measured_saving_us=1)
+
+
+def test_captures_that_differ_only_in_a_version_are_flagged(tmp_path):
+    npus = [npu_capture(tmp_path / version, [("Add", 1)], cann_version=version) for version in ("8.0", "8.3")]
+    assert compare(*npus).notes[0].endswith("cann_version 8.0 and 8.3.")
+    assert compare(npus[0], npus[0]).notes == []
+    gpus = [
+        kineto(tmp_path / f"{n}.json", launch("k", 1, 2, 3), cuda_driver_version=n) for n in (12000, 12040)
+    ]
+    assert compare(*gpus).notes[0].endswith("cuda_driver_version 12000 and 12040.")

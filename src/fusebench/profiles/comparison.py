@@ -288,6 +288,10 @@ def _caveats(pairs: Sequence[Pair], per_step: bool) -> list[str]:
             f"The two profiles {how}, so an absent operator is unknown, not 0. "
             "Compare by class or by operator."
         )
+    before, after = ({"chip": device.chip, **device.setup} for device in (a, b))
+    if differ := [key for key, value in before.items() if value and after.get(key) not in (None, value)]:
+        listed = "; ".join(f"{key} {before[key]} and {after[key]}" for key in differ)
+        notes.append(f"The captures were made differently, which moves times by itself: {listed}.")
     if a.rank != b.rank and None not in (a.rank, b.rank):
         notes.append(f"Rank {a.rank} of the baseline is compared with rank {b.rank} of the variant.")
     if not per_step:

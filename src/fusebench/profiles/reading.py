@@ -32,6 +32,14 @@ from fusebench.profiles.trace import Trace
 
 T = TypeVar("T")
 _STEP_TRACE_TOLERANCE = 0.02
+_SETUP_KEYS = (
+    "cann_version",
+    "torch_npu_version",
+    "_profiler_level",
+    "with_stack",
+    "record_shapes",
+    "profile_memory",
+)
 
 
 class NothingReadError(InputError):
@@ -44,6 +52,7 @@ def read_capture(capture: Capture) -> Profile:
     profile.kernels_whole = not capture.gaps
     if isinstance(environment := capture.info.get("ENV_VARIABLES"), dict):
         profile.environment = {name: str(value) for name, value in environment.items()}
+    profile.setup = _setup(capture.info)
     reader = _Reader(capture, profile)
     reader.read_calls()
     reader.read_summaries()
@@ -54,6 +63,17 @@ def read_capture(capture: Capture) -> Profile:
     reader.check_kernels()
     connect(profile)
     return profile
+
+
+def _setup(info: dict[str, Any]) -> dict[str, str]:
+    config = info.get("config")
+    groups = [info, *(config.values() if isinstance(config, dict) else ())]
+    return {
+        key.lstrip("_"): ascii(group[key]).strip("'")
+        for group in groups
+        for key in _SETUP_KEYS
+        if isinstance(group, dict) and key in group
+    }
 
 
 def _why_empty(capture: Capture, profile: Profile) -> str:

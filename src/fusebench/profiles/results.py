@@ -149,6 +149,7 @@ class Device(Struct, kw_only=True):
     rank: int | None
     device_id: int | None
     chip: str | None
+    setup: dict[str, str] = {}
     source: str
     folder: str | None = None
     """Where its Parquet files and its trace are, from the run folder."""

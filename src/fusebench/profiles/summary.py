@@ -82,6 +82,7 @@ def summarize(profile: Profile, source: str) -> Device:
         rank=profile.rank,
         device_id=profile.device_id,
         chip=profile.chip,
+        setup=profile.setup,
         source=source,
         steps=steps,
         step_count=len(steps) or None,

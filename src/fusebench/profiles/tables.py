@@ -173,6 +173,8 @@ class Profile(Struct):
     rank: int | None = None
     device_id: int | None = None
     chip: str | None = None
+    setup: dict[str, str] = field(default_factory=dict)
+    """Versions and profiler options, which move times by themselves."""
     environment: dict[str, str] | None = None
     tasks: Tasks = field(default_factory=Tasks)
     operators: Spans = field(default_factory=Spans)

@@ -81,6 +81,7 @@ class Trace:
                 profile.gaps.append(file.fault)
             if profile.rank is None:
                 profile.rank = rank_in(file.surroundings)
+            profile.setup.update(re.findall(r'"(cuda_\w+_version)"\s*:\s*"?([\w.]+)', file.surroundings))
             if chip := re.search(r'"deviceProperties"[^\]]*?"name"\s*:\s*"([^"]*)"', file.surroundings):
                 profile.chip = chip[1]
         if self._unusable:
