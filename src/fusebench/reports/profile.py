@@ -25,6 +25,7 @@ from fusebench.reports.html import write_html
 from fusebench.reports.xlsx import write_xlsx
 
 _TOTALS = ("wall_s", "user_s", "system_s", "busy_cores", "peak_rss_bytes", "returncode")
+_WHOLE_RUN = "With start-up and the profiler's work. The analysis spans the first operator to the last."
 _NO_OPERATORS = (
     "No torch operator was seen, so there is no operator table. "
     "A Python script is traced if it imports torch, and is not started with -I, -E or -S."
@@ -95,7 +96,7 @@ def _usage_tables(result: dict[str, Any]) -> list[Table]:
             Column("Peak memory (MB)", ",.1f"),
         ],
         [[*(usage[key] for key in _TOTALS[:4]), usage["peak_rss_bytes"] and usage["peak_rss_bytes"] / MB]],
-        "Start-up and the profiler's own work are included." if result["profiler"] else "",
+        _WHOLE_RUN if result["profiler"] else "",
     )
     each = Table(
         "By process",
