@@ -60,7 +60,12 @@ def add_sheet(book: Any, table: Table) -> None:
             else:
                 sheet.write_number(line, at, value, number)
         if column.bar and rows:
-            bar = {"type": "data_bar", "bar_color": "#9DB9F2", "bar_solid": True}
+            bar = {
+                "type": "data_bar",
+                "bar_color": "#9DB9F2",
+                "bar_solid": True,
+                "bar_negative_color_same": True,
+            }
             sheet.conditional_format(1, at, len(rows), at, bar)
     if note:
         sheet.write_string(
