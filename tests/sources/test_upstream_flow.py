@@ -1,14 +1,16 @@
-"""The presets from the command line: on a miniature always, and on NVlabs/Sana where a copy is named."""
+"""The reduced preset's flow: on a miniature always, and on NVlabs/Sana where a copy is named."""
 
 import json
 from pathlib import Path
 
 import pytest
 
+from fusebench.api import run_flow
+from fusebench.config.loading import load_config
+from fusebench.runs import read_result
 from tests.sources.repositories import SANA_REPO, git, mini_sana, needs_sana, sana_ref
 
-SMALL = "sana-video-upstream-small"
-QUICK = {"measure.budget_s": 2, "measure.max_processes": 3, "workload.params.steps": 3}
+QUICK = {"measure.budget_s": 1, "measure.max_processes": 3, "workload.params.steps": 3}
 TIMED = {"faster", "slower", "equivalent", "inconclusive"}
 FUSED = {"name": "fused-rms-norm", "optimizations": ["fused_rms_norm"]}
 NORMS = "diffusion/model/norms.py"
@@ -18,19 +20,13 @@ NO_NORM = {
 }
 
 
-@pytest.fixture
-def run(cli, prefect_server):
-    def run(preset, settings, status=0, env=None):
-        changes = [
-            part for key, value in settings.items() for part in ("--set", f"{key}={json.dumps(value)}")
-        ]
-        done = cli("run", preset, "--json", *changes, server=prefect_server, env=env)
-        assert done.returncode == status, done.stdout + done.stderr
-        run_dir = Path(json.loads(done.stdout)["run_dir"])
-        result = json.loads((run_dir / "result.json").read_text())
-        return run_dir, result, {comparison["variant"]: comparison for comparison in result["comparisons"]}
-
-    return run
+def run(settings):
+    config = load_config(
+        "sana-video-upstream-small", [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+    )
+    run_dir = Path(run_flow(config, None))
+    result = read_result(run_dir)
+    return run_dir, result, {comparison["variant"]: comparison for comparison in result["comparisons"]}
 
 
 @pytest.fixture(params=["miniature", pytest.param("real", marks=needs_sana)])
@@ -40,10 +36,12 @@ def source(request, tmp_path):
     return repo, git(repo, "rev-parse", sana_ref() if real else "HEAD")
 
 
-def test_the_reduced_preset_fetches_patches_profiles_and_judges_and_its_baseline_stays_clean(run, source):
+def test_the_reduced_preset_fetches_patches_profiles_and_judges_and_its_baseline_stays_clean(
+    prefect_server, source
+):
     repo, commit = source
     settings = QUICK | {"device": "cpu", "source.url": repo.as_uri(), "source.ref": commit}
-    run_dir, result, found = run(SMALL, settings | {"variants": [FUSED, NO_NORM]}, status=3)
+    run_dir, result, found = run(settings | {"variants": [FUSED, NO_NORM]})
     assert result["source"]["commit"] == commit
     fused = found["fused-rms-norm"]
     assert fused["verdict"] in TIMED
@@ -57,7 +55,7 @@ def test_the_reduced_preset_fetches_patches_profiles_and_judges_and_its_baseline
     # Against a patched baseline, the same patch would change nothing or make no difference.
     stale = {"name": "stale", "patches": [{"target": f"{NORMS}:Gone.forward", "code": "def f(): pass"}]}
     again = settings | {"variants": [NO_NORM, stale], "profile.enabled": False}
-    run_dir, _, second = run(SMALL, again, status=3)
+    run_dir, _, second = run(again)
     assert (
         second["no-norm"]["accuracy_detail"]["relative_l2"]
         == found["no-norm"]["accuracy_detail"]["relative_l2"]

@@ -156,7 +156,7 @@ def _needed(donor: ast.Module, new: Function, module: ast.Module, file: str) -> 
     if new in donor.body and new.name in wanted and new.name not in taken:
         raise ReplaceError(f"{_OWN} calls itself as '{new.name}', a name that it loses in {file}.")
     # `import torch_npu` and `import a.b` act without their name being used.
-    needed = [s for s in others if isinstance(s, ast.Import) and not _has_import(module, s)]
+    needed: list[ast.stmt] = [s for s in others if isinstance(s, ast.Import) and not _has_import(module, s)]
     while more := [
         statement
         for statement in others

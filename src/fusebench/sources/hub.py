@@ -191,7 +191,7 @@ def _download(repository: str, commit: str, file: _File, path: Path) -> None:
 
 
 def _append_rest(url: str, file: _File, partial: Path) -> None:
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     have = partial.stat().st_size if file.size else 0
     if file.size and have >= file.size:

@@ -104,7 +104,9 @@ class _Remote:
         if _FULL_HASH.fullmatch(ref.lower()):
             return ref.lower()
         listing = self._git("names", "ls-remote", self.url, limit_s=limit_s)
-        refs = {name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(\S+)$", listing, re.M)}
+        refs: dict[str, str] = {
+            name: commit for commit, name in re.findall(r"^([0-9a-f]{40})\t(\S+)$", listing, re.M)
+        }
         for name in (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
             if name in refs:
                 return refs.get(name + "^{}", refs[name])

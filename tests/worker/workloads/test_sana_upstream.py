@@ -110,7 +110,7 @@ def test_an_installed_triton_is_hidden_from_upstream_and_no_stand_in_is_left(bui
     monkeypatch.syspath_prepend(tmp_path)
     assert build().probe().isfinite().all()
     assert find_spec("triton")
-    assert not {"timm", "mmcv"} & set(sys.modules)
+    assert not {"timm.models.layers", "mmcv"} & set(sys.modules)
 
 
 def test_prompts_get_the_instruction_the_motion_score_and_the_scripts_negative_prompt(tree):

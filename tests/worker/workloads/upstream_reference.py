@@ -91,6 +91,10 @@ def supply_absent_packages():
     transformers.AutoModelForCausalLM.from_pretrained("Efficient-Large-Model/gemma-2-2b-it")
     getattr(transformers, "Qwen2_5_VLForConditionalGeneration")  # noqa: B009
     sys.meta_path.insert(0, Absent())
+    # Where triton is installed, upstream imports kernels that need a GPU.
+    importlib.import_module("torch._dynamo")
+    real = importlib.util.find_spec
+    importlib.util.find_spec = lambda name, *rest: None if name == "triton" else real(name, *rest)
     supplied = {
         "accelerate": {"Accelerator": Accelerator},
         "mmcv": {"Registry": Registry},

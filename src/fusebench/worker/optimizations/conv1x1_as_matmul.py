@@ -53,7 +53,8 @@ def _as_matmul(layer: Any, input: torch.Tensor) -> torch.Tensor:
         axes > 1 and input.dim() == axes + 2 and input.stride(1) == 1 and not input.is_contiguous()
     )
     if max(layer.stride) > 1:
-        input = input[(..., *(slice(None, None, step) for step in layer.stride))]
+        strides: tuple[Any, ...] = (..., *(slice(None, None, step) for step in layer.stride))
+        input = input[strides]
     if channels_last:
         return nn.functional.linear(input.movedim(channel, -1), weight, layer.bias).movedim(-1, channel)
     output = torch.matmul(weight, input.flatten(-axes)).contiguous()

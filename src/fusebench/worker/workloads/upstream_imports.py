@@ -89,15 +89,14 @@ def _module(name: str, folder: Path | None = None, **members: object) -> ModuleT
     return module
 
 
-def training_packages() -> dict[str, ModuleType]:
+def _training_packages() -> dict[str, ModuleType]:
     """What sampling uses of mmcv and timm."""
     members: dict[str, dict[str, Any]] = {
         "mmcv": {},
         "mmcv.runner": {"get_dist_info": lambda: (0, 1)},
         "mmcv.utils": {},
         "mmcv.utils.logging": {"logger_initialized": {}},
-        "timm": {},
-        "timm.models": {},
+        # No "timm" itself, or transformers would take it for installed.
         "timm.models.layers": {"DropPath": nn.Identity},
         "timm.models.vision_transformer": {"Mlp": _Mlp, "Attention": _Attention},
     }
@@ -152,9 +151,7 @@ def import_upstream(root: Path | None) -> Upstream:
     # Upstream imports triton kernels wherever it finds triton, which on Ascend is another package.
     with _standing_in({"triton": None, "xformers": None, "importlib_metadata": importlib.metadata}):
         require("diffusion.utils.import_utils")
-    # Before timm seems to be there.
-    getattr(require("transformers"), "AutoModelForCausalLM")  # noqa: B009
-    with _standing_in(training_packages()):
+    with _standing_in(_training_packages()):
         require("diffusion.model.nets.sana_multi_scale_video")
         return Upstream(
             root,

@@ -77,14 +77,16 @@ def empty_model(upstream: Upstream, config: Any, params: dict[str, Any]) -> nn.M
             keywords.update(
                 num_heads=params["heads"], hidden_size=params["heads"] * keywords["linear_head_dim"]
             )
-    # `requires_grad` stays as upstream has it: matmul chooses its kernel by it, even without gradients.
-    with nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, name, parameter: nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-    ):
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         model: nn.Module = factory(**keywords)
     if params["fp32_attention"]:
         upstream.model_tools.set_fp32_attention(model)
     return model.eval()
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    # `requires_grad` stays as upstream has it: matmul chooses its kernel by it, even without gradients.
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def seeded(seed: int, name: str, shape: Sequence[int]) -> torch.Tensor:
