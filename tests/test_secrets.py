@@ -71,3 +71,23 @@ def test_a_stored_run_holds_no_secret_and_its_config_can_still_run():
     assert stored["workload"]["env"] == {"HF_TOKEN": "${HF_TOKEN}", "https_proxy": "${https_proxy}"}
     everything = "".join(path.read_text() for path in run_dir.iterdir())
     assert not any(word in everything for word in ("typed-in", "url-password", "proxy-pass", "-secret"))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"factory": "/home/me/fusebench/model.py:build", "env": {"PYTHONPATH": "/opt/fusebench"}},
+        {"checkpoint": "/data/hf_models_Sana_video_2b_480p_and_720p/model.pth"},
+        {"command": ["run", "--use_auth_token", "--num_steps", "20", "--no-auth", "inference.py"]},
+        {"concept_token": "<cat-toy>", "variants": {"per_token": "a1" * 20}},
+    ],
+)
+def test_an_ordinary_config_is_stored_as_it_is(data, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "fusebench")
+    assert secrets.storable_config(data) == secrets.mask_data(data) == data
+
+
+def test_a_password_that_is_a_word_is_hidden_where_it_is_named(monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "fusebench")
+    text = "fusebench saw PGPASSWORD=fusebench, {'password': 'fusebench'} and --password fusebench"
+    assert secrets.mask(text) == "fusebench saw PGPASSWORD=***, {'password': '***'} and --password ***"

@@ -20,16 +20,26 @@ _SECRET_NAME = re.compile(
     r"|(?:api|access|secret|private|encryption)[_-]?key|webhook(?:[_-]url)?)$",
     re.IGNORECASE,
 )
-_VOCABULARY = re.compile(r"(?:^|[_-])(?:bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video)[_-]token$")
+# A model's tokens, and switches such as --no-auth.
+_ORDINARY_NAME = re.compile(
+    r"(?:^|[_-])(?:bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video|per|next|first|last|class"
+    r"|special|placeholder|trigger)[_-]token$|^--no[_-]"
+)
+_MODEL_TOKEN = re.compile(r"<.*>|\[.*\]")
+# With a password such as "postgres" or "baseline", hiding the word everywhere would garble paths and results.
+_WORD = re.compile(r"[A-Za-z][a-z]{0,13}")
 _USER_INFO = re.compile(r"(?<=://)([^\s/:@\"']{0,256})(?::([^\s/\"']{1,1024}))?@")
 _QUERY = re.compile(r"([?&](?:[a-z_]{0,20}(?:token|password|secret)|key|sign|signature)=)[^\s&\"']+", re.I)
-_TOKEN = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-)(?=\w*[A-Z0-9])[A-Za-z0-9_-]{20,}")
+_TOKEN = re.compile(
+    r"\b(?:(?:hf_(?:oauth_|org_)?|gh[pousr]_)[A-Za-z0-9]{30,}|(?:github_pat_|glpat-)[\w-]{20,})"
+)
+_LABEL = re.compile(r"""([\w-]+)["']?(?: ?[=:] ?| )["']?$""")
 
 _known: set[str] = set()
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name.lower())
+    return bool(_SECRET_NAME.search(name)) and not _ORDINARY_NAME.search(name.lower())
 
 
 def remember(value: str) -> None:
@@ -113,11 +123,18 @@ def mask_logs(run_dir: Path) -> None:
 
 def _masker() -> Callable[[str], str]:
     inherited = {value for name, value in os.environ.items() if is_secret_name(name) and _is_literal(value)}
-    values = sorted(_known | inherited, key=len, reverse=True)
+    words = set(filter(_WORD.fullmatch, _known | inherited))
+    values = sorted((_known | inherited) - words, key=len, reverse=True)
+
+    def hide_word(found: re.Match[str]) -> str:
+        label = _LABEL.search(found.string, max(0, found.start() - 80), found.start())
+        return MASK if label and is_secret_name(label[1]) else found[0]
 
     def hide(text: str) -> str:
         for value in values:
             text = text.replace(value, MASK)
+        for word in words:
+            text = re.sub(word, hide_word, text)
         if "://" in text:
             text = _QUERY.sub(rf"\1{MASK}", _USER_INFO.sub(_hide_user_info, text))
         return _TOKEN.sub(MASK, text)
@@ -126,9 +143,10 @@ def _masker() -> Callable[[str], str]:
 
 
 def _is_literal(value: str) -> bool:
-    """Could this be a credential itself, rather than a switch, a reference or the path of a key file?"""
+    """Could this be a credential itself, rather than a switch, a reference, a model's token or a path?"""
     is_file = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (never raises)
-    return len(value) >= _MIN_LENGTH and not is_file and not _REFERENCE.search(value)
+    is_other = value.startswith("--") or _MODEL_TOKEN.fullmatch(value) or _REFERENCE.search(value)
+    return len(value) >= _MIN_LENGTH and not is_file and not is_other
 
 
 def _hide_user_info(found: re.Match[str]) -> str:
@@ -160,7 +178,9 @@ def _walk(value: Any, hide: Callable[[str], str], for_rerun: bool, key: str = ""
     if equals and flag.startswith("--") and is_secret_name(flag) and _is_literal(rest):
         remember(rest)
         return f"{flag}={MASK}"
-    short_password = "passw" in key.lower() and 0 < len(value) < _MIN_LENGTH and "${" not in value
+    short_password = (
+        "passw" in key.lower() and 0 < len(value) < _MIN_LENGTH and not re.search(r"^--|\$\{", value)
+    )
     if is_secret_name(key) and (_is_literal(value) or short_password):
         remember(value)
         return f"${{{key}}}" if for_rerun and parent == "env" else MASK
