@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release that the tests and the published figures use; any from 2.6 works.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint install lint-tree
+.PHONY: demo test lint install benchmarks lint-tree
 
 demo: $(VENV)/.plain
 	$(BIN)/fusebench run sana-video
@@ -19,6 +19,11 @@ lint: $(VENV)/.dev lint-tree
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p fusebench
 	PYTHONPATH=build/lint $(BIN)/lint-imports
+
+benchmarks: $(VENV)/.dev
+	$(PYTHON) -m venv $(VENV)-peer
+	$(VENV)-peer/bin/pip install --quiet msprof-analyze==26.2.0
+	$(BIN)/python benchmarks/run_all.py --peer $(VENV)-peer
 
 # mypy and import-linter need the package as the one tree that the wheel installs.
 lint-tree:

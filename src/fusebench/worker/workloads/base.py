@@ -43,6 +43,6 @@ class Workload:
     """False when there is nothing to compare, so that accuracy is `not_checked`."""
     can_profile: bool = True
     steps_per_sample: int = 1
-    """How many steps `final` takes."""
+    """Denoising steps of one sample, for the tutorial's metrics."""
     notes: list[str] = field(default_factory=list)
     """Sentences for the report."""
