@@ -53,6 +53,16 @@ def test_an_operator_that_breaks_the_device_does_not_fail_those_after_it(tmp_pat
     assert run.row(ABS_ADD.name)["improvement_pct"] == pytest.approx(-83.2)
 
 
+def test_a_logged_failure_counts_even_if_the_process_never_flushes_its_output(tmp_path, corpus, monkeypatch):
+    operators = [Fused("autofuse_0", fault="fails_late_and_crashes_at_exit")]
+    env, overrides = standins.ge_machine(tmp_path, corpus, operators, "26.0")
+    use(monkeypatch, env)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    row = replayed(tmp_path, [*overrides, "replay.passes=1"]).row("autofuse_0")
+    assert (row["verdict"], row["improvement_pct"]) == ("failed", None)
+    assert "RunGraph failed" in row["reason"]
+
+
 def test_a_pass_that_fails_keeps_those_before_it(tmp_path, corpus, monkeypatch):
     env, overrides = standins.ge_machine(tmp_path, corpus, [ABS_ADD])
     use(monkeypatch, env)

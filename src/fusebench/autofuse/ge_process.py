@@ -66,6 +66,8 @@ def replay_once(setting: Setting, library: Library, calls: Sequence[Call], side:
         ],
     }
     env = fusion_environment(setting.env, setting.device_index, fused=side == ENABLED)
+    # The library reports a failure with printf, and a crash at exit would lose what C still buffers.
+    env["PYTHONUNBUFFERED"] = "1"
     limit_s = options.overhead_timeout_s + len(calls) * options.operator_timeout_s
     fault = None
     try:

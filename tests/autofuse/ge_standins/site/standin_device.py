@@ -1,5 +1,6 @@
 """The state that the stand-ins share inside one process, and the database that their profilers write."""
 
+import atexit
 import hashlib
 import json
 import os
@@ -45,9 +46,11 @@ def end_range(number):
 
 
 def report(what, path):
-    print(
-        f"[ERROR] [execute_graph.cpp:55] {what} failed, the error code is 1343225857, the graphPath is {path}"
-    )
+    """Through C's own buffer, as the library does."""
+    import ctypes
+
+    message = f"{what} failed, the error code is 1343225857, the graphPath is {path}"
+    ctypes.CDLL(None).puts(os.fsencode(f"[ERROR] [execute_graph.cpp:55] {message}"))
 
 
 def execute_graph(graph_path, inputs_data, inputs_shape, inputs_dtype, outputs_data):
@@ -90,7 +93,9 @@ def execute_graph(graph_path, inputs_data, inputs_shape, inputs_dtype, outputs_d
         start = time.time_ns()
         tasks.append((kernel, start, start + round(1000 * factor * kernel["us"])))
         time.sleep(0.001)
-    if fault == "fails_late":
+    if fault == "fails_late_and_crashes_at_exit":
+        atexit.register(os._exit, 139)
+    if fault in ("fails_late", "fails_late_and_crashes_at_exit"):
         report("RunGraph", graph_path)
 
 
