@@ -251,3 +251,30 @@ def test_every_corpus_dump_agrees_with_what_msaccucmp_made_of_it(corpus):
         assert all(tensor.metrics.identical for tensor in found.tensors), expected
         # msaccucmp leaves hashed names with no mapping beside them.
         assert bool(found.unmatched) == (expected.parent.name == "long_name_hashed"), expected
+
+
+@pytest.mark.parametrize("name", ["Add.x.1.2.1767681027598365.output.1.npy", "x.input.0.npy"])
+def test_two_files_of_one_tensor_are_compared_whichever_it_is(tmp_path, name):
+    np.save(tmp_path / "golden.npy", X)
+    np.save(tmp_path / name, X)
+    for sides in (("golden.npy", name), (name, "golden.npy")):
+        (tensor,) = compare_layers(*(tmp_path / side for side in sides)).tensors
+        assert repr(tensor.metrics.max_abs_error) == "0.0"
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_a_recorded_transposition_is_undone_even_if_the_shape_hides_it(tmp_path, axes):
+    cube = np.random.default_rng(2).normal(size=(2, 4, 4, 4)).astype(np.float32)
+    stored = Stored(cube.transpose(0, 3, 1, 2), "NCHW", cube.shape, ("t", 0, "NHWC"))
+    (tensor,) = compare_pair(tmp_path, cube.transpose(axes), stored).tensors
+    assert tensor.metrics.identical
+
+
+def test_a_folder_with_several_runs_is_pointed_out(tmp_path):
+    run_chain(tmp_path / "a/20260101000000/0")
+    run_chain(tmp_path / "b/20260101000001/0")
+    run_chain(tmp_path / "b/20260101000002/1")
+    assert compare_layers(tmp_path / "a", tmp_path / "b").notes == ()
+    run_chain(tmp_path / "b/20260101000009/0", {"net/m": 5})
+    (note,) = compare_layers(tmp_path / "a", tmp_path / "b").notes
+    assert "2 runs, from 20260101000001 to 20260101000009" in note

@@ -24,6 +24,10 @@ FUSED = op(
 )
 
 
+def by_name(graph):
+    return {one.name: one for one in graph.ops}
+
+
 @pytest.fixture
 def text(tmp_path):
     return write_graph(tmp_path / "source.txt", [FUSED], [op("other", "Data")]).read_text()
@@ -37,7 +41,7 @@ def test_text_binary_and_json_give_one_view(tmp_path, text):
     graph = read(tmp_path, text)
     as_json = json.dumps(read_graph_json(graph.path))
     assert graph.graphs == read(tmp_path, text_to_binary(text)).graphs == read(tmp_path, as_json).graphs
-    fused, (output,) = graph.by_name["层/fused"], graph.by_name["层/fused"].outputs
+    fused, (output,) = by_name(graph)["层/fused"], by_name(graph)["层/fused"].outputs
     assert [entry.name for entry in graph.ops] == ["层/fused", "other"]
     assert fused.sources == (("a:b", 1), None)
     assert [(d.dtype, d.shape, d.unused) for d in fused.inputs] == [
@@ -57,10 +61,10 @@ def test_real_graphs_read_the_same_after_protobufs_own_parser_made_them_binary(c
 
 def test_the_real_atc_json_loads(corpus):
     graph = read_graph(corpus / "atc_json/sub_model_cann51/model.json")
-    assert len(graph.by_name) == 19
-    assert graph.by_name["scores_all"].outputs[0].shape == (1000, 80)
-    assert graph.by_name["BatchMultiClassNMS_1203"].sources[2:] == (None, None)
-    assert graph.by_name["Cast_1206"].sources == (("BatchMultiClassNMS_1203", 2),)
+    assert len(by_name(graph)) == 19
+    assert by_name(graph)["scores_all"].outputs[0].shape == (1000, 80)
+    assert by_name(graph)["BatchMultiClassNMS_1203"].sources[2:] == (None, None)
+    assert by_name(graph)["Cast_1206"].sources == (("BatchMultiClassNMS_1203", 2),)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "gbk"])

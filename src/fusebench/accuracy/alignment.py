@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fusebench.autofuse.dtypes import Array
 from fusebench.autofuse.dump_index import Tensor
-from fusebench.autofuse.graph import Descriptor
+from fusebench.autofuse.graph import Descriptor, fits
 from fusebench.autofuse.layouts import LayoutError, Shape, is_blocked, reorder, to_logical
 
 _ORDERS = ("NCHW", "NHWC", "HWCN", "NCDHW", "NDHWC", "DHWCN")
@@ -38,7 +38,7 @@ class Reading:
 
 def load(tensor: Tensor, descriptor: Descriptor | None) -> Loaded:
     array, raw = tensor.load(), tensor.raw
-    if descriptor and (tensor.rearranged or not _describes(descriptor, array.shape)):
+    if descriptor and (tensor.rearranged or not fits(array.shape, descriptor.shape)):
         descriptor = None
     shape = descriptor.origin_shape if descriptor else None
     shape = shape if shape and min(shape) >= 0 else None
@@ -71,13 +71,6 @@ def readings(reference: Loaded, actual: Loaded) -> list[Reading]:
         for values in actual_forms
         for reading in _matched(expected, values, reference, actual)
     ]
-
-
-def _describes(descriptor: Descriptor, shape: Shape) -> bool:
-    sizes = descriptor.shape
-    return sizes == (-2,) or (
-        len(sizes) == len(shape) and all(size in (-1, real) for size, real in zip(sizes, shape, strict=True))
-    )
 
 
 def _unblocked(side: Loaded, other: Loaded) -> list[Array]:
@@ -113,6 +106,12 @@ def _matched(expected: Array, values: Array, reference: Loaded, actual: Loaded) 
         if turned is not values and turned.shape == expected.shape:
             yield Reading(expected, turned, f"{source} as {target}")
             return
+    origin = actual.origin_layout
+    if source and origin and source != origin and reference.layout is None:
+        # The compiler transposed it, which equal axes would hide. The npy may be in either order.
+        turned = reorder(values, source, origin)
+        if turned is not values and turned.shape == expected.shape:
+            yield Reading(expected, turned, f"{source} as {origin}")
     if _squeezed(expected) == _squeezed(values):
         yield Reading(expected, values.reshape(expected.shape), note)
         return

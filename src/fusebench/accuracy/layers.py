@@ -13,7 +13,7 @@ from fusebench.accuracy.grading import STATUSES, Status, grade, worst
 from fusebench.accuracy.matching import How, Match, Matcher, Place, Step, read_ops
 from fusebench.accuracy.metrics import TensorMetrics, compare_tensors
 from fusebench.autofuse.dump import Kind
-from fusebench.autofuse.dump_index import DumpIndex, index_dumps
+from fusebench.autofuse.dump_index import DumpIndex, Execution, index_dumps
 from fusebench.autofuse.dump_names import mangle
 from fusebench.autofuse.layouts import LayoutError, Shape
 from fusebench.config.accuracy import Thresholds
@@ -102,6 +102,7 @@ class LayerComparison:
     """One message for each damaged file."""
     first_divergence: Divergence | None
     ordered_by: Order
+    notes: tuple[str, ...]
 
     @property
     def status(self) -> Status:
@@ -131,9 +132,7 @@ def compare_layers(
     """Compare two folders, or two files. A graph that is not given is looked for in its side's folder."""
     expected, found = index_dumps(reference), index_dumps(actual)
     if reference.is_file() and actual.is_file():
-        # Two files that were named one by one belong together, whatever they are called.
-        name = found.executions[0].name
-        expected = replace(expected, executions=(replace(expected.executions[0], name=name),))
+        expected = replace(expected, executions=(_named_as(expected.executions[0], found.executions[0]),))
     reference_ops, ops = (
         read_ops(given or (folder if folder.is_dir() else None))
         for given, folder in ((reference_graph, reference), (graph, actual))
@@ -155,7 +154,32 @@ def compare_layers(
         unreadable=tuple(dict.fromkeys(walk.unreadable)),
         first_divergence=_first_divergence(steps, walk.results, matcher),
         ordered_by=ordered_by,
+        notes=(*_repeated_runs(expected), *_repeated_runs(found)),
     )
+
+
+def _named_as(reference: Execution, actual: Execution) -> Execution:
+    """Two files that were named one by one belong together, whatever they are called."""
+    own = [*reference.inputs.values(), *reference.outputs.values()]
+    if len(own) == len(actual.inputs) + len(actual.outputs) == 1:
+        inputs, outputs = (dict.fromkeys(places, own[0]) for places in (actual.inputs, actual.outputs))
+        reference = replace(reference, inputs=inputs, outputs=outputs)
+    return replace(reference, name=actual.name)
+
+
+def _repeated_runs(dumps: DumpIndex) -> list[str]:
+    """GE adds a folder for each run to `dump_path`, so an old run can be compared in place of the last."""
+    stamps: dict[tuple[str, int | None], set[str]] = {}
+    for execution in dumps.executions:
+        if execution.stamp:
+            stamps.setdefault((execution.name, execution.device), set()).add(execution.stamp)
+    most = sorted(max(stamps.values(), key=len, default=()))
+    if len(most) < 2:
+        return []
+    return [
+        f"{dumps.root} holds {len(most)} runs, from {most[0]} to {most[-1]}, and they are paired oldest "
+        "first. To check one run, give its folder."
+    ]
 
 
 def _in_order(matcher: Matcher, graph_order: list[str]) -> tuple[list[Step], Order]:
@@ -279,6 +303,13 @@ def _worst_of(results: Sequence[TensorResult]) -> TensorResult:
     return max(results, key=_badness)
 
 
+def made_its_error(output: TensorResult, inputs: Sequence[TensorResult]) -> bool:
+    """Whether the inputs agree too well to explain the output's difference."""
+    before = worst(result.status for result in inputs)
+    grew = all(output.error > _GROWTH * result.error for result in inputs)
+    return before == "PASS" or (before == "WARNING" and grew)
+
+
 def _first_divergence(
     steps: list[Step], results: dict[Place, TensorResult], matcher: Matcher
 ) -> Divergence | None:
@@ -307,12 +338,10 @@ def _first_divergence(
             output.reason,
             checked,
         )
-        before = worst(result.status for result in evidence)
         if output.status == "FAIL" and not failed:
             failed = True
-            grew = all(output.error > _GROWTH * result.error for result in evidence)
-            if before == "PASS" or (before == "WARNING" and grew):
+            if made_its_error(output, evidence):
                 return found
-        if before == "PASS":
+        if worst(result.status for result in evidence) == "PASS":
             first = first or found
     return first

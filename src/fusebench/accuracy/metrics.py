@@ -111,7 +111,7 @@ class _Side:
 
     @property
     def peak(self) -> float:
-        return max(-self.low, self.high, 0.0)
+        return max(0.0, -self.low, self.high)
 
     @property
     def exponent(self) -> int:

@@ -45,6 +45,7 @@ def store(found: LayerComparison, run_dir: Path) -> None:
         "first_of_status": first,
         "ordered_by": found.ordered_by,
         "unreadable": found.unreadable,
+        "notes": found.notes,
     }
     comparisons = []
     if first and found.status == "FAIL":

@@ -54,9 +54,18 @@ class Execution:
 
     @property
     def device(self) -> int | None:
-        """From GE's folders, `<YYYYMMDDhhmmss>/<device>/`."""
-        found = re.findall(r"/[0-9]{14}/([0-9]{1,4})(?=/|$)", self.folder.absolute().as_posix())
-        return int(found[-1]) if found else None
+        return int(self._run_folders[1]) if self._run_folders else None
+
+    @property
+    def stamp(self) -> str | None:
+        """The name of the folder that GE made for its run."""
+        return self._run_folders[0] if self._run_folders else None
+
+    @cached_property
+    def _run_folders(self) -> tuple[str, str] | None:
+        """GE's `<YYYYMMDDhhmmss>/<device>/`."""
+        found = re.findall(r"/([0-9]{14})/([0-9]{1,4})(?=/|$)", self.folder.absolute().as_posix())
+        return found[-1] if found else None
 
     def tensors(self, kind: Kind) -> Mapping[int, Tensor]:
         return self.inputs if kind == "input" else self.outputs

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fusebench.accuracy.layers import LayerComparison, compare_layers
+from fusebench.accuracy.layers import LayerComparison, compare_layers, made_its_error
 from fusebench.autofuse.ge_plan import Material
 from fusebench.autofuse.operators import Check
 from fusebench.autofuse.setting import Setting
@@ -24,18 +24,25 @@ def _check(comparison: LayerComparison, name: str) -> Check:
     if found is None:
         return Check(reason="Its outputs have no counterpart in the capture with fusion off.")
     errors = found.relative_l2, found.max_abs_error
-    if found.status != "FAIL":
-        return Check("passed", found.reason and f"Note: {found.reason}.", *errors)
-    differ = any(
-        one.status == "FAIL" for one in comparison.tensors if (one.operator, one.kind) == (name, "input")
+    inputs, outputs = (
+        [one for one in comparison.tensors if (one.operator, one.kind) == (name, kind)]
+        for kind in ("input", "output")
     )
-    unpaired = any(
-        (one.side, one.operator, one.kind) == ("actual", name, "input") for one in comparison.unmatched
-    )
-    if differ or unpaired:
+    unpaired = [one for one in comparison.unmatched if (one.side, one.operator) == ("actual", name)]
+    if found.status == "FAIL":
+        own_fault = any(made_its_error(one, inputs) for one in outputs if one.status == "FAIL")
+        if own_fault and not any(one.kind == "input" for one in unpaired):
+            return Check("failed", f"Its output differs from the unfused one: {found.reason}.", *errors)
         reason = (
-            "Its output differs, but so may its inputs: an earlier operator is wrong, or the script does not "
+            "Its output differs, but so may its inputs: an earlier operator is off, or the script does not "
             "seed its weights and data."
         )
         return Check("not_checked", reason, *errors)
-    return Check("failed", f"Its output differs from the unfused one: {found.reason}.", *errors)
+    compared = {one.index for one in outputs}
+    if missed := [one for one in unpaired if one.kind == "output" and one.index not in compared]:
+        return Check(
+            "not_checked", f"Output {missed[0].index} was not compared: {missed[0].reason}.", *errors
+        )
+    if any(one.metrics and one.metrics.reference_nan for one in outputs):
+        return Check(reason="The output has NaN with fusion off too, so it proves nothing.")
+    return Check("passed", found.reason and f"Note: {found.reason}.", *errors)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusebench.autofuse import dtypes, layouts
 from fusebench.autofuse.dump_index import Execution, Tensor, index_dumps
-from fusebench.autofuse.graph import Descriptor, Op, read_graph
+from fusebench.autofuse.graph import Descriptor, Op, fits, read_graph
 from fusebench.autofuse.graph_parse import parse_binary
 from fusebench.autofuse.operators import Finding, Node, Operator, OperatorError, chosen_names, tensor_text
 from fusebench.autofuse.wire import WireError
@@ -250,17 +250,9 @@ def _device_array(desc: Descriptor, tensor: Tensor) -> dtypes.Array:
     return converted.view(f"u{converted.itemsize}") if dtype.stored else converted
 
 
-def _fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
-    if tuple(declared) == (-2,):
-        return True
-    return len(shape) == len(declared) and all(
-        want in (-1, size) for size, want in zip(shape, declared, strict=True)
-    )
-
-
 def _shaped(array: dtypes.Array, declared: Sequence[int]) -> dtypes.Array:
     """The dump's own shape resolves dynamic axes. msaccucmp gives a scalar the shape (1,)."""
-    if _fits(array.shape, declared):
+    if fits(array.shape, declared):
         return array
     if min(declared, default=0) >= 0 and array.ndim <= 1 and array.size == math.prod(declared):
         return array.reshape(declared)
@@ -280,7 +272,7 @@ def _in_subgraph_order(inputs: Sequence[Input], inner: Sequence[Op]) -> list[Inp
             return True
         same_type = dtypes.BY_GE_NUMBER[given.dtype].name == desc.dtype
         return same_type and any(
-            _fits(given.shape, one) for one in (desc.shape, desc.origin_shape) if one is not None
+            fits(given.shape, one) for one in (desc.shape, desc.origin_shape) if one is not None
         )
 
     if len(wanted) == len(inputs):

@@ -1,9 +1,8 @@
 """A small typed view of a GE graph, the same whether it was read from text, JSON or a binary file."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +68,14 @@ class GraphFile:
     def ops(self) -> Iterator[Op]:
         return (op for graph in self.graphs for op in graph.ops)
 
-    @cached_property
-    def by_name(self) -> dict[str, Op]:
-        return {op.name: op for op in self.ops}
+
+def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    """Whether a real shape is one of those that a descriptor's shape allows."""
+    if tuple(declared) == (-2,):
+        return True
+    return len(shape) == len(declared) and all(
+        want in (-1, size) for size, want in zip(shape, declared, strict=True)
+    )
 
 
 def read_graph(path: Path) -> GraphFile:

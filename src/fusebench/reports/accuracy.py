@@ -68,7 +68,7 @@ def outcome(run_dir: Path) -> Outcome:
     layers = result.get("layers") or {}
     summary = {
         "run_dir": str(run_dir),
-        **{key: layers.get(key) for key in ("status", "counts", "first_divergence", "ordered_by")},
+        **{key: layers.get(key) for key in ("status", "counts", "first_divergence", "ordered_by", "notes")},
         "tensors": tensors,
         "unmatched": unmatched,
     }
@@ -133,6 +133,7 @@ def _findings(result: Row) -> list[Block]:
         blocks.insert(0, Text(f"Of the tensors that could be read: {tally}.", "warn", "Incomplete"))
     else:
         blocks.insert(0, Text(f"Tensors: {tally}.", VERDICT_TONES[status], status))
+    blocks += [Text(note, "warn", "Note") for note in layers.get("notes", ())]
     found, first = layers["first_divergence"], layers["first_of_status"]
     if found:
         blocks.append(Text(_divergence(found), VERDICT_TONES[found["status"]], "First divergence"))
