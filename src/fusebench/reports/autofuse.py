@@ -49,7 +49,8 @@ _METHOD = (
 def outcome(run_dir: Path) -> Outcome:
     result = runs.read_result(run_dir)
     comparisons = result.get("comparisons", [])
-    workbook = result.get("exported_workbook") or str(workbook_path(run_dir))
+    written = str(workbook_path(run_dir)) if "operators" in result else None
+    workbook = result.get("exported_workbook") or written
     summary = {
         "run_dir": str(run_dir),
         "workbook": workbook,
@@ -63,7 +64,9 @@ def outcome(run_dir: Path) -> Outcome:
         blocks.append(_short_table(rows[:_BRIEF_ROWS], more))
     troubled = [row for row in rows if row["verdict"] in ("failed", "not_applied", "wrong")]
     blocks += [Text(f"{row['name']}: {row['reason']}", "warn") for row in troubled[:_BRIEF_ROWS]]
-    blocks += [Text(f"Workbook: {workbook}"), Text(f"Report: {run_dir / runs.HTML}")]
+    if workbook:
+        blocks.append(Text(f"Workbook: {workbook}"))
+    blocks.append(Text(f"Report: {run_dir / runs.HTML}"))
     brief = Document(result["name"], [Section("", blocks)], _subtitle(result))
     return Outcome(summary, brief, [comparison["verdict"] for comparison in comparisons])
 

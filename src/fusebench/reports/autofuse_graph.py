@@ -14,11 +14,10 @@ _COLUMNS = 11
 Nodes = Sequence[dict[str, Any]]
 
 
-def subgraph_chart(nodes: Nodes, note: str = "") -> Chart:
+def subgraph_chart(nodes: Nodes) -> Chart:
     shown = nodes[:MAX_NODES]
     places = _places(shown)
-    if len(shown) < len(nodes):
-        note = f"The first {MAX_NODES} of {len(nodes)} nodes. {note}"
+    note = f"The first {MAX_NODES} of {len(nodes)} nodes." if len(shown) < len(nodes) else ""
     edges = [
         (places[name], places[node["name"]])
         for node in shown

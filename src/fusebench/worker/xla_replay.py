@@ -19,8 +19,8 @@ def tensorflow_on(device: str) -> Any:
         import tensorflow as tf
     except ImportError as error:
         raise WorkloadError(
-            f"TensorFlow cannot be imported ({error}). Install fusebench[tf], or set 'python' to an "
-            "interpreter that has it."
+            f"TensorFlow cannot be imported ({error}). Run `pip install '.[tf]'` in fusebench's source "
+            "folder, or set 'python' to an interpreter that has it."
         ) from None
     gpus = []
     if device != "cpu":
