@@ -1,10 +1,13 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 
 from fusebench.config.history import HistorySettings
 from fusebench.errors import InputError
 from fusebench.history.changes import Change, OperatorChange
-from fusebench.history.indexing import accept, catch_up, index_run
+from fusebench.history.indexing import accept, catch_up, index_run, rebuild
 from fusebench.history.shifts import load_shifts
 from fusebench.history.store import open_store
 from tests.history.past_runs import comparison, write_regression, write_run
@@ -115,4 +118,61 @@ def test_indexing_runs_again_in_any_order_finds_nothing_new():
 
 def test_a_suite_adds_nothing_to_its_cells_series():
     write_regression(flow="suite")
+    assert shifts() == []
+
+
+def test_a_step_that_noise_places_too_early_is_still_one_shift():
+    wobble = [1.0, 0.98, 1.02, 0.99, 1.01]
+    levels = wobble * 3 + [1.04] * 5 + [1.12 * one for one in wobble * 2]
+    for day, level in enumerate(levels):
+        write_run(day, comparison(variant_s=0.08 * level, improvement_pct=None))
+    [shift] = shifts()
+    assert shift.moves[-1].after == pytest.approx(0.08 * 1.12, rel=0.02)
+
+
+def test_memory_and_a_latency_whose_start_noise_blurs_are_one_shift():
+    levels = [1.0, 0.98, 1.02, 0.99, 1.01] * 4 + [1.0, 1.0] + [1.06] * 5
+    for day, level in enumerate(levels):
+        memory = 2**31 if day >= 20 else 2**30
+        write_run(day, comparison(variant_s=0.08 * level, memory=memory, improvement_pct=None))
+    [shift] = shifts()
+    assert labels(shift) == ["fused peak memory", "fused latency"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "count"),
+    [
+        ({"workload": {"factory": "/a/m.py:small"}}, {"workload": {"factory": "/a/m.py:large"}}, 0),
+        ({"model": {"params": {"tokens": 1024}}}, {"model": {"params": {"tokens": 4096}}}, 0),
+        ({"capture": {"script": "/a/one.py"}}, {"capture": {"script": "/a/other.py"}}, 0),
+        ({"workload": {"factory": "/a/m.py:small"}}, {"workload": {"factory": "/b/m.py:small"}}, 1),
+        ({"env": {"AUTOFUSE_FLAGS": "a"}}, {"env": {"AUTOFUSE_FLAGS": "b"}}, 1),
+    ],
+)
+def test_another_model_is_another_series_and_another_setting_is_named(before, after, count):
+    for day in range(9):
+        folder = write_run(day, comparison(variant_s=0.08 if day < 6 else 0.09))
+        (folder / "config.json").write_text(json.dumps(before if day < 6 else after))
+    assert [len(shift.changes) for shift in shifts()] == [1] * count
+
+
+def test_a_shared_device_is_named_as_a_change():
+    for day in range(9):
+        write_run(day, comparison(variant_s=0.08 if day < 6 else 0.09), health={"shared": day >= 6})
+    assert shifts()[0].changes == (Change("health.shared", None, "true"),)
+
+
+def test_an_autofuse_operator_s_error_is_watched():
+    for day in range(9):
+        rows = [{"name": "fused", "check": {"relative_l2": 1e-4 if day < 6 else 5e-3}}]
+        write_run(day, comparison(accuracy_detail=None), flow="autofuse", operators=rows)
+    assert [labels(shift) for shift in shifts()] == [["fused output error"]]
+
+
+def test_a_regression_goes_with_the_runs_that_showed_it():
+    folders = write_regression()
+    assert shifts()
+    for folder in folders[6:]:
+        shutil.rmtree(folder)
+    rebuild(SETTINGS)
     assert shifts() == []

@@ -12,7 +12,7 @@ from fusebench.config.history import HistorySettings
 from fusebench.errors import InputError, suggest
 from fusebench.files import read_json, write_json
 from fusebench.history.records import Operators, Run, now_text, read_run
-from fusebench.history.shifts import Shift, load_shifts, look_for_shifts, save_shift
+from fusebench.history.shifts import Shift, forget_shifts, load_shifts, look_for_shifts, save_shift
 from fusebench.history.store import DamagedIndex, Filter, Store, open_store
 
 logger = logging.getLogger(__name__)
@@ -80,6 +80,7 @@ def _rebuild(settings: HistorySettings, more: Sequence[Path]) -> Rebuilt:
         with store.writing():
             for run_id in gone:
                 store.remove(run_id)
+            forget_shifts(store, set(gone))
     return Rebuilt(indexed, len(gone), skipped)
 
 

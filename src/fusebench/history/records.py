@@ -15,6 +15,8 @@ from fusebench.reports.document import printable
 from fusebench.secrets import mask_data
 
 _MAX_OPS = 200
+# The keys of a benchmark's or an autofuse run's config that can move a figure.
+_SETTINGS = ("env", "measure", "replay", "model", "capture", "whole_graph", "subgraph_dir", "dump_path")
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ def read_run(run_dir: Path) -> tuple[Run, Operators]:
     # A suite repeats its cells' verdicts, and each cell is a run of its own.
     listed = stored.get("comparisons") if flow != "suite" else None
     compared = {_text(item.get("variant")) or "": item for item in _mappings(listed)}
+    rows = _mappings(stored.get("operators")) + _mappings([stored.get("whole_model")])
+    checks = {_text(row.get("name")): row.get("check") for row in rows}
     workload = {key: _mapping(result["workload"]).get(key) for key in ("kind", "model", "params")}
     source = _mapping(result["source"])
     # `device` may be just npu:0, which is another chip on another machine.
@@ -89,16 +93,26 @@ def read_run(run_dir: Path) -> tuple[Run, Operators]:
         status=head["status"] or "running",
         started_at=utc_text(started_at, str(run_dir / runs.RESULT)),
         run_dir=str(run_dir.absolute()),
-        setup=digest(name, flow, device, workload),
+        setup=digest(name, flow, device, workload, _own_model(config)),
         host=head["host"],
         device=device,
         commit=_text(source.get("commit")),
         error=_text(result["error"]),
         report_url=head["report_url"],
         facts=_facts(stored, result, config),
-        comparisons=tuple(_comparison(variant, item) for variant, item in compared.items()),
+        comparisons=tuple(
+            _comparison(variant, item, checks.get(variant)) for variant, item in compared.items()
+        ),
     )
     return run, {variant: _operators(item.get("explanation")) for variant, item in compared.items()}
+
+
+def _own_model(config: Mapping[str, Any]) -> list[object]:
+    """The user's function or script and its sizes. Not its folder, which differs between installations."""
+    workload, model, capture = (_mapping(config.get(key)) for key in ("workload", "model", "capture"))
+    code = (workload.get("factory"), model.get("factory"), capture.get("script"))
+    sizes = [model.get(key) for key in ("saved_model", "signature", "inputs", "params")]
+    return [config.get("engine"), *(Path(_text(one) or "").name for one in code), *sizes, capture.get("args")]
 
 
 def digest(*parts: object) -> str:
@@ -130,9 +144,11 @@ def _facts(stored: Mapping[str, Any], result: Mapping[str, Any], config: Mapping
         "source": {key: value for key, value in source.items() if key != "commit"},
         "workload": {
             **{key: workload.get(key) for key in ("kind", "model", "params")},
-            "env": _mapping(config.get("workload")).get("env"),
+            **{key: _mapping(config.get("workload")).get(key) for key in ("factory", "env")},
         },
-        "measure": config.get("measure"),
+        **{key: config.get(key) for key in _SETTINGS},
+        "interpreter": config.get("python"),
+        "health": {key: _mapping(stored.get("health")).get(key) or None for key in ("shared", "hot")},
         "variants": {name: {**variant, "name": None} for name, variant in variants.items()},
     }
     return _flattened(facts)
@@ -155,13 +171,14 @@ def _without_blanks(value: Any) -> Any:
     return [_without_blanks(item) for item in value] if isinstance(value, list) else value
 
 
-def _comparison(variant: str, item: Mapping[str, Any]) -> Comparison:
+def _comparison(variant: str, item: Mapping[str, Any], check: object) -> Comparison:
+    """`check` is where an autofuse run keeps an operator's error."""
     figures = [name for name in Comparison.__dataclass_fields__ if name.endswith(("_pct", "_s", "_bytes"))]
     return Comparison(
         variant=variant,
         verdict=_text(item.get("verdict")),
         reason=_text(mask_data(item.get("reason"))),
-        relative_l2=_number(_mapping(item.get("accuracy_detail")).get("relative_l2")),
+        relative_l2=_number(_mapping(item.get("accuracy_detail") or check).get("relative_l2")),
         **{name: _number(item.get(name)) for name in figures},
     )
 

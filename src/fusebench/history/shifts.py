@@ -1,7 +1,7 @@
 """Shifts: the steps that several of a model's series take together, with what changed at the time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
@@ -14,7 +14,7 @@ from fusebench.history import schema
 from fusebench.history.changes import Change, OperatorChange, changes_around, operator_changes
 from fusebench.history.records import Run, digest
 from fusebench.history.series import Point, Series, series_of, to_level, typical
-from fusebench.history.steps import LOOK_BACK, Step, newest_step
+from fusebench.history.steps import LOOK_BACK, MIN_BEFORE, Step, newest_step
 from fusebench.history.store import Filter, Store
 
 Status = Literal["open", "accepted", "recovered", "improvement"]
@@ -98,6 +98,14 @@ def save_shift(store: Store, shift: Shift) -> None:
     store.connection.execute(
         table.insert(), row | {"started_at": shift.first.started_at, "shift": plain(shift)}
     )
+
+
+def forget_shifts(store: Store, gone: Collection[str]) -> None:
+    """Drop the open regressions that began and were found in runs that no longer exist."""
+    for shift in load_shifts(store):
+        ends = (shift.first.first_run_id, shift.first.found_run_id)
+        if shift.status == "open" and all(run_id in gone for run_id in ends):
+            store.connection.execute(schema.shifts.delete().where(schema.shifts.c.shift_id == shift.shift_id))
 
 
 def look_for_shifts(store: Store, run: Run, min_shift_pct: float) -> None:
@@ -190,12 +198,23 @@ def _add(shifts: list[Shift], new: Shift, recent: Sequence[Run]) -> None:
 
 def _has_same_cause(shift: Shift, move: Move, positions: Mapping[str, int]) -> bool:
     first, found = positions.get(shift.first.first_run_id), positions.get(shift.first.found_run_id)
-    if first is None or found is None or any(old.series == move.series for old in shift.moves):
+    if first is None or found is None:
         return False
+    if earlier := [old for old in shift.moves if old.series == move.series]:
+        return _is_rest_of(earlier[-1], move, positions)
     metrics, start = {old.series.metric for old in shift.moves}, positions[move.first_run_id]
-    if move.series.metric not in metrics and not (move.series.metric in _TIME and metrics & {*_TIME}):
-        return abs(start - first) <= 1
     # A step that towers over its noise starts where it seems to. Any other may be off by several runs.
-    if all(one.is_sharp for one in (shift.first, move)):
+    sharp = shift.first.is_sharp and move.is_sharp
+    if move.series.metric not in metrics and not (move.series.metric in _TIME and metrics & {*_TIME}):
+        return abs(start - first) <= (1 if sharp else _BLUR_RUNS)
+    if sharp:
         return start == first
     return start <= found + _BLUR_RUNS and positions[move.found_run_id] >= first
+
+
+def _is_rest_of(old: Move, move: Move, positions: Mapping[str, int]) -> bool:
+    """Noise can place a step too early. Its new level is then too low, and the rest shows as another step."""
+    if old.is_sharp or old.worse != move.worse or old.first_run_id not in positions:
+        return False
+    soonest = positions[old.first_run_id] + MIN_BEFORE
+    return positions[move.first_run_id] <= max(soonest, positions.get(old.found_run_id, 0))

@@ -37,6 +37,10 @@ _RANGES = dict(zip(_AXES, ("normal", "normal", "tozero", "tozero"), strict=True)
 _COLOURS = ("#2563eb", "#e8890c", "#9333ea", "#0e9aa7", "#b59f00", "#db2777")
 _MAX_SERIES = 12
 _CHANGES_IN_CELL = 2
+_SETUP_FACTS = (
+    *(f"workload.{key}" for key in ("kind", "model", "factory", "params.")),
+    *("engine", "model.", "capture.script", "capture.args"),
+)
 
 
 def listing(runs: Sequence[Run], shifts: Sequence[Shift], more: bool) -> Document:
@@ -129,8 +133,7 @@ def _setup_title(run: Run, groups: Sequence[Sequence[Run]]) -> str:
     telling = [
         f"{key.rpartition('.')[2]} {value}"
         for key, value in run.facts.items()
-        if key.startswith(("workload.params.", "workload.model", "workload.kind"))
-        and any(group[-1].facts.get(key) != value for group in groups)
+        if key.startswith(_SETUP_FACTS) and any(group[-1].facts.get(key) != value for group in groups)
     ]
     return ", ".join([run.device or "Unknown device", *telling])
 
