@@ -58,6 +58,8 @@ def test_filters(arguments, days):
         (["--verdict", "slow"], "Did you mean 'slower'"),
         (["--since", "01/02/2025"], "expected 2026-03-01"),
         (["--prune"], "No retention rule"),
+        (["--prune", "--until", "2025-01-01"], "takes only NAME"),
+        (["--rebuild", "--check"], "a command of its own"),
         (["--rebuild", "--trend"], "one of"),
     ],
 )

@@ -1,5 +1,8 @@
 from datetime import datetime, timezone
 
+import pytest
+
+from fusebench.autofuse.operators import SIDES
 from fusebench.config.history import HistorySettings, Retention
 from fusebench.history.indexing import catch_up
 from fusebench.history.retention import prune
@@ -39,3 +42,21 @@ def test_links_are_not_followed_and_a_run_under_way_is_left_alone(tmp_path):
     running = with_files(write_run(2, status="running"))
     assert pruned(keep_newest=0).runs == 1
     assert (tmp_path / "trace.json").exists() and (running / "profiles/baseline/trace.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flow", "traces", "results"),
+    [
+        ("profile", ["profile/trace.json", "profile/PROF_1/op_summary.csv"], ["output/a.json", "logs/a.log"]),
+        ("autofuse", [f"{side}/1/PROF_1/msprof.db" for side in SIDES], ["capture/a.bin", "replay/job.json"]),
+        ("autofuse", [], [f"{SIDES[0]}/gelu/0.npy", f"{SIDES[1]}/gelu/optimized.hlo.txt"]),
+        ("kernel", ["profiles/OPPROF_1/visualize_data.bin"], ["profiles/OPPROF_1/OpBasicInfo.csv"]),
+    ],
+)
+def test_each_flow_loses_its_traces_and_nothing_else(flow, traces, results):
+    folder = write_run(0, flow=flow)
+    for name in traces + results:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("12345")
+    assert pruned(keep_newest=0).freed_bytes == 5 * len(traces)
+    assert [name for name in traces + results if (folder / name).exists()] == results

@@ -56,6 +56,10 @@ def history(
 
     if sum(map(bool, (trend or out, accept, rebuild or add, prune, test_webhooks))) > 1:
         raise InputError("Give one of --trend, --accept, --rebuild, --prune and --test-webhooks at a time.")
+    if prune and any((flow, device, variant, verdict, status, commit, since, until, limit)):
+        raise InputError("--prune takes only NAME, and no other filter. The retention rule chooses the runs.")
+    if check and (rebuild or add or test_webhooks):
+        raise InputError("Give --check in a command of its own, after this one.")
     settings = load_settings()
     if rebuild or add:
         done = indexing.rebuild(settings, add or ())

@@ -16,8 +16,10 @@ from fusebench.history.store import Filter, Store
 
 # Where the flows keep what a profiler wrote.
 TRACES = ("profiles", "profile", *SIDES)
-# Reports are rebuilt from these.
-_KEPT = (".parquet", ".html", ".xlsx")
+# Reports are rebuilt from the tables. XLA's outputs and HLO lie where GE's traces do, and are results.
+_KEPT = (".parquet", ".html", ".xlsx", ".npy", ".hlo.txt")
+# A kernel's counters are small, and later runs read them as their baseline.
+_KEPT_OF_KERNELS = (*_KEPT, ".csv")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ def prune(store: Store, rule: Retention, name: str | None = None) -> Pruned:
         seen[run.name] += 1
         old = run.started_at < cutoff and seen[run.name] > rule.keep_newest
         if old and run.status != "running" and run.run_id not in evidence:
-            freed.append(sum(map(_delete_traces, _trace_folders(run))))
+            kept = _KEPT_OF_KERNELS if run.flow == "kernel" else _KEPT
+            freed.append(sum(_delete_traces(folder, kept) for folder in _trace_folders(run)))
     return Pruned(sum(size > 0 for size in freed), sum(freed))
 
 
@@ -54,10 +57,10 @@ def _trace_folders(run: Run) -> list[Path]:
         return []
 
 
-def _delete_traces(traces: Path) -> int:
+def _delete_traces(traces: Path, kept: tuple[str, ...]) -> int:
     freed = 0
     for folder, _, names in os.walk(traces, topdown=False):
-        for path in (Path(folder, name) for name in names if not name.endswith(_KEPT)):
+        for path in (Path(folder, name) for name in names if not name.endswith(kept)):
             freed += path.lstat().st_size
             path.unlink(missing_ok=True)
         if not any(Path(folder).iterdir()):
