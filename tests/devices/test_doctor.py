@@ -51,7 +51,7 @@ def test_another_interpreter_is_judged_by_its_own_packages(tmp_path):
     findings = survey(str(bare))
     assert findings["packages"]["torch"] is None
     assert by_name(findings["presets"])["tf-autofuse"]["needs"] == [
-        "tensorflow (pip install 'fusebench[tf]')"
+        "tensorflow (pip install '.[tf]' in fusebench's source folder)"
     ]
     assert not by_name(findings["presets"])["sana-video-suite"]["can_run"]
     with pytest.raises(InputError, match="not a working Python"):

@@ -24,8 +24,6 @@ PAIRS = {
         "2.14.0",
     ),
 }
-# Many releases of torch_npu pin torch's +cpu build, which PyPI does not have.
-_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 
 @dataclass(frozen=True)
@@ -64,5 +62,6 @@ def _advice(line: str, torch: str | None) -> str:
     torches = ", ".join(dict.fromkeys(map(_release, PAIRS[line])))
     return (
         f"CANN {line} goes with torch {torches}: "
-        f"pip install torch=={_release(fitting[-1])} torch_npu=={fitting[-1]} --extra-index-url {_CPU_BUILDS}"
+        f"pip install torch=={_release(fitting[-1])} torch_npu=={fitting[-1]} "
+        "(add PyTorch's index of CPU builds with --extra-index-url: torch_npu may pin torch's +cpu build)"
     )

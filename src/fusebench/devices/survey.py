@@ -161,7 +161,7 @@ def _requirements(config: JobConfig, machine: _Machine) -> tuple[str | None, lis
         lacks.append("CANN's msprof")
     extra, names = _PACKAGES.get(kind, ("", ()))
     if absent := [name for name in names if not machine.packages[name]]:
-        lacks.append(f"{', '.join(absent)} (pip install 'fusebench{extra}')")
+        lacks.append(f"{', '.join(absent)} (pip install '.{extra}' in fusebench's source folder)")
     if settings.get("source") and not machine.tools["git"]:
         lacks.append("git")
     changes = [

@@ -158,7 +158,9 @@ def open_store(settings: HistorySettings | None = None) -> Iterator[Store]:
     try:
         engine = create_engine(url, poolclass=NullPool, connect_args=options)
     except ImportError:
-        raise InputError(f"{where}: PostgreSQL needs `pip install 'fusebench[postgres]'`.") from None
+        raise InputError(
+            f"{where}: PostgreSQL needs `pip install '.[postgres]'` in fusebench's source folder."
+        ) from None
     try:
         with engine.connect() as connection:
             store = Store(connection)
