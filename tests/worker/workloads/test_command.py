@@ -114,6 +114,12 @@ def test_only_what_this_run_appended_to_a_log_counts(workload, folder):
         time_of(workload("echo skipped >> log", metric=metric))
 
 
+def test_a_number_written_over_one_that_it_begins_with_is_read_whole(workload, folder):
+    (folder / "time").write_text("0.5")
+    metric = {"file": "time", "pattern": r"(\S+)", "unit": "s"}
+    assert time_of(workload("printf 0.52 > time", metric=metric)) == 0.52
+
+
 def test_two_new_metric_files_are_not_chosen_between(workload):
     with pytest.raises(WorkloadError, match="matches 2 new files"):
         time_of(workload("touch a.json b.json", metric={"file": "*.json", "key": "t", "unit": "s"}))

@@ -115,7 +115,10 @@ class _Written:
         """All of a file, or only its end if the run appended to it."""
         size, checksum = self._contents.get(path, (0, 0))
         with path.open("rb") as file:
-            appended = zlib.crc32(file.read(size)) == checksum and file.read(1)
+            old, following = file.read(size), file.read(1)
+        # 0.52 written over 0.5 begins with the old text too.
+        same_number = re.fullmatch(rb"\d[\d.,eE]|[.,]\d", old[-1:] + following)
+        appended = zlib.crc32(old) == checksum and following and not same_number
         return results.read_text(path, size if appended else 0)
 
 
