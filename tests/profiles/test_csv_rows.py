@@ -35,10 +35,11 @@ def test_a_file_saved_again_gives_the_same_result(tmp_path, rows, options):
     assert analysis.devices[0].by_shape[0].detail == "2,3;3,4"
 
 
-def test_a_title_blank_rows_and_a_sum_are_not_kernels(tmp_path):
+@pytest.mark.parametrize("label", ["Total,,,,", ",,,,", ",合计,,,", ",,,,Sum of all"])
+def test_a_title_blank_rows_and_a_sum_are_not_kernels(tmp_path, label):
     path = write_csv(tmp_path / "kernel_details.csv", ROWS)
     header, *rows = path.read_text().splitlines()
-    path.write_text("\n".join(["算子表,,,", "", header, ",,,,,,", *rows, "", "Total,,,,,1288.491,"]))
+    path.write_text("\n".join(["[1] 算子表,,,", "", header, ",,,,,,", *rows, "", f"{label},1288.491,"]))
     analysis = analyze(path)
     assert (ops_of(analysis), analysis.gaps) == (EXPECTED, [])
 

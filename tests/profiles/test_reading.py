@@ -282,3 +282,60 @@ def test_a_kernel_table_beside_a_database_takes_its_launches_from_it(corpus, tmp
     write_csv(folder / "op_summary_1.csv", [row])
     (call,) = analyze(tmp_path).devices[0].largest_calls
     assert (call.name, call.operator) == ("first", "aten::_convolution")
+
+
+@pytest.mark.parametrize(("origin", "unit"), [(10**12, 1), (10**15, 1000), (17 * 10**17, 1000)])
+def test_old_summary_tables_give_device_steps_and_times_in_either_unit(tmp_path, origin, unit):
+    folder = tmp_path / "PROF_1" / "device_3" / "summary"
+    for step in (1, 2):
+        rows = [
+            {
+                "Op Name": f"add{at}",
+                "OP Type": "Add",
+                "Task Type": "AI_CORE",
+                "Task Start Time": origin + unit * (100 * step + 25 * at),
+                "Task Duration(us)": 10 * step,
+            }
+            for at in range(3)
+        ]
+        write_csv(folder / f"op_summary_3_1_{step}.csv", rows)
+    for path in (tmp_path, folder.parent, folder):
+        (device,) = analyze(path).devices
+        assert (device.device_id, device.kernel_count, device.kernel_total_us) == (3, 6, 90)
+        times = [(time.step, time.computing_us, time.free_us) for time in device.step_times]
+        assert times == [(1, 30, 30), (2, 60, 10)]
+    assert ops_of(analyze(tmp_path, steps=[2])) == {"Add": (3, 60)}
+
+
+def test_statistics_cut_between_rows_are_not_whole_and_their_sum_is_no_operator(corpus, tmp_path):
+    rows, path = read_rows(corpus / LEVEL1 / OUTPUT / "op_statistic.csv"), tmp_path / "op_statistic.csv"
+    cut = analyze(write_csv(path, rows[:7]))
+    assert not cut.devices[0].ops_whole
+    assert "add up to only 75.3%" in cut.gaps[0]
+    summed = analyze(
+        write_csv(path, [*rows, dict.fromkeys(rows[0], "") | {"Count": 187, "Total Time(us)": 8874}])
+    )
+    assert (summed.devices[0].kernel_count, summed.gaps) == (187, [])
+
+
+def test_a_kernel_table_that_is_empty_or_too_long_is_held_against_the_statistics(tmp_path):
+    npu_capture(tmp_path, [("Add", 2)] * 3)
+    write_csv(tmp_path / OUTPUT / "op_statistic.csv", [{"OP Type": "Add", "Count": 2, "Total Time(us)": 4}])
+    assert "op_statistic counts only 2" in analyze(tmp_path).notes[0]
+    table = tmp_path / OUTPUT / "kernel_details.csv"
+    table.write_text(table.read_text().partition("\n")[0])
+    analysis = analyze(tmp_path)
+    assert (ops_of(analysis), analysis.gaps) == ({"Add": (2, 4)}, ["kernel_details.csv has no rows."])
+
+
+def test_a_second_kernel_table_is_neither_added_nor_passed_over(tmp_path):
+    npu_capture(tmp_path / "run", [("Add", 1)])
+    write_csv(tmp_path / "run" / OUTPUT / "kernel_details_2.csv", kernel_rows([("Add", 2)]))
+    analysis = analyze(tmp_path / "run")
+    assert ops_of(analysis) == {"Add": (1, 1)}
+    assert "kernel_details_2.csv" in analysis.notes[0]
+    for name, duration in (("kernel_details.csv", 1), ("kernel_details (1).csv", 2)):
+        write_csv(tmp_path / "loose" / name, kernel_rows([("Add", duration)]))
+    with pytest.raises(InputError, match="holds 2 capture"):
+        analyze(tmp_path / "loose")
+    assert ops_of(analyze(tmp_path / "loose", capture="(1)")) == {"Add": (1, 2)}

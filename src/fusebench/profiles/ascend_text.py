@@ -10,7 +10,7 @@ import numpy as np
 from fusebench.errors import InputError
 from fusebench.files import read_json
 from fusebench.profiles import names
-from fusebench.profiles.csv_rows import Aliases, Batch, CsvFile, NoHeaderError
+from fusebench.profiles.csv_rows import Aliases, Batch, CsvFile, NoHeaderError, bare
 from fusebench.profiles.tables import (
     COLLECTIVE,
     COPY,
@@ -102,6 +102,9 @@ _ALLOCATIONS = {
     "where": ["Device Type", "Device"],
 }
 _TEXTUAL = {"name", "type", "core", "start", "state", "shapes", "dtypes", "formats", "component", "where"}
+# Kernels start about a duration apart. Counted in nanoseconds, they seem a thousand durations apart.
+_NANOSECOND_SPACING = 300
+_WHOLE_PCT = 99
 
 
 def task_kind(name: str, core: str) -> int | None:
@@ -120,6 +123,21 @@ def unquoted(shapes: str) -> str:
     return "" if shapes == "N/A" else shapes.strip('"').replace("\r", "").replace("\n", "")
 
 
+def _starts(rows: Batch) -> Array:
+    """`Task Start Time`, with no unit, is nanoseconds in the oldest exports and microseconds later."""
+    if bare(rows.file.titles.get("start", "")) == "taskstarttime":
+        whole = [
+            int(cell.partition(".")[0])
+            for cell in rows.raw("start")
+            if re.fullmatch(r"\d{1,19}(\.0*)?", cell)
+        ]
+        if len(whole) == len(rows) and max(whole) < 1 << 62:
+            spacing = np.median(np.diff(sorted(whole))) if len(whole) > 1 else np.inf
+            if not spacing < _NANOSECOND_SPACING * np.median(rows.numbers("duration")):
+                return np.array(whole, np.int64)
+    return rows.times("start")
+
+
 def _kernels(rows: Batch) -> Tasks:
     name, core, op_type = rows.text("name"), mapped(rows.text("core"), str.upper), rows.text("type")
     collective = mapped(core, lambda text: text in ("HCCL", "COMMUNICATION"), bool)
@@ -131,7 +149,7 @@ def _kernels(rows: Batch) -> Tasks:
         op_type=op_type,
         core=core,
         kind=np.where(collective, COLLECTIVE, np.where(copy, COPY, KERNEL)),
-        start_ns=rows.times("start"),
+        start_ns=_starts(rows),
         duration_us=rows.numbers("duration"),
         shapes=mapped(rows.text("shapes"), unquoted),
         core_us=np.fmax(rows.numbers("aic_us"), rows.numbers("aiv_us")),
@@ -176,6 +194,15 @@ def _statistics(rows: Batch) -> Tasks:
         duration_us=np.where(count == UNKNOWN, np.nan, rows.numbers("duration")),
         device=rows.integers("device"),
     )
+
+
+def _listed_pct(rows: Batch) -> float:
+    """How much of the time a table of statistics accounts for, if its ratios do follow its totals."""
+    ratios, totals = rows.numbers("ratio"), rows.numbers("duration")
+    pct = ratios * np.where(["%" in cell for cell in rows.raw("ratio")], 100, 1)
+    follow = totals.sum() > 0 and np.allclose(pct, totals / totals.sum() * pct.sum(), rtol=0, atol=0.06)
+    # Ratios that add up to 1 were saved as fractions.
+    return float(pct.sum()) if follow and pct.sum() > 1.01 else 100.0
 
 
 def _step_trace(rows: Batch) -> StepTrace:
@@ -279,6 +306,14 @@ def read_csv(paths: Sequence[Path], role: str, profile: Profile) -> list[Any]:
                 unusable += int((~usable).sum())
                 part = part if usable.all() else part.take(usable)
             parts.append(part)
+            if (
+                role == "statistics"
+                and "_slice_" not in path.name
+                and (pct := _listed_pct(batch)) < _WHOLE_PCT
+            ):
+                profile.gaps.append(
+                    f"{path.name}: rows are missing, as its ratios add up to only {pct:.1f}%."
+                )
         if file.damaged_lines:
             count, first = len(file.damaged_lines), file.damaged_lines[0]
             profile.gaps.append(f"{path.name}: {count} cut-off or damaged row(s), the first at line {first}.")
@@ -306,6 +341,6 @@ def read_communication(path: Path) -> Transfers:
                 for link, used in call.get("Communication Bandwidth Info", {}).items():
                     transit_us, size_mb = used["Transit Time(ms)"] * 1e3, float(used["Transit Size(MB)"])
                     rows.append((name, link, step, np.nan, np.nan, transit_us, size_mb))
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise InputError(f"{path}: not laid out as a profiler's communication.json.") from None
     return Transfers(**dict(zip(Transfers.columns, zip(*rows, strict=True), strict=False)))

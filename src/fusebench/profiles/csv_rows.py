@@ -116,6 +116,7 @@ class CsvFile:
                 }
                 if all(key in self.positions for key in required):
                     self.titles = {key: self.header[at].strip() for key, at in self.positions.items()}
+                    self._lists_kernels = "core" in columns
                     self._refuse_twins(found)
                     self._reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
                     return
@@ -164,6 +165,13 @@ class CsvFile:
         """A blank row, a comment, a sum that someone added, or the header once more."""
         if row == self.header or first.startswith("#") or _TOTAL_ROW.fullmatch(first):
             return True
+        # A sum under a table of kernels may have no label, or have it anywhere. A kernel has a name.
+        if not first and self._lists_kernels and len(row) == len(self.header):
+            labels = (
+                row[self.positions[key]].strip() for key in ("name", "type", "core") if key in self.positions
+            )
+            if all(not label or _TOTAL_ROW.fullmatch(label) for label in labels):
+                return True
         return not "".join(row[1:]).strip() and (not first or len(row) == len(self.header))
 
     def _find_decimal_mark(self, batch: Batch) -> None:

@@ -184,10 +184,11 @@ def _slice_number(path: Path) -> int | None:
 
 def _one_export(paths: Sequence[Path], capture: Capture) -> list[Path]:
     """Exporting again writes the same rows under a later time. Adding both would double every total."""
-    oldest_first = sorted(paths, key=_export_time)
+    # torch_npu never numbers its table of kernels, so a numbered one is a copy, and yields to the original.
+    oldest_first = sorted(paths, key=lambda path: (_export_time(path), path.name == "kernel_details.csv"))
     sliced = _slice_number(oldest_first[-1]) is not None
     alike = [path for path in oldest_first if (_slice_number(path) is not None) == sliced]
-    latest = {re.sub(r"_\d{14,}|\.gz$", "", path.name): path for path in alike}
+    latest = {re.sub(r"(?<=kernel_details)(_\d+)+|_\d{14,}|\.gz$", "", path.name): path for path in alike}
     kept = sorted(latest.values(), key=lambda path: (_slice_number(path) or 0, path.name))
     if older := [path.name for path in paths if path not in kept]:
         capture.notes.append(f"Read {kept[0].name}, and not the earlier export {', '.join(older)}.")
@@ -227,6 +228,8 @@ def _loose_captures(folder: Path, names: Sequence[str]) -> Iterator[Capture]:
         path.name == "analysis.db" for path in known
     ):
         yield _capture(folder, [folder])
+    if "kernels" in roles and folder.name != "summary":
+        yield from _renamed_tables([path for path in files if path not in known])
     if folder.name == "timeline" and known:
         return
     for path in files:
@@ -234,6 +237,14 @@ def _loose_captures(folder: Path, names: Sequence[str]) -> Iterator[Capture]:
             head = _head(path)
             if '"traceEvents"' in head or re.match(r'\W*\[\s*\{.*"ph"\s*:', head, re.DOTALL):
                 yield Capture(path, {"trace": [path]}, rank_in(head))
+
+
+def _renamed_tables(files: Sequence[Path]) -> Iterator[Capture]:
+    """`kernel_details (1).csv` beside `kernel_details.csv` is another run, not to be passed over."""
+    for path in [path for path in files if path.suffix.lower() == ".csv"][:100]:
+        with suppress(InputError):
+            if role_by_header(path) == "kernels":
+                yield Capture(path, {"kernels": [path]})
 
 
 def _head(path: Path) -> str:
@@ -252,7 +263,7 @@ def _single_file(path: Path) -> Capture:
         role: str | None = "analysis" if "StepTraceTime" in head or path.name == "analysis.db" else "database"
     elif _role(path.name) == "communication":
         role = "communication"
-    elif re.match(r"\ufeff?\s*[\[{]", head):
+    elif re.match(r"\ufeff?\s*[\[{]", head) and path.suffix.lower() != ".csv":
         role = "trace"
     else:
         role = role_by_header(path) or _role(path.name)

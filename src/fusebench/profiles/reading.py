@@ -132,6 +132,9 @@ class _Reader:
     def read_calls(self) -> None:
         profile = self.profile
         listed = self.kernel_csv("kernels")
+        if listed is not None and not listed and "statistics" in self.files:
+            profile.gaps.append(f"{self.files['kernels'][0].name} has no rows.")
+            listed = None
         # Beside a kernel table, only torch_npu's trace adds what the database lacks: its operators' shapes.
         has_view = any(path.name.startswith("trace_view") for path in self.files.get("trace", ()))
         from_database = (listed is None or not has_view) and self.attempt("database", self._database)
@@ -224,6 +227,11 @@ class _Reader:
         statistics = self.csv("statistics", Tasks) if "kernels" in self.files else None
         expected = statistics.count[statistics.kind == KERNEL].sum() if statistics else 0
         computing_us = profile.step_trace.computing_us.sum()
+        if count > expected > 0:
+            profile.notes.append(
+                f"The kernel table has {count:,} kernels, but op_statistic counts only {expected:,}. "
+                "Figures follow the kernel table."
+            )
         if count < expected:
             profile.kernels_whole = False
             profile.gaps.append(
