@@ -187,3 +187,50 @@ def test_operators_over_the_threshold_are_listed(tmp_path):
     npu_capture(tmp_path, [("Add", 10), ("Add", 300), ("Mul", 150)])
     (device,) = analyze(tmp_path, thresholds=Thresholds(slow_op_us=200)).devices
     assert [(row.name, row.count, row.total_us) for row in device.over_threshold] == [("Add", 1, 300)]
+
+
+@pytest.mark.parametrize(
+    ("query", "more", "fault", "gain_us"),
+    [
+        ("2,16,4096,72", {"aic_mac_ratio": 0.25}, "its head size.", 75),
+        ("4000,1,2048", {}, "its sequence length.", None),
+        ("2,77,16,64", {}, "its head size or sequence length.", None),
+        ("4096,1,2048", {}, None, None),
+        ("2,16,4096,72", {"aic_mac_ratio": 0.9}, None, None),
+        ("4001,16,128", {"Name": "aclnnFlashAttentionVarLenScore"}, None, None),
+        ("N/A", {}, None, None),
+    ],
+)
+def test_flash_attention_is_advised_on_where_its_shape_is_unaligned(tmp_path, query, more, fault, gain_us):
+    npu_capture(tmp_path, [("FlashAttentionScore", 100, {"Input Shapes": f'"{query};1"', **more})])
+    advice = advice_on(tmp_path).get("attention_shape")
+    assert (advice is None) == (fault is None)
+    if advice:
+        assert fault in advice.evidence
+        assert (advice.at_stake_us, advice.max_gain_us) == (100, gain_us)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "category", "gain_us", "limit"),
+    [
+        ("gc", "GC", "GC", 500, "gc_us"),
+        ("allocation", "AscendCL@aclrtMallocPhysical", None, 500, "allocation_us"),
+        ("sync_batch_norm", "SyncBatchNorm", "cpu_op", 500, None),
+    ],
+)
+def test_a_stall_of_the_host_is_advised_on(tmp_path, rule, name, category, gain_us, limit):
+    npu_capture(tmp_path, [MATMUL, MATMUL], gap_us=500)
+    assert rule not in advice_on(tmp_path)
+    events = [event(name, str(EPOCH_US + at), 6000, category) for at in (0, 7000)]
+    (tmp_path / OUTPUT / "trace_view.json").write_text(json.dumps(events))
+    advice = advice_on(tmp_path)[rule]
+    assert (advice.at_stake_us, advice.max_gain_us) == (12_000, gain_us)
+    if limit:
+        assert rule not in advice_on(tmp_path, **{limit: 12_001})
+
+
+def test_a_cpu_is_not_advised_to_use_an_rms_norm_that_is_not_fused_there(tmp_path):
+    names = ("pow", "mean", "add", "rsqrt", "mul")
+    events = [event(f"aten::{name}", 10 * at, 10) for at, name in enumerate(names)]
+    advice = advice_on(kineto(tmp_path / "t.json", events))["fusion"]
+    assert (advice.title, advice.change) == ("Decomposed RMSNorm", "Compile this part with torch.compile.")

@@ -174,7 +174,9 @@ def sync_batch_norm(facts: Evidence) -> Iterator[Advice]:
             f"{calls.count.sum():,} call(s) take {spent:,.0f} us on the host, and each makes the ranks meet."
         )
         change = "Use plain BatchNorm if each rank's batch is large enough."
-        yield Advice("sync_batch_norm", "SyncBatchNorm", evidence, change, spent, spent)
+        time = facts.device.all_steps
+        idle = time.free_us + time.exposed_us if time and facts.device.kind != "host" else spent
+        yield Advice("sync_batch_norm", "SyncBatchNorm", evidence, change, spent, min(spent, idle))
 
 
 def memory_growth(facts: Evidence) -> Iterator[Advice]:

@@ -10,12 +10,14 @@ from fusebench.profiles.evidence import Evidence, Rule
 from fusebench.profiles.pipes import ratios_of
 from fusebench.profiles.results import Advice, Fusion
 from fusebench.profiles.summary import op_keys
-from fusebench.profiles.tables import Tasks, is_timed, mapped
+from fusebench.profiles.tables import Tasks, is_timed, known, mapped
 
 # The core counts of Ascend's 310P and 910 families.
 _CORE_COUNTS = {"cube": (8, 20, 24, 25, 30, 32), "vector": (40, 48, 50)}
 _CORES = {"cube": ("AI_CORE", "MIX_AIC"), "vector": ("AI_VECTOR_CORE", "MIX_AIV")}
 _ALIGNED_BYTES = 512
+_ATTENTION_TILE = 128
+_FLASH_ATTENTION = ("FlashAttentionScore", "FlashAttentionScoreGrad", "PromptFlashAttention")
 _ELEMENT_BYTES = {"FLOAT": 4, "FLOAT16": 2, "DT_BF16": 2, "BF16": 2, "INT8": 1}
 
 
@@ -157,6 +159,37 @@ def _misaligned(shapes: str, dtypes: str, formats: str) -> bool:
     return False
 
 
+def attention_shape(facts: Evidence) -> Iterator[Advice]:
+    kernels = _long(facts)
+    kernels = kernels.take(
+        np.isin(kernels.op_type, _FLASH_ATTENTION) & ~(kernels.mac >= facts.limits.bound_ratio)
+    )
+    faults = np.array(list(map(_untiled_axes, kernels.name, kernels.shapes)), object)
+    found = kernels.take(faults != "")
+    if found and (spent := float(found.duration_us.sum())) >= facts.worth_us:
+        yield Advice(
+            "attention_shape",
+            "Flash attention with an unaligned shape",
+            f"The query {found.shapes[0].partition(';')[0]} has no multiple of {_ATTENTION_TILE} as its "
+            f"{faults[faults != ''][0]}. {facts.describe(found)}",
+            f"Try multiples of {_ATTENTION_TILE}: pad the sequence and mask the padding, "
+            "or pad each head with zeros and keep the scale.",
+            spent,
+            known(found.duration_us @ (1 - found.mac)),
+        )
+
+
+def _untiled_axes(name: str, shapes: str) -> str:
+    """The layout is not recorded. In all, the last axis holds whole heads and another is the sequence."""
+    axes = shapes.partition(";")[0].split(",")
+    if len(axes) < 3 or not all(axis.isdecimal() and len(axis) < 19 for axis in axes):
+        return ""
+    *leading, last = (int(axis) % _ATTENTION_TILE for axis in axes)
+    # Sequences of varying length are packed into one axis, whose size says nothing of theirs.
+    faults = {"head size": last, "sequence length": all(leading) and "varlen" not in name.lower()}
+    return " or ".join(axis for axis, fault in faults.items() if fault)
+
+
 def low_frequency(facts: Evidence) -> Iterator[Advice]:
     clock, kernels = facts.profile.clock, facts.kernels
     clock = clock.take(clock.mhz > 0)
@@ -188,5 +221,6 @@ RULES: tuple[Rule, ...] = (
     block_count,
     unbound,
     matmul_alignment,
+    attention_shape,
     low_frequency,
 )
