@@ -1,5 +1,9 @@
+import resource
+
 import ml_dtypes
 import numpy as np
+import pandas as pd
+import psutil
 import pytest
 
 from fusebench.accuracy.gate import judge, lowest_precision
@@ -82,3 +86,36 @@ def test_the_users_own_limits_apply(gate):
     assert gate(X, X * 1.001, max_relative_l2=0.01).status == "passed"
     assert "absolute" in gate(X, X * 1.001, max_relative_l2=0.01, max_abs_error=1e-4).reason
     assert "cosine" in gate(X, noisy(0.1, 1), max_relative_l2=1, min_cosine=0.9999).reason
+
+
+@pytest.mark.parametrize("noise", [(1.0, 1.02, 1.05), (1.0, 5.0, 9.0), ("10:01", "10:02", "10:03")])
+def test_an_output_that_never_repeats_excuses_no_other(gate, noise):
+    first, second, third = ({"elapsed": one, "y": X} for one in noise)
+    assert gate(first, second, again=third).status != "failed"
+    found = gate(first, second | {"y": X * 1.01}, again=third)
+    assert found.status == "failed"
+    assert "output.y" in found.reason
+
+
+def test_more_outputs_than_files_can_be_open(gate):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    gradients = [X[0]] * 100
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 80, limits[1]))
+    try:
+        assert gate(gradients, gradients).status == "passed"
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: pd.DataFrame({"label": ["a", str(n)], "score": [0.5, 1.5]}),
+        lambda n: [X, np.array(["a", str(n)])],
+        lambda n: 7**500 + n,
+    ],
+    ids=["table", "array of text", "huge integer"],
+)
+def test_tables_text_arrays_and_huge_integers_are_compared(gate, make):
+    assert gate(make(1), make(1)).status == "passed"
+    assert gate(make(1), make(2)).status == "failed"

@@ -49,7 +49,21 @@ def judge(
         )
     if not _objection(found, tolerance, settings, Difference()):
         return Gate("passed", "The output matches the baseline's.", precision, tolerance)
+    # Output by output, so that one that never repeats, such as a time, excuses no other.
     own = repeat_baseline()
+    parts = [(part, own.parts.get(name, own)) for name, part in found.parts.items()] or [(found, own)]
+    parts.sort(key=lambda pair: (not pair[0].mismatch, -(pair[0].relative_l2 or 0)))
+    gates = [
+        _judge_against_repeat(part, repeat, precision, tolerance, settings)
+        for part, repeat in parts
+        if _objection(part, tolerance, settings, Difference())
+    ]
+    return min(gates, key=lambda gate: ("failed", "not_checked", "passed").index(gate.status))
+
+
+def _judge_against_repeat(
+    found: Difference, own: Difference, precision: str, tolerance: float, settings: Accuracy
+) -> Gate:
     floor = _REPEATABILITY_FACTOR * (own.relative_l2 or 0)
     if own.mismatch and own.mismatch == found.mismatch:
         return _unrepeatable(own.mismatch, precision, own)
@@ -57,7 +71,7 @@ def judge(
     if objection := _objection(found, tolerance, settings, own):
         return Gate("failed", objection, precision, tolerance, own.relative_l2)
     if floor > _USELESS_TOLERANCE:
-        return _unrepeatable(f"relative L2 error {own.relative_l2:.2g}", precision, own)
+        return _unrepeatable(f"{found.worst_output}: relative L2 error {own.relative_l2:.2g}", precision, own)
     reason = "The output differs no more than the baseline's does from itself."
     return Gate("passed", reason, precision, tolerance, own.relative_l2)
 

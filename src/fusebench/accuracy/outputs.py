@@ -1,31 +1,35 @@
 """The outputs that a worker saved, and how two sets of them differ."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fusebench.accuracy.metrics import compare_tensors
+from fusebench.accuracy.metrics import Array, compare_tensors
 from fusebench.files import read_json
 from fusebench.worker.outputs import INDEX
 
 
 @dataclass(frozen=True)
 class Outputs:
-    arrays: dict[str, np.ndarray[Any, Any]]
+    files: dict[str, Path]
+    """Opened one at a time: a model can have more gradients than a process may have open files."""
     texts: dict[str, str]
     dtypes: frozenset[str]
     """As the workload returned them, which npy cannot always say."""
     opaque: dict[str, str]
     """The type of each value that is neither numbers nor text, and so is not compared."""
 
+    def array(self, name: str) -> Array:
+        array: Array = np.load(self.files[name], mmap_mode="r")
+        return array
+
     @property
     def empty(self) -> bool:
-        return not self.texts and not any(array.size for array in self.arrays.values())
+        return not self.texts and not any(self.array(name).size for name in self.files)
 
     def first_nonfinite(self) -> str | None:
-        return next((name for name, array in self.arrays.items() if not np.isfinite(array).all()), None)
+        return next((name for name in self.files if not np.isfinite(self.array(name)).all()), None)
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,14 @@ class Difference:
     cosine: float | None = None
     max_abs_error: float | None = None
     worst_output: str | None = None
+    parts: dict[str, "Difference"] = field(default_factory=dict)
+    """The same for each output alone."""
 
 
 def read_outputs(folder: Path) -> Outputs:
     index = read_json(folder / INDEX)
     return Outputs(
-        {one["name"]: np.load(folder / one["file"], mmap_mode="r") for one in index if "file" in one},
+        {one["name"]: folder / one["file"] for one in index if "file" in one},
         {one["name"]: one["text"] for one in index if "text" in one},
         frozenset(one["dtype"] for one in index if "file" in one),
         {one["name"]: one["opaque"] for one in index if "opaque" in one},
@@ -51,32 +57,32 @@ def read_outputs(folder: Path) -> Outputs:
 
 
 def difference(reference: Outputs, actual: Outputs) -> Difference:
-    if mismatch := _structural_mismatch(reference, actual):
-        return Difference(mismatch)
-    metrics = {name: compare_tensors(array, actual.arrays[name]) for name, array in reference.arrays.items()}
-    errors = {name: one.relative_l2 for name, one in metrics.items() if one.relative_l2 is not None}
-    for name, one in metrics.items():
-        if one.relative_l2 is None and one.max_abs_error:
-            mismatch = f"{name} is all zeros in the baseline only"
-        elif not one.identical and reference.arrays[name].dtype.kind in "biu":
-            mismatch = f"{name} holds integers, and they differ"
+    for ours, theirs in ((reference.files, actual.files), (reference.texts, actual.texts)):
+        for name in sorted(ours.keys() ^ theirs.keys()):
+            how = "missing" if name in ours else "not in the baseline's output"
+            return Difference(f"{name} is {how}")
+    parts = {name: _of_arrays(name, reference.array(name), actual.array(name)) for name in reference.files}
+    for name, text in reference.texts.items():
+        parts[name] = Difference(None if actual.texts[name] == text else f"the text of {name} differs")
+    errors = {name: one.relative_l2 for name, one in parts.items() if one.relative_l2 is not None}
     return Difference(
-        mismatch,
+        next((one.mismatch for one in parts.values() if one.mismatch), None),
         max(errors.values(), default=None),
-        min((one.cosine for one in metrics.values() if one.cosine is not None), default=None),
-        max((one.max_abs_error for one in metrics.values() if one.max_abs_error is not None), default=None),
+        min((one.cosine for one in parts.values() if one.cosine is not None), default=None),
+        max((one.max_abs_error for one in parts.values() if one.max_abs_error is not None), default=None),
         max(errors, key=errors.__getitem__, default=None),
+        parts,
     )
 
 
-def _structural_mismatch(reference: Outputs, actual: Outputs) -> str | None:
-    for ours, theirs in ((reference.arrays, actual.arrays), (reference.texts, actual.texts)):
-        for name in sorted(ours.keys() ^ theirs.keys()):
-            return f"{name} is missing" if name in ours else f"{name} is not in the baseline's output"
-    for name, array in reference.arrays.items():
-        if actual.arrays[name].shape != array.shape:
-            return f"{name} has shape {actual.arrays[name].shape}, and the baseline's has {array.shape}"
-    if name_of_nonfinite := actual.first_nonfinite():
-        return f"{name_of_nonfinite} has NaN or Inf"
-    changed = (name for name, text in reference.texts.items() if actual.texts[name] != text)
-    return next((f"the text of {name} differs" for name in changed), None)
+def _of_arrays(name: str, reference: Array, actual: Array) -> Difference:
+    if actual.shape != reference.shape:
+        return Difference(f"{name} has shape {actual.shape}, and the baseline's has {reference.shape}")
+    if not np.isfinite(actual).all():
+        return Difference(f"{name} has NaN or Inf")
+    found, mismatch = compare_tensors(reference, actual), None
+    if found.relative_l2 is None and found.max_abs_error:
+        mismatch = f"{name} is all zeros in the baseline only"
+    elif not found.identical and reference.dtype.kind in "biu":
+        mismatch = f"{name} holds integers, and they differ"
+    return Difference(mismatch, found.relative_l2, found.cosine, found.max_abs_error, name)

@@ -30,11 +30,11 @@ def save(output: object, folder: Path) -> None:
     (folder / INDEX).write_text(json.dumps(index))
 
 
-def _leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
-    if isinstance(value, Mapping):
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping) or _is_table(value):
         for key, item in value.items():
             yield from _leaves(item, f"{name}.{key}")
-    elif isinstance(value, list | tuple) and not (value and all(isinstance(item, Number) for item in value)):
+    elif isinstance(value, list | tuple) and not (value and all(map(_fits_an_array, value))):
         for at, item in enumerate(value):
             yield from _leaves(item, f"{name}[{at}]")
     elif dataclasses.is_dataclass(value):
@@ -42,8 +42,21 @@ def _leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
             yield from _leaves(getattr(value, field.name), f"{name}.{field.name}")
     elif isinstance(value, bytes):
         yield name, value.decode("latin-1")
+    elif isinstance(value, int) and not _fits_an_array(value):
+        yield name, hex(value)
+    elif getattr(getattr(value, "dtype", None), "kind", "") in ("U", "S", "O") and hasattr(value, "tolist"):
+        yield from _leaves(value.tolist(), name)
     elif value is not None:
         yield name, value
+
+
+def _is_table(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame) and value.columns.is_unique
+
+
+def _fits_an_array(value: object) -> bool:
+    return isinstance(value, Number) and not (isinstance(value, int) and value.bit_length() > 63)
 
 
 def _is_numeric(value: object) -> bool:
@@ -69,7 +82,7 @@ def _write(value: Any, path: Path) -> str:
     values = np.asarray(value)
     dtype = dtype or values.dtype.name
     if values.dtype.kind not in "biufc" or values.dtype.isbuiltin == 2:
-        # bfloat16 and its kin, which npy cannot name, and integers beyond 64 bits.
+        # bfloat16 and its kin, which npy cannot name.
         values = values.astype(np.float64)
     np.save(path, values, allow_pickle=False)
     return dtype
