@@ -1,5 +1,6 @@
 """The base of every config model, and the field types that they share."""
 
+import math
 import os
 import re
 import shutil
@@ -118,6 +119,20 @@ def _environment(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _params(value: Any, *place: str | int) -> Any:
+    """`value` in JSON's types, without what would silently arrive as something else."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if item is None and (joined := re.fullmatch(r"(\w+)[:=：](.+)", str(key))):
+                raise problem(f"this is a key without a value. Write {joined[1]}: {joined[2]}", *place, key)
+        return {str(key): _params(item, *place, key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_params(item, *place, at) for at, item in enumerate(value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise problem("a number must be finite. Pass 'inf' as text, and convert it with float().", *place)
+    return plain(value)
+
+
 Text = Annotated[str, BeforeValidator(_as_typed)]
 Name = Annotated[Text, Field(min_length=1, max_length=100)]
 InputPath = Annotated[Text, Field(min_length=1), AfterValidator(existing_path)]
@@ -126,7 +141,7 @@ FunctionReference = Annotated[str, AfterValidator(_function_reference)]
 Program = Annotated[Text, Field(min_length=1), AfterValidator(_program)]
 DeviceName = Annotated[str, AfterValidator(_device)]
 Environment = Annotated[dict[str, Text], AfterValidator(_environment)]
-Params = Annotated[dict[str, Any], BeforeValidator(plain)]
+Params = Annotated[dict[str, Any], BeforeValidator(lambda value: _params(value))]
 
 
 class JobConfig(Model):

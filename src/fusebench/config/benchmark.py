@@ -65,8 +65,11 @@ class BenchmarkConfig(JobConfig):
     @classmethod
     def _check_params(cls, variants: Any, info: ValidationInfo) -> Any:
         workload = info.data.get("workload")
-        if workload is None or not isinstance(variants, list):
+        if not isinstance(variants, list):
             return variants
+        if workload is None:
+            # It has a fault of its own, and may be a command.
+            return [with_command_in_params(one) if isinstance(one, dict) else one for one in variants]
         checked = []
         for at, variant in enumerate(variants):
             if isinstance(variant, Variant):

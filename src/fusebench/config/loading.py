@@ -34,7 +34,7 @@ def find_config(config: str | Path) -> Path:
     known = presets()
     if str(config) in known:
         return known[str(config)]
-    nearby = [str(path.with_name(file.name)) for file in path.parent.glob("*.y*ml")]
+    nearby = [str(file) for file in path.parent.glob("*.y*ml")]
     raise InputError(f"'{config}' is neither a file nor a preset. {suggest(str(config), [*known, *nearby])}")
 
 

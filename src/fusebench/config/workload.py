@@ -1,7 +1,7 @@
 """What is run: the kinds of workload and their parameters."""
 
 from pkgutil import resolve_name
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
@@ -18,6 +18,7 @@ def short_dtype(name: object) -> object:
 
 Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(short_dtype)]
 Kind = Literal["sana-video", "sana-video-upstream", "hub", "python", "command"]
+_NOT_COMMANDS = [kind for kind in get_args(Kind) if kind != "command"]
 
 # The model of each built-in kind's `params`. A user's function is checked against its signature.
 PARAMS = {
@@ -43,7 +44,8 @@ class Workload(Model):
     @model_validator(mode="before")
     @classmethod
     def _check_params(cls, data: Any, info: ValidationInfo) -> Any:
-        if isinstance(data, dict) and data.get("kind") == "command":
+        # Under a misspelt kind too, so that the error is about the kind.
+        if isinstance(data, dict) and data.get("kind", "sana-video") not in _NOT_COMMANDS:
             data = with_command_in_params(data)
         if not isinstance(data, dict) or not isinstance(data.get("params"), dict):
             return data

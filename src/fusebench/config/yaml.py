@@ -130,7 +130,7 @@ def _scalar(node: Node, parsed: Parsed) -> Any:
     if kind in ("int", "float"):
         try:
             base = 0 if re.match("[-+]?0[xob]", text) else 10
-            number = TypedInt(text, base) if kind == "int" else TypedFloat(text)
+            number = TypedInt(text, base) if kind == "int" else TypedFloat(re.sub(r"\.(?=[iInN])", "", text))
         except ValueError:
             return text
         number.text = text

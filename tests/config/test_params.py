@@ -1,0 +1,59 @@
+"""What people type for a factory's arguments reaches it as they meant it, or is refused."""
+
+import pytest
+
+from fusebench.config.loading import config_from_data, load_config
+from fusebench.errors import InputError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(params, signature="device, cache=True, fast: bool = None, chunk=None, mode='on', **rest"):
+        (tmp_path / "model.py").write_text(f"def build({signature}): ...")
+        (tmp_path / "job.yaml").write_text(
+            f"workload: {{kind: python, factory: 'model.py:build'}}\nvariants:\n- name: v\n  params: {params}"
+        )
+        return load_config(tmp_path / "job.yaml").variants[0].params
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("params", "fix"),
+    [
+        ("{cache: no}", "Write false"),
+        ("{cache: 'False'}", "Write false"),
+        ("{fast: Off}", "Write false"),
+        ("{chunk: None}", "Write null"),
+        ("{chunk:64}", "chunk: 64"),
+        ("{chunk=64}", "chunk: 64"),
+        ("{chunk: .inf}", "finite"),
+        ("{chunk: [1e999]}", "finite"),
+    ],
+)
+def test_a_value_that_python_would_read_otherwise_is_refused(load, params, fix):
+    with pytest.raises(InputError, match=f"line 4.*{fix}"):
+        load(params)
+
+
+def test_the_same_words_pass_where_text_may_be_meant(load):
+    assert load("{mode: off, cache: auto, other: no}") == {"mode": "off", "cache": "auto", "other": "no"}
+
+
+@pytest.mark.parametrize(("signature", "params"), [("", "{}"), ("size=1", "{size: 2}")])
+def test_a_factory_without_the_device_is_told_so(load, signature, params):
+    with pytest.raises(InputError, match="first argument"):
+        load(params, signature)
+
+
+def test_a_folder_in_place_of_a_config_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "job.yaml").touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="neither a file nor a preset"):
+        load_config(".")
+
+
+def test_a_misspelt_kind_is_the_only_error():
+    data = {"name": "n", "workload": {"kind": "comand", "command": "true"}}
+    with pytest.raises(InputError, match=r"^config: workload.kind: .* Did you mean 'command'\?$"):
+        config_from_data(data | {"variants": [{"name": "v", "args": ["-x"]}]})
