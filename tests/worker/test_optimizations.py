@@ -128,3 +128,25 @@ def test_at_depth_20_in_bf16_reordered_rounding_passes_and_a_dropped_weight_fail
     assert rounded.relative_l2 > 1e-3
     assert judge(rounded, "bfloat16", Accuracy(), Difference).status == "passed"
     assert judge(dropped, "bfloat16", Accuracy(), Difference).status == "failed"
+
+
+def test_autocast_carries_no_cast_weight_from_one_step_to_the_next():
+    layer = torch.nn.Linear(2, 2, bias=False)
+
+    def step():
+        output = layer(torch.ones(2, 2))
+        layer.weight.data += 1
+        return output
+
+    arm = Arm(Workload(lambda: step, step, layer), create_backend("cpu"), [{"name": "autocast"}])
+    with arm.active():
+        assert (arm.step() < arm.step()).all()
+
+
+def test_a_step_without_a_module_can_be_autocast_and_compiled():
+    x = torch.ones(2, 2)
+    options = [{"name": "autocast"}, {"name": "torch_compile", "backend": "eager"}]
+    assert calls(Arm(Workload(lambda: lambda: x @ x, lambda: x @ x), create_backend("cpu"), options)) == [
+        1,
+        1,
+    ]

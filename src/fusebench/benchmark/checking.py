@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,21 @@ class Checker:
             return "not_checked", AccuracyDetail(reason="The workload gives no output to compare.")
         found = difference(reference.output, actual.output)
         precision = lowest_precision(reference.precisions | actual.precisions)
-        gate = judge(found, precision, self._config.accuracy, self._repeat_baseline, side.device != "cpu")
+        judged = partial(
+            judge, precision=precision, settings=self._config.accuracy, on_accelerator=side.device != "cpu"
+        )
+        gate = judged(found, repeat_baseline=self._repeat_baseline)
+        traceable = gate.status == "failed"
+        if gate.status == "passed" and reference.second_output and actual.second_output:
+            # A step that spoils its input, or reuses a buffer uncleared, is right once only. Where the
+            # baseline too moves on from call to call, rounding may compound, and nothing can be said.
+            drift = difference(reference.output, reference.second_output)
+            if judged(drift, repeat_baseline=Difference).status == "passed":
+                second = difference(reference.second_output, actual.second_output)
+                again = judged(second, repeat_baseline=self._repeat_baseline)
+                if again.status == "failed":
+                    reason = f"The first call is right, but not the second call. {again.reason}"
+                    found, gate = second, replace(again, reason=reason)
         final = difference(reference.final, actual.final) if reference.final and actual.final else None
         if gate.status != "failed" and actual.final and actual.final.first_nonfinite():
             gate = Gate("failed", "The final output has NaN or Inf.", precision, gate.tolerance)
@@ -50,7 +65,7 @@ class Checker:
             tolerance=gate.tolerance,
             repeatability=gate.repeatability,
             final=Errors(**asdict(final)) if final else None,
-            first_wrong_module=self._trace(side, gate.tolerance or 0) if gate.status == "failed" else None,
+            first_wrong_module=self._trace(side, gate.tolerance or 0) if traceable else None,
         )
         if gate.status == "failed":
             self._keep_outputs(side)

@@ -24,6 +24,8 @@ class Inspection:
     steps_per_sample: int
     has_module: bool
     output: Outputs | None = None
+    second_output: Outputs | None = None
+    """Of a user's step only. The built-in models get their inputs from us."""
     final: Outputs | None = None
     media: list[str] = field(default_factory=list)
     proofs: list[dict[str, Any]] = field(default_factory=list)
@@ -67,6 +69,9 @@ def inspect(side: Side, config: BenchmarkConfig, run_dir: Path) -> Inspection:
         found = Inspection(traits["notes"], traits["steps_per_sample"], traits["has_module"])
         output = probe(worker, side, outputs / "call")
         found.output = output if traits["has_output"] else None
+        if side.kind == "python":
+            worker.ask(name, "save_output", name=name, folder=outputs / "second-call")
+            found.second_output = read_outputs(outputs / "second-call")
         found.proofs = worker.ask(name, "prove", name=name)
         if side.kind != "command":
             memory = worker.ask(name, "memory", name=name)

@@ -17,11 +17,16 @@ class Arm:
         # The compiler goes last, so that it sees every other change.
         self.options = sorted(options, key=lambda one: one["name"] == "torch_compile")
         self.optimizations = [prepare_optimization(workload, backend, one) for one in self.options]
+        self._wrapped: dict[tuple[int, int], tuple[Call, Call]] = {}
         self.step = self.wrap(workload.new_stepper())
 
     def wrap(self, call: Call, upto: int | None = None) -> Call:
-        for optimization in self.optimizations[:upto]:
-            call = optimization.wrap(call)
+        """Each call is wrapped once, so that a wrapper with side effects is checked as it is timed."""
+        for at, optimization in enumerate(self.optimizations[:upto]):
+            if (at, id(call)) not in self._wrapped:
+                # The call is kept alive, so that no other can take its id.
+                self._wrapped[at, id(call)] = call, optimization.wrap(call)
+            _, call = self._wrapped[at, id(call)]
         return call
 
     @contextmanager

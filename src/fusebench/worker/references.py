@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +16,18 @@ _WORKSPACE: list[Path] = []
 
 def load_function(reference: str) -> Callable[..., Any]:
     where, _, name = reference.rpartition(":")
-    module = _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    module = _load_file(Path(where)) if where.endswith(".py") else _load_module(where)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         raise WorkloadError(f"{where} has no function '{name}'")
     return function
+
+
+def _load_module(name: str) -> ModuleType:
+    """An installed module, or else one in the working directory."""
+    if importlib.util.find_spec(name.partition(".")[0]) is None:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
 
 
 def _load_file(path: Path) -> ModuleType:
@@ -27,6 +35,9 @@ def _load_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         # Behind a source's workspace, which must win; ahead of the installed packages, as for a script.
         sys.path.insert(1 if _WORKSPACE else 0, str(path.parent))
+    root = next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
+    if root != path.parent and re.search(rb"(?m)^\s*from \.", path.read_bytes()):
+        return _load_within_package(path, root)
     name = path.stem
     while name in sys.modules or name in sys.stdlib_module_names:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
@@ -36,6 +47,17 @@ def _load_file(path: Path) -> ModuleType:
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+def _load_within_package(path: Path, root: Path) -> ModuleType:
+    """Relative imports work in no other way."""
+    # A package's own folder would hide the package behind a file of the same name, as in model/model.py.
+    sys.path.insert(1 if _WORKSPACE else 0, str(root))
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    module = importlib.import_module(name)
+    if Path(module.__file__ or "").resolve() != path.resolve():
+        raise WorkloadError(f"{path} cannot be imported as {name}, which is {module.__file__}")
     return module
 
 

@@ -1,6 +1,7 @@
 """What the host can ask of a worker. Each public method is one request."""
 
 import gc
+import inspect
 import os
 import platform
 import sys
@@ -91,6 +92,11 @@ class Session:
         seeds.seed_now()
         with arm.active():
             output = arm.wrap(call)()
+        if inspect.isgenerator(output) or inspect.iscoroutine(output) or inspect.isasyncgen(output):
+            raise WorkloadError(
+                f"the step returns an unfinished {type(output).__name__}, so its work would not be timed. "
+                "Finish it inside the step, with list() or asyncio.run()"
+            )
         outputs.save(output, Path(folder))
         if not (media and arm.workload.save_media):
             return []

@@ -21,6 +21,15 @@ class Autocast(Optimization):
         self._device_type = device_type
         self._dtype = dtype
 
+    def wrap(self, call: Callable[[], object]) -> Callable[[], object]:
+        # A turn can hold many steps. Each must pay for its casts, and see the weights as they now are.
+        def step() -> object:
+            output = call()
+            torch.clear_autocast_cache()
+            return output
+
+        return step
+
     @contextmanager
     def active(self) -> Iterator[None]:
         with torch.autocast(self._device_type, self._dtype):
