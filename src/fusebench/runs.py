@@ -2,8 +2,9 @@
 
 import os
 import socket
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,17 @@ XLSX = "report.xlsx"
 
 # A run that was killed outright stays "running" until `fusebench serve` finds it "crashed".
 Status = Literal["running", "finished", "failed", "interrupted", "crashed"]
+_STARTED: ContextVar[list[Path]] = ContextVar("started")
+
+
+@contextmanager
+def started_runs() -> Iterator[list[Path]]:
+    """The folders made inside the block, oldest first. A flow that raises cannot return its own."""
+    token = _STARTED.set([])
+    try:
+        yield _STARTED.get()
+    finally:
+        _STARTED.reset(token)
 
 
 def home() -> Path:
@@ -52,6 +64,7 @@ def start_run(flow: str, name: str, config: object, out: str | Path | None = Non
         "finished_at": None,
     }
     write_json(run_dir / RESULT, envelope)
+    _STARTED.get([]).append(run_dir)
     return run_dir
 
 

@@ -14,6 +14,11 @@ import openpyxl
 import psutil
 import pytest
 
+from fusebench.benchmark.run import BenchmarkRun
+from fusebench.cli.run import run_and_finish
+from fusebench.config.loading import load_config
+from fusebench.errors import FusebenchError
+
 MODEL = """
 import importlib.util, os, subprocess, time
 
@@ -215,3 +220,17 @@ def test_an_ended_parent_leaves_no_process_and_keeps_finished_results(tmp_path, 
     assert by_variant(run_dir)["quick"]["verdict"] == "faster"
     assert json.loads((run_dir / "result.json").read_text())["status"] == status
     assert "Traceback" not in (tmp_path / "stderr").read_text()
+
+
+def test_a_job_that_cannot_finish_still_prints_its_json(tmp_path, monkeypatch, capsys, prefect_server):
+    def lose_device(run, variant):
+        raise FusebenchError("The device is gone.")
+
+    monkeypatch.setattr(BenchmarkRun, "measure", lose_device)
+    monkeypatch.setenv("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    variants = [{"name": "raises", "params": {"then": "raise"}}, {"name": "control"}]
+    with pytest.raises(FusebenchError, match="gone"):
+        run_and_finish(load_config(write_config(tmp_path, variants)), None, as_json=True)
+    printed = json.loads(capsys.readouterr().out)
+    assert [one["variant"] for one in printed["comparisons"]] == list(by_variant(Path(printed["run_dir"])))
+    assert printed["comparisons"][0]["verdict"] == "failed"

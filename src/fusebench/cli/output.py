@@ -33,9 +33,13 @@ def exit_status(verdicts: Collection[str], fail_on: Collection[str] = ()) -> int
     return 3 if {*_GATES, *fail_on} & set(verdicts) else 0
 
 
+def print_json(summary: object) -> None:
+    typer.echo(json.dumps(plain(summary), indent=2))
+
+
 def finish(outcome: Outcome, as_json: bool, fail_on: Collection[str] = ()) -> NoReturn:
     if as_json:
-        typer.echo(json.dumps(plain(outcome.summary), indent=2))
+        print_json(outcome.summary)
     else:
         from fusebench.reports.terminal import print_document
 

@@ -3,14 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from fusebench.cli.output import FailOnOption, JsonOption, OutOption, SetOption, finish
-from fusebench.errors import InputError, suggest
+from fusebench.cli.output import FailOnOption, JsonOption, OutOption, SetOption, finish, print_json
+from fusebench.errors import FusebenchError, InputError, suggest
 
 if TYPE_CHECKING:
     from fusebench.config.base import JobConfig
@@ -49,12 +49,28 @@ def run_and_finish(
     from fusebench.api import run_flow
     from fusebench.jobs import outcome_of
     from fusebench.measure.verdict import VERDICTS
+    from fusebench.runs import started_runs
 
     for verdict in fail_on:
         if verdict not in VERDICTS:
             raise InputError(f"--fail-on {verdict}: not a verdict. {suggest(verdict, VERDICTS)}")
     # We print our own progress, and an error as one message.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    with redirect_stdout(sys.stderr):
-        run_dir = run_flow(config, out)
+    try:
+        with started_runs() as started, redirect_stdout(sys.stderr):
+            run_dir = run_flow(config, out)
+    except Exception as error:
+        if as_json and not isinstance(error, InputError):
+            print_json(_unfinished(started[0] if started else None))
+        raise
     finish(outcome_of(run_dir), as_json, fail_on)
+
+
+def _unfinished(run_dir: Path | None) -> dict[str, Any]:
+    """What a run that could not finish has found."""
+    from fusebench.jobs import outcome_of
+
+    if run_dir:
+        with suppress(FusebenchError, OSError):
+            return outcome_of(run_dir).summary
+    return {"run_dir": run_dir, "comparisons": []}
