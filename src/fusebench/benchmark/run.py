@@ -200,6 +200,10 @@ class BenchmarkRun:
         from fusebench.profiles.explain import explain_variant
 
         out = Path("operators", safe_name(variant.name))
+        saving_us = 1e6 * (comparison.baseline_latency_s - comparison.variant_latency_s)
+        # A command's own metric is per reported item, and its profile covers the whole program.
+        sides = (self._plan.baseline, self._plan.variants[variant.name])
+        per_item = any(side.kind == "command" and side.params.get("metric") for side in sides)
         changes: dict[str, Any]
         try:
             explanation = explain_variant(
@@ -207,7 +211,7 @@ class BenchmarkRun:
                 after,
                 self.run_dir / out,
                 steps=1 if self.config.workload.kind == "command" else self.config.profile.steps,
-                measured_saving_us=1e6 * (comparison.baseline_latency_s - comparison.variant_latency_s),
+                measured_saving_us=None if per_item else saving_us,
                 target_label=target_label(self.config, variant.name),
             )
             page = str(out / runs.HTML)
