@@ -29,6 +29,7 @@ from fusebench.errors import InputError
 from fusebench.service.form import portable
 from fusebench.service.matrix import CellRecord, Matrix, cell_result
 from fusebench.service.pools import pool_kind, pool_name
+from fusebench.service.rerun import without_secrets
 from fusebench.tasks.deployed import CELL_RESULT
 from fusebench.tasks.deployments import ANY_JOB
 
@@ -43,6 +44,8 @@ def check_cells(configs: Sequence[dict[str, Any]], pool: str | None) -> None:
         for config in configs:
             config_from_data(config, origin=f"cell {config['name']}")
         return
+    for config in configs:
+        without_secrets(config, f"cell {config['name']}")
     with get_client(sync_client=True) as client:
         for kind in sorted({pool_kind(config, pool) for config in configs}):
             try:

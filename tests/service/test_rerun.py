@@ -44,3 +44,12 @@ def test_an_unclear_or_unknown_run_is_refused(stored):
 def test_only_a_suite_resumes(stored):
     with pytest.raises(InputError, match="only a suite"):
         rerun_config(stored, resume=True)
+
+
+def test_a_secret_that_was_hidden_must_be_given_again():
+    workload = "workload={kind: python, factory: 'json:dumps', params: {api_key: typed-secret-1}}"
+    config = load_config("sana-video", [workload, "variants=[{name: control}]"], check_files=False)
+    run_dir = runs.start_run("benchmark", config.name, config)
+    with pytest.raises(InputError, match=r"workload\.params\.api_key .*--set"):
+        rerun_config(run_dir)
+    assert rerun_config(run_dir, ["workload.params.api_key=again"]).workload.params == {"api_key": "again"}

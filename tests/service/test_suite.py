@@ -84,6 +84,50 @@ def test_a_rerun_uses_the_stored_models_and_the_commit_of_the_first_cell(tmp_pat
     assert moved.config("tiny-fp32-control")["source"]["ref"] == "v2"
 
 
+@pytest.mark.parametrize(
+    ("override", "cell", "refs"),
+    [
+        ("changes.measure.budget_s=9", "sana-video-fp32-new", ("c" * 40, "d" * 40)),
+        ("dtypes=[bf16]", "sana-video-bf16-new", ("c" * 40, "d" * 40)),
+        ("variants.0.ref=other", "sana-video-fp32-new", ("c" * 40, "other")),
+        ("changes.source.ref=v2", "sana-video-fp32-new", ("v2", "feature")),
+    ],
+)
+def test_a_changed_rerun_moves_only_the_refs_that_were_set(override, cell, refs):
+    changes = {"source.url": "https://host.invalid/r.git", "source.ref": "main"}
+    variants = [{"name": "new", "ref": "feature"}]
+    first = start(suite(models=["sana-video"], dtypes=["fp32"], variants=variants, changes=changes))
+    first.update("sana-video-fp32-new", source={"commit": "c" * 40, "variants": {"new": "d" * 40}})
+    config = start(rerun_config(first.run_dir, [override])).config(cell)
+    assert (config["source"]["ref"], config["variants"][0]["ref"]) == refs
+
+
+def test_a_new_ref_of_a_variant_is_not_replaced_by_its_old_commit(tmp_path):
+    tiny = write_tiny(tmp_path)
+    tiny.write_text(tiny.read_text() + "source: {url: 'https://host.invalid/r.git', ref: main}\n")
+    first = start(suite(models=[str(tiny)], variants=[{"name": "new", "ref": "feature"}]))
+    first.update("tiny-new", source={"commit": "c" * 40, "variants": {"new": "d" * 40}})
+    moved = start(rerun_config(first.run_dir, ["variants.0.ref=other"]))
+    assert moved.config("tiny-new")["variants"][0]["ref"] == "other"
+
+
+def test_cells_of_one_model_at_different_commits_are_pointed_out():
+    changes = {"source.url": "https://host.invalid/r.git"}
+    matrix = start(
+        suite(models=["sana-video"], dtypes=["fp32", "bf16"], variants=[{"name": "a"}], changes=changes)
+    )
+    for name, digit in zip(matrix.cells, "cd", strict=True):
+        matrix.update(name, source={"commit": digit * 40})
+    assert "cccccccccccc, dddddddddddd" in repr(jobs.outcome_of(matrix.run_dir).brief)
+
+
+def test_a_model_with_a_typed_secret_is_refused_and_not_run_with_stars(tmp_path):
+    tiny = write_tiny(tmp_path)
+    tiny.write_text(tiny.read_text().replace("size: 8", "api_key: typed-secret-1"))
+    with pytest.raises(InputError, match="holds a secret"):
+        plan(suite(models=[str(tiny)]))
+
+
 def test_a_failed_cell_stops_no_other_and_resuming_does_only_that_one(tmp_path, prefect_server, home):
     from prefect.client.orchestration import get_client
 

@@ -80,6 +80,12 @@ def _remarks(result: dict[str, Any], cells: list[CellRecord]) -> list[Block]:
         for cell in unfinished
         if cell.error or cell.comparison
     ]
+    for model in dict.fromkeys(cell.model for cell in cells):
+        commits = {(cell.source or {}).get("commit") for cell in cells if cell.model == model}
+        if len(short := sorted(commit[:12] for commit in commits if commit)) > 1:
+            remarks.append(
+                Text(f"its cells ran at different commits: {', '.join(short)}.", "bad", f"{model}:")
+            )
     if unfinished:
         remarks.append(Text(f"To run only the unfinished cells: fusebench rerun {result['run_id']} --resume"))
     return remarks

@@ -14,8 +14,8 @@ from fusebench.config.yaml import Parsed, parse_yaml
 from fusebench.errors import InputError
 from fusebench.files import plain, read_text
 from fusebench.jobs import JOBS
-from fusebench.secrets import storable_config
 from fusebench.service.form import form_of, portable, submitted_config
+from fusebench.service.rerun import without_secrets
 
 _FOLDER = "deployments"
 _FORBIDDEN_IN_NAMES = "/%&><"
@@ -108,12 +108,7 @@ def _check_names(group: Sequence[tuple[str, Deployment]]) -> None:
 
 
 def _deployable(config: JobConfig, origin: str) -> dict[str, Any]:
-    if storable_config(config) != plain(config):
-        raise InputError(
-            f"{origin}: it holds a secret, which the server would store and show. "
-            "Write ${NAME} in its place, and export NAME where the job runs."
-        )
-    return portable(config)
+    return portable(without_secrets(config, origin))
 
 
 def _changed(config: JobConfig, changes: Mapping[str, Any], place: str, folder: Path) -> JobConfig:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -15,8 +15,7 @@ from fusebench.config.suite import Size, SuiteConfig
 from fusebench.config.workload import merged
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, write_json
-from fusebench.secrets import storable_config
-from fusebench.service.rerun import pinned
+from fusebench.service.rerun import pinned, without_secrets
 
 MAX_CELLS = 1000
 MODELS = "models.json"
@@ -34,6 +33,9 @@ class CellRecord:
     size: str | None
     variant: str
     config_hash: str
+    source_hash: str | None = None
+    """Of the source's URL and ref as configured. Only cells that agree on it share a commit."""
+    variant_ref: str | None = None
     status: CellStatus = "waiting"
     error: str | None = None
     flow_run_id: str | None = None
@@ -72,12 +74,22 @@ class Matrix:
 
     def config(self, name: str) -> dict[str, Any]:
         """A cell's config, at the commit that another cell of its model has already used."""
-        cell = self.cells[name]
-        others = [other for other in self.cells.values() if other.model == cell.model and other.source]
-        used = next(
-            (other for other in others if other.variant == cell.variant), others[0] if others else None
-        )
-        return pinned(self.configs[name], cell.source or (used.source if used else None))
+        return pinned(self.configs[name], _commits(self.cells[name], self.cells.values()))
+
+
+def _commits(cell: CellRecord, others: Iterable[CellRecord]) -> dict[str, Any] | None:
+    """What the cell's refs stood for in those of `others` that name the same refs, its namesake first."""
+    sources = [
+        (other, other.source)
+        for other in sorted(others, key=lambda other: other.name != cell.name)
+        if other.source and (other.model, other.source_hash) == (cell.model, cell.source_hash)
+    ]
+    variants = (
+        source["variants"]
+        for other, source in sources
+        if other.variant_ref == cell.variant_ref and cell.variant in source.get("variants", ())
+    )
+    return sources[0][1] | {"variants": next(variants, {})} if sources else None
 
 
 def cell_result(run_dir: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,8 +108,8 @@ def load_models(config: SuiteConfig) -> dict[str, dict[str, Any]]:
     earlier = read_json(stored)["models"] if config.earlier_run and stored.is_file() else {}
     models = {}
     for reference in config.models:
-        models[reference] = earlier.get(reference) or storable_config(
-            load_config(reference, check_files=False)
+        models[reference] = earlier.get(reference) or without_secrets(
+            load_config(reference, check_files=False), f"models: {reference}"
         )
         if models[reference]["flow"] != "benchmark":
             raise InputError(f"models: {reference} is a job of {models[reference]['flow']}, not a benchmark.")
@@ -121,9 +133,14 @@ def plan_cells(
             raise InputError(f"Two cells of the suite are both named '{name}'. Rename or remove one.")
         changes = merged(size.params if size else {}, {"dtype": dtype} if dtype else {})
         data = _cell_config(model | {"name": name, "variants": [variant]}, config.changes, changes)
-        digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
-        cells[name] = CellRecord(name, model["name"], dtype, size_name, variant["name"], digest), data
+        source = data["source"] and _digest([data["source"]["url"], data["source"]["ref"]])
+        place = (name, model["name"], dtype, size_name, variant["name"])
+        cells[name] = CellRecord(*place, _digest(data), source, data["variants"][0]["ref"]), data
     return list(cells.values())
+
+
+def _digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def start_matrix(
@@ -137,17 +154,13 @@ def start_matrix(
     matrix = Matrix(run_dir)
     for cell, data in planned:
         before = earlier.get(cell.name)
-        if before and before.config_hash == cell.config_hash:
-            if config.resume and before.is_done:
+        cell = replace(cell, source=_commits(cell, earlier.values()))
+        if config.resume and before and before.config_hash == cell.config_hash:
+            if before.is_done:
                 cell = replace(before, resumed=True)
-            else:
+            elif before.status in ("waiting", "running"):
                 # A cell that was sent to a worker may have gone on after its suite died.
-                sent = (
-                    before.flow_run_id if config.resume and before.status in ("waiting", "running") else None
-                )
-                cell = replace(cell, source=before.source, flow_run_id=sent)
-        elif before and not any(key.startswith("source") for key in config.changes):
-            cell = replace(cell, source=before.source)
+                cell = replace(cell, flow_run_id=before.flow_run_id)
         matrix.cells[cell.name], matrix.configs[cell.name] = cell, data
     matrix.save()
     return matrix

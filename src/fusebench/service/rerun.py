@@ -1,6 +1,6 @@
 """The config that repeats a stored run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from fusebench import runs
 from fusebench.config.base import JobConfig
 from fusebench.config.loading import config_from_data, parse_override
 from fusebench.errors import InputError
-from fusebench.files import read_json
+from fusebench.files import plain, read_json
+from fusebench.secrets import MASK, storable_config
 
 
 def find_run(run: str) -> Path:
@@ -47,13 +48,38 @@ def rerun_config(run_dir: Path, overrides: Sequence[str] = (), *, resume: bool =
     # Another repository has other commits.
     elif not {"source", "source.url"} & {parse_override(override)[0] for override in overrides}:
         data = pinned(data, result.get("source"))
-    return config_from_data(data, overrides, origin=str(run_dir / runs.CONFIG))
+    config = config_from_data(data, overrides, origin=str(run_dir / runs.CONFIG))
+    # Stars that were typed again are meant, as in a prompt.
+    if (hidden := list(_hidden_keys(plain(config)))) and not any(MASK in text for text in overrides):
+        raise InputError(
+            f"{run_dir}: {', '.join(hidden)} was stored as a secret, with {MASK}. Give it with --set."
+        )
+    return config
+
+
+def _hidden_keys(value: object, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _hidden_keys(item, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, str) and MASK in value and key != "description":
+        yield key
+
+
+def without_secrets(config: object, origin: str) -> dict[str, Any]:
+    """The data of a config that is stored before it runs, and so must lose nothing by being stored."""
+    data: dict[str, Any] = plain(config)
+    if storable_config(config) != data:
+        raise InputError(
+            f"{origin}: it holds a secret, which would be stored and shown. "
+            "Write ${NAME} in its place, and export NAME where the job runs."
+        )
+    return data
 
 
 def pinned(config: Mapping[str, Any], used: Mapping[str, Any] | None) -> dict[str, Any]:
     """`config` with each branch or tag replaced by the commit that a run's `source` says it stood for."""
     data = dict(config)
-    if not used or not used.get("commit") or not data.get("source"):
+    if not data.get("source") or not used or not used.get("commit"):
         return data
     data["source"] = data["source"] | {"ref": used["commit"]}
     commits = used.get("variants") or {}
