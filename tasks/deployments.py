@@ -110,6 +110,9 @@ def _register(client: SyncPrefectClient, deployment: Deployment, default: str) -
 def _schedule(timer: Timer, existing: Sequence[DeploymentSchedule]) -> DeploymentScheduleCreate:
     wanted = timer.schedule
     slug = _OUR_SCHEDULES + re.sub("[^a-z0-9-]", lambda found: f"-{ord(found[0]):x}-", wanted.name)
+    if not timer.starts_active:
+        # Or a user's copy of an example would take over its switch, which is off.
+        slug += "-example"
     timing: CronSchedule | IntervalSchedule
     if wanted.cron:
         timing = CronSchedule(cron=wanted.cron, timezone=wanted.timezone)

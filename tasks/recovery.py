@@ -125,10 +125,10 @@ class Sweeper:
         ):
             if not flow_run.auto_scheduled or not (flow_run.work_pool_name or "").startswith(OURS):
                 continue
-            schedule = (
-                flow_run.deployment_id,
-                flow_run.created_by.display_value if flow_run.created_by else None,
-            )
+            by = flow_run.created_by
+            # Ours keep their slug when registered again. Those from the UI may have none to tell them apart.
+            slug = by.display_value if by and str(by.display_value).startswith(OURS) else None
+            schedule = (flow_run.deployment_id, slug or (by.id if by else None))
             if schedule in seen and self._is_still_waiting(flow_run):
                 skipped: State[Any] = Cancelled(
                     name="Skipped", message="A later run of its schedule is already due."

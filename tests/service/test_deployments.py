@@ -1,5 +1,6 @@
 """Registering and sweeping, against a server that runs nothing."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -8,7 +9,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.states import Crashed, Running, Scheduled
 from starlette.testclient import TestClient
 
-from fusebench.service.catalog import read_deployment
+from fusebench.service.catalog import read_catalog, read_deployment
 from fusebench.service.liveness import dead_processes, marked_alive
 from fusebench.tasks import recovery
 from fusebench.tasks.deployments import register
@@ -39,6 +40,35 @@ def test_registering_again_keeps_what_was_done_to_schedules_in_the_ui(client, tm
     client.create_deployment_schedules(first.id, [(CronSchedule(cron="5 4 * * *"), True)])
     schedules = {item.active: item.schedule for item in deploy(client, tmp_path, "again").schedules}
     assert schedules == {False: first.schedules[0].schedule, True: CronSchedule(cron="5 4 * * *")}
+
+
+def test_a_copy_of_an_example_schedule_starts_switched_on(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = (entry for entry in read_catalog() if entry.name == "tf-autofuse-ge")
+    example = replace(example, config=example.config | {"name": "copied"})
+    copy = replace(example, timers=[replace(example.timers[0], starts_active=True)])
+    for entry, active in ((example, False), (copy, True)):
+        register(client, [entry], "local")
+        assert [item.active for item in client.read_deployment_by_name("autofuse/copied").schedules] == [
+            active
+        ]
+
+
+def test_two_schedules_from_the_ui_do_not_skip_each_other(client, tmp_path):
+    deployment, now = deploy(client, tmp_path, "two"), datetime.now(timezone.utc)
+    client.delete_deployment_schedule(deployment.id, deployment.schedules[0].id)
+    client.create_deployment_schedules(
+        deployment.id, [(CronSchedule(cron=f"{at} 4 * * *"), True) for at in (1, 2)]
+    )
+    window = {"start_time": (now - timedelta(days=1)).isoformat(), "min_runs": 2, "max_runs": 2}
+    client.request("POST", "/deployments/{id}/schedule", path_params={"id": deployment.id}, json=window)
+    recovery.Sweeper(client).sweep()
+    overdue = [
+        run
+        for run in client.read_flow_runs()
+        if run.deployment_id == deployment.id and run.expected_start_time < now
+    ]
+    assert [run.state.is_cancelled() for run in overdue] == [False, False]
 
 
 def test_only_a_dead_process_is_reported_and_only_once():
