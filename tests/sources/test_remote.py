@@ -134,3 +134,19 @@ def test_concurrent_runs_share_one_download(source, commits, tmp_path, caplog):
         )
     assert [(side.root / "version").read_text() for side in sides] == ["1"] * 4
     assert caplog.text.count("Fetching commit") == 1
+
+
+def test_a_branch_whose_name_starts_its_commits_hash_is_still_followed(source, repo, commits):
+    name = commits[2][0]
+    git(repo, "switch", "-c", name)
+    fetch_commit(source, name)
+    newer = commit(repo, {"version": "new"})
+    assert fetch_commit(source, name)[1] == newer
+
+
+def test_a_branch_that_a_mirror_resolved_comes_with_a_warning(repo, commits, tmp_path, caplog):
+    source = Source(url=(tmp_path / "absent").as_uri(), mirrors=[repo.as_uri()])
+    fetch_commit(source, commits[0])
+    assert "may lag" not in caplog.text
+    fetch_commit(source, "main")
+    assert "may lag" in caplog.text

@@ -182,3 +182,10 @@ def test_a_workspace_never_replaces_its_own_source(repo):
     with pytest.raises(InputError, match="holds the source itself"):
         prepare_workspace(Source(url=str(repo)), repo)
     assert (repo / "pkg/model.py").exists()
+
+
+def test_a_link_within_a_plain_folder_leads_to_the_patched_copy(prepare, file, tmp_path):
+    file(MODEL, "plain/pkg/model.py")
+    (tmp_path / "plain/alias").symlink_to("pkg")
+    workspace = prepare(Patch(diff=file(DIFF)), url=str(tmp_path / "plain"))
+    assert (workspace.root / "alias/model.py").read_bytes().decode() == FASTER

@@ -36,13 +36,17 @@ def fetch_commit(source: Source, ref: str) -> tuple[Path, str]:
     """The cached repository that holds `ref`, and its commit. A cached hash needs no network."""
     entry = entry_folder("git", source.url)
     commit = _cached(entry, ref)
-    if not (commit and commit.startswith(ref.lower())):
+    if not (commit and _is_hash_of(ref, commit)):
         with locked(entry, source.url):
             commit = _cached(entry, ref)
-            if not (commit and commit.startswith(ref.lower())):
+            if not (commit and _is_hash_of(ref, commit)):
                 commit = _update(source, ref, entry, commit)
                 remember(entry, ref, commit)
     return _store(commit), commit
+
+
+def _is_hash_of(ref: str, commit: str) -> bool:
+    return bool(_HASH.fullmatch(ref.lower())) and commit.startswith(ref.lower())
 
 
 def _store(commit: str) -> Path:
@@ -72,6 +76,8 @@ def _update(source: Source, ref: str, entry: Path, cached: str | None) -> str:
                 commit = remote.resolve(ref, min(REFRESH_S, source.timeout_s) if cached else source.timeout_s)
                 moved = moved or commit != cached
                 remote.download(commit)
+                if url != source.url and not _is_hash_of(ref, commit):
+                    log.warning("'%s' is %s on the mirror %s, which may lag behind.", ref, commit[:12], url)
                 return commit
             except (FetchError, InputError) as fault:
                 faults[url] = fault

@@ -117,12 +117,22 @@ def _copy_folder(git: "Git", folder: Path, root: Path) -> None:
         copy = root / path.relative_to(folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink():
-            copy.symlink_to(path.resolve())
+            target = path.resolve()
+            # A link within the folder must lead to this side's files, where the patches are.
+            if target.is_relative_to(folder.resolve()) and _is_copied(target, folder, paths):
+                target = Path(os.path.relpath(target, path.parent.resolve()))
+            copy.symlink_to(target)
         elif path.is_dir():
             shutil.copytree(path, copy, symlinks=True, ignore=shutil.ignore_patterns(".git"))
         else:
             shutil.copy(path, copy)
             copy.chmod(copy.stat().st_mode | 0o200)
+
+
+def _is_copied(target: Path, folder: Path, paths: Sequence[Path]) -> bool:
+    """Ignored files, such as weights, stay where they are."""
+    named = folder / target.relative_to(folder.resolve())
+    return any(path.is_relative_to(named) for path in paths)
 
 
 def _tree(git: "Git") -> str:
