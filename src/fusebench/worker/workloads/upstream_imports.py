@@ -128,7 +128,7 @@ def require(name: str) -> Any:
             ) from None
         raise WorkloadError(
             f"Sana needs the package '{error.name}', which {sys.executable} lacks. "
-            "Install the extra: pip install 'fusebench[sana]'"
+            "Install the extra: pip install '.[sana]' in fusebench's source folder."
         ) from None
 
 
