@@ -82,6 +82,13 @@ def test_a_baseline_that_never_repeats_itself_passes_nothing(gate):
     assert gate(noisy(9, 1), noisy(9, 2), again=noisy(9, 3)).status == "not_checked"
 
 
+def test_integers_can_be_compared_as_numbers(tmp_path):
+    save(np.uint8([200, 100]), tmp_path / "a")
+    save(np.uint8([201, 100]), tmp_path / "b")
+    found = difference(read_outputs(tmp_path / "a"), read_outputs(tmp_path / "b"), exact_integers=False)
+    assert (found.mismatch, found.max_abs_error) == (None, 1)
+
+
 def test_the_users_own_limits_apply(gate):
     assert gate(X, X * 1.001, max_relative_l2=0.01).status == "passed"
     assert "absolute" in gate(X, X * 1.001, max_relative_l2=0.01, max_abs_error=1e-4).reason

@@ -56,12 +56,15 @@ def read_outputs(folder: Path) -> Outputs:
     )
 
 
-def difference(reference: Outputs, actual: Outputs) -> Difference:
+def difference(reference: Outputs, actual: Outputs, exact_integers: bool = True) -> Difference:
     for ours, theirs in ((reference.files, actual.files), (reference.texts, actual.texts)):
         for name in sorted(ours.keys() ^ theirs.keys()):
             how = "missing" if name in ours else "not in the baseline's output"
             return Difference(f"{name} is {how}")
-    parts = {name: _of_arrays(name, reference.array(name), actual.array(name)) for name in reference.files}
+    parts = {
+        name: _of_arrays(name, reference.array(name), actual.array(name), exact_integers)
+        for name in reference.files
+    }
     for name, text in reference.texts.items():
         parts[name] = Difference(None if actual.texts[name] == text else f"the text of {name} differs")
     errors = {name: one.relative_l2 for name, one in parts.items() if one.relative_l2 is not None}
@@ -75,7 +78,7 @@ def difference(reference: Outputs, actual: Outputs) -> Difference:
     )
 
 
-def _of_arrays(name: str, reference: Array, actual: Array) -> Difference:
+def _of_arrays(name: str, reference: Array, actual: Array, exact_integers: bool) -> Difference:
     if actual.shape != reference.shape:
         return Difference(f"{name} has shape {actual.shape}, and the baseline's has {reference.shape}")
     if not np.isfinite(actual).all():
@@ -83,6 +86,6 @@ def _of_arrays(name: str, reference: Array, actual: Array) -> Difference:
     found, mismatch = compare_tensors(reference, actual), None
     if found.relative_l2 is None and found.max_abs_error:
         mismatch = f"{name} is all zeros in the baseline only"
-    elif not found.identical and reference.dtype.kind in "biu":
+    elif exact_integers and not found.identical and reference.dtype.kind in "biu":
         mismatch = f"{name} holds integers, and they differ"
     return Difference(mismatch, found.relative_l2, found.cosine, found.max_abs_error, name)

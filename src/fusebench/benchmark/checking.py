@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fusebench.accuracy.gate import Gate, Status, judge, lowest_precision
-from fusebench.accuracy.outputs import Difference, difference
+from fusebench.accuracy.outputs import Difference, Outputs, difference
 from fusebench.benchmark.inspection import Inspection, loaded, probe
 from fusebench.benchmark.plan import WORK
 from fusebench.benchmark.result import AccuracyDetail, Errors
@@ -37,7 +37,7 @@ class Checker:
             return self._check_only_finite(actual)
         if reference.output is None or actual.output is None or reference.output.empty:
             return "not_checked", AccuracyDetail(reason="The workload gives no output to compare.")
-        found = difference(reference.output, actual.output)
+        found = self._difference(reference.output, actual.output)
         precision = lowest_precision(reference.precisions | actual.precisions)
         judged = partial(
             judge, precision=precision, settings=self._config.accuracy, on_accelerator=side.device != "cpu"
@@ -47,14 +47,14 @@ class Checker:
         if gate.status == "passed" and reference.second_output and actual.second_output:
             # A step that spoils its input, or reuses a buffer uncleared, is right once only. Where the
             # baseline too moves on from call to call, rounding may compound, and nothing can be said.
-            drift = difference(reference.output, reference.second_output)
+            drift = self._difference(reference.output, reference.second_output)
             if judged(drift, repeat_baseline=Difference).status == "passed":
-                second = difference(reference.second_output, actual.second_output)
+                second = self._difference(reference.second_output, actual.second_output)
                 again = judged(second, repeat_baseline=self._repeat_baseline)
                 if again.status == "failed":
                     reason = f"The first call is right, but not the second call. {again.reason}"
                     found, gate = second, replace(again, reason=reason)
-        final = difference(reference.final, actual.final) if reference.final and actual.final else None
+        final = self._difference(reference.final, actual.final) if reference.final and actual.final else None
         if gate.status != "failed" and actual.final and actual.final.first_nonfinite():
             gate = Gate("failed", "The final output has NaN or Inf.", precision, gate.tolerance)
         skipped = ", ".join(f"{name} ({kind})" for name, kind in reference.output.opaque.items())
@@ -71,6 +71,10 @@ class Checker:
             self._keep_outputs(side)
         return gate.status, detail
 
+    def _difference(self, reference: Outputs, actual: Outputs) -> Difference:
+        # Integers may be pixels as well as token ids; only the user can say which.
+        return difference(reference, actual, exact_integers=self._config.accuracy.max_relative_l2 is None)
+
     def _check_only_finite(self, actual: Inspection) -> tuple[Status, AccuracyDetail]:
         """Nobody changes an output into NaN on purpose."""
         for outputs in (actual.output, actual.final):
@@ -84,7 +88,7 @@ class Checker:
             assert self._reference.output
             with loaded(self._baseline, self._config, self._run_dir) as (worker, _):
                 again = probe(worker, self._baseline, self._run_dir / WORK / "repeated")
-            self._own_difference = difference(self._reference.output, again)
+            self._own_difference = self._difference(self._reference.output, again)
         return self._own_difference
 
     def _trace(self, side: Side, tolerance: float) -> dict[str, Any] | None:

@@ -82,7 +82,7 @@ class _Pair:
             [] if self.baseline.kind == "command" else [worker.step(side.name) for worker, side in loaded]
         )
         for worker, side in loaded:
-            chosen = worker.ask(side.name, "threads") or 1
+            chosen = worker.ask(side.name, "threads", given=threads_of(side, self.settings))
             own = (threads_of(one, self.settings) for one in (self.baseline, self.variant))
             self._threads = max(self._threads, chosen, *own)
         for worker, side in loaded:

@@ -18,11 +18,15 @@ from .targets import labelled_targets
 from .workloads import build_workload
 from .workloads.base import Request
 
+_PARALLEL_LOAD = 1.15
+_SHORTEST_TELLING_S = 0.001
+
 
 class Session:
     def __init__(self) -> None:
         self._arms: dict[str, Arm] = {}
         self._workspace: Path | None = None
+        self._busy_cores = 1.0
 
     def load(self, side: dict[str, Any], reuse: str | None = None) -> dict[str, Any]:
         """Make a side ready under its name: built anew, or on the model of the side named by `reuse`."""
@@ -56,21 +60,27 @@ class Session:
         arm = self._arms[name]
         with arm.active():
             arm.backend.synchronize()
-            start = time.perf_counter()
+            start_cpu, start = time.process_time(), time.perf_counter()
             for _ in range(loops):
                 arm.step()
             arm.backend.synchronize()
-            seconds = (time.perf_counter() - start) / loops
+            wall_s = time.perf_counter() - start
+            busy_cores = (time.process_time() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
+        self._busy_cores = max(self._busy_cores, busy_cores)
+        seconds = wall_s / loops
         if arm.workload.reported_s:
             seconds = arm.workload.reported_s()
         if not 0 < seconds < float("inf"):
             raise WorkloadError(f"a step's time must be a positive number, and was {seconds}")
         return seconds
 
-    def threads(self) -> int | None:
-        """The compute threads that the workload has chosen, where that can be told."""
-        torch = sys.modules.get("torch")
-        return torch.get_num_threads() if torch else None
+    def threads(self, given: int = 1) -> int:
+        """The cores that the workload uses beyond the `given` threads, so that pinning takes none away."""
+        torch, pools = sys.modules.get("torch"), sys.modules.get("multiprocessing")
+        chosen: int = torch.get_num_threads() if torch else 1
+        # A pool seldom keeps all its cores busy, so any sign of one counts for all there are.
+        pooled = self._busy_cores > _PARALLEL_LOAD * max(chosen, given) or (pools and pools.active_children())
+        return os.cpu_count() or 1 if pooled else chosen
 
     def settle(self, cores: list[int] | None) -> None:
         """Prepare for timing, once loading is over."""
