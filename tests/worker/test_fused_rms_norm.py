@@ -70,10 +70,22 @@ def test_the_kernel_rounds_every_16_bit_value_as_torch_does(dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     weight = torch.cat([every.float(), every.float() * 1.0004, every.float() * 0.997])
     stored = kernel(torch.ones(1, len(weight), dtype=dtype), weight, 0.0)[0]
+    # Short rows take the scalar path, which is all that other processors have.
+    scalar = [kernel(torch.ones(1, len(part), dtype=dtype), part, 0.0)[0] for part in weight.split(31)]
+    torch.testing.assert_close(torch.cat(scalar), stored, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(stored, weight.to(dtype), rtol=0, atol=0, equal_nan=True)
     x = every[~(every.float().abs() > 1e18) | every.isinf()].reshape(-1, 1)
     expected = (x.float() * torch.rsqrt(x.float() ** 2 + 1)).to(dtype)
     torch.testing.assert_close(kernel(x, torch.ones(1), 1.0), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [2240, 2243], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_an_output_too_large_for_the_cache_is_right(dtype, width):
+    x, weight = torch.randn(4000, width).to(dtype), torch.randn(width)
+    expected = (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-5) * weight).to(dtype)
+    torch.testing.assert_close(create_backend("cpu").fused_rms_norm()(x, weight, 1e-5), expected)
 
 
 def test_the_profile_shows_one_operator_in_place_of_the_decomposed_ones():

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -61,6 +62,12 @@ def parse_yaml(text: str, origin: str) -> Parsed:
 
 
 def _compose(text: str, origin: str) -> Any:
+    # The parser takes seconds to find this out.
+    if (
+        max(accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", text)), default=0)
+        > 4 * MAX_DEPTH
+    ):
+        raise RecursionError
     # Valid YAML is taken as it is, since a tab may be part of a value. Pasted spaces would parse wrongly.
     if not re.search("^ *[\u00a0\u3000]|[:-]\u00a0|\u00a0$", text, re.MULTILINE):
         with suppress(MarkedYAMLError):
