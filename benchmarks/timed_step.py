@@ -7,7 +7,7 @@ work than 20.
 import time
 from collections.abc import Callable
 
-WIDTH, TOKENS = 192, 80
+WIDTH, TOKENS = 192, 104
 
 
 def build(device: str, repeats: int) -> Callable[[], object]:
