@@ -1,6 +1,7 @@
 """Run folders: where they are made, and the part of result.json that every flow shares."""
 
 import os
+import shutil
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -94,3 +95,19 @@ def update_result(run_dir: Path, fields: Mapping[str, object]) -> None:
 def finish_run(run_dir: Path, status: Status = "finished", error: str | None = None) -> None:
     now = datetime.now(timezone.utc).isoformat()
     update_result(run_dir, {"status": status, "error": error, "finished_at": now})
+
+
+@contextmanager
+def direct_run(flow: str, name: str, config: object, out: Path | None) -> Iterator[Path]:
+    """A run without Prefect: yield its folder and record how the block ends. Bad input leaves no folder."""
+    run_dir = start_run(flow, name, config, out)
+    try:
+        yield run_dir
+    except InputError:
+        shutil.rmtree(run_dir, ignore_errors=True)
+        raise
+    except BaseException as error:
+        status: Status = "failed" if isinstance(error, Exception) else "interrupted"
+        finish_run(run_dir, status, str(error) or type(error).__name__)
+        raise
+    finish_run(run_dir)

@@ -125,6 +125,12 @@ def test_an_overlay_folder_is_laid_over_the_top(prepare, file, tmp_path):
     assert prepare(Patch(overlay=str(tmp_path / "overlay"))).changed == ("pkg/model.py", "pkg/new.py")
 
 
+def test_a_new_script_in_an_overlay_stays_executable(prepare, file, tmp_path):
+    file("", "overlay/run.sh")
+    (tmp_path / "overlay" / "run.sh").chmod(0o755)
+    assert (prepare(Patch(overlay=str(tmp_path / "overlay"))).root / "run.sh").stat().st_mode & 0o100
+
+
 def test_no_patch_writes_through_a_link_to_the_outside(prepare, repo, file, tmp_path):
     outside = file(MODEL, "outside/model.py")
     (repo / "link").symlink_to(tmp_path / "outside")

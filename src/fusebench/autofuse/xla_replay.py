@@ -4,7 +4,6 @@ TensorFlow takes seconds to import, so one fresh process gives every group one r
 """
 
 import logging
-import math
 import random
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,13 +14,11 @@ from fusebench.autofuse.results import judged, store_samples, with_check
 from fusebench.autofuse.setting import Setting
 from fusebench.autofuse.xla_capture import Group, Workers, failure, replay_side
 from fusebench.measure.conditions import cores_for, threads_of
+from fusebench.measure.pair import loops_for
 from fusebench.measure.turns import Round, Tally, take_turns
 from fusebench.measure.worker import SideFault, Worker
 
 logger = logging.getLogger(__name__)
-
-# A shorter call is repeated within a turn, or waking the worker would be most of what is timed.
-_LEAST_TURN_S = 0.005
 
 
 def time_groups(setting: Setting, groups: Sequence[Group]) -> list[Finding]:
@@ -45,7 +42,7 @@ def time_groups(setting: Setting, groups: Sequence[Group]) -> list[Finding]:
                 if tally.done:
                     findings.append(_finding(group, tally))
                     left.remove(group)
-    store_samples(setting.run_dir, {name: _samples_us(tally) for name, tally in tallies.items()})
+        store_samples(setting.run_dir, {name: _samples_us(tally) for name, tally in tallies.items()})
     return findings
 
 
@@ -60,7 +57,7 @@ def _one_round(setting: Setting, worker: Worker, name: str, tally: Tally, rng: r
         else None
     )
     worker.ask(off.name, "settle", cores=cores)
-    loops = math.ceil(_LEAST_TURN_S / max(worker.step(side.name) for side in (off, on)))
+    loops = loops_for(max(worker.step(side.name) for side in (off, on)))
     return take_turns(
         lambda: worker.step(off.name, loops), lambda: worker.step(on.name, loops), tally.allowance(), rng
     )

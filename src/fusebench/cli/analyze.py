@@ -50,7 +50,7 @@ def analyze(
     from fusebench.config.analyze import AnalyzeConfig
     from fusebench.config.loading import config_from_data
     from fusebench.profiles.analysis import analyze_configured
-    from fusebench.profiles.direct import direct_run
+    from fusebench.runs import direct_run
 
     data = {
         "flow": "analyze",

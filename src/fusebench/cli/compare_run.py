@@ -50,8 +50,8 @@ def run_compare(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from fusebench.files import to_json
     from fusebench.profiles import results
-    from fusebench.profiles.direct import direct_run
     from fusebench.profiles.forked import meanwhile
+    from fusebench.runs import direct_run
 
     # What a CompareConfig would dump.
     paths = {"baseline": str(baseline.absolute()), "variant": str(variant.absolute())}

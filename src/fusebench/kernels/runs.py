@@ -1,7 +1,8 @@
 """A kernel run's folder: filling it from profiles and logs, and reading it back."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,24 +32,24 @@ class Details:
 
 def analyze_kernel(path: Path, out: Path | None) -> Path:
     launches = read_launches(path)
-    run_dir = _start(launches[0].name, out, profile=path)
-    record_profile(run_dir, launches, path)
-    return _finish(run_dir)
+    with _run(launches[0].name, out, profile=path) as run_dir:
+        record_profile(run_dir, launches, path)
+    return run_dir
 
 
 def compare_kernels(baseline: Path, variant: Path, out: Path | None) -> Path:
     before, after = read_launches(baseline), read_launches(variant)
     compare(before, after)  # Refuses unlike sides before a folder is made.
-    run_dir = _start(after[0].name, out, profile=variant, baseline=baseline)
-    record_profile(run_dir, after, variant, (before, baseline))
-    return _finish(run_dir)
+    with _run(after[0].name, out, profile=variant, baseline=baseline) as run_dir:
+        record_profile(run_dir, after, variant, (before, baseline))
+    return run_dir
 
 
 def extract_prints(log: Path, out: Path | None) -> Path:
     prints = prints_in(log)
-    run_dir = _start(log.stem, out, log=log)
-    record_prints(run_dir, prints)
-    return _finish(run_dir)
+    with _run(log.stem, out, log=log) as run_dir:
+        record_prints(run_dir, prints)
+    return run_dir
 
 
 def prints_in(log: Path) -> Prints:
@@ -61,17 +62,14 @@ def prints_in(log: Path) -> Prints:
     return prints
 
 
-def _start(name: str, out: Path | None, **paths: Path) -> Path:
+@contextmanager
+def _run(name: str, out: Path | None, **paths: Path) -> Iterator[Path]:
     # Without its build's hash, so that the versions of a kernel share a name in the history.
     name = re.sub("_[0-9a-f]{32}.*", "", name)[:100] or "kernel"
     config = validate(KernelConfig, {"name": name, **{key: str(path) for key, path in paths.items()}})
-    return runs.start_run("kernel", name, config, out)
-
-
-def _finish(run_dir: Path) -> Path:
-    runs.finish_run(run_dir)
+    with runs.direct_run("kernel", name, config, out) as run_dir:
+        yield run_dir
     jobs.write_reports(run_dir)
-    return run_dir
 
 
 def record_prints(run_dir: Path, prints: Prints) -> None:

@@ -24,6 +24,11 @@ _MOST_LOOPS = 10_000
 _CHEAP_STEP_S = 0.5
 
 
+def loops_for(step_s: float) -> int:
+    """The steps of one turn."""
+    return min(_MOST_LOOPS, math.ceil(_LEAST_TURN_S / step_s))
+
+
 def choose_layout(baseline: Side, variant: Side, settings: Measure, both_fit: bool = True) -> Layout:
     if settings.layout != "auto":
         return settings.layout
@@ -91,7 +96,7 @@ class _Pair:
             return 1
         # A first call says little about a short step. Both sides get as many, to stay at the same step.
         longest_s = max(min(worker.step(side.name) for _ in range(2)) for worker, side in loaded)
-        return min(_MOST_LOOPS, math.ceil(_LEAST_TURN_S / longest_s))
+        return loops_for(longest_s)
 
     def in_one_process(self, allowance: Allowance, rng: random.Random) -> Round:
         with ExitStack() as stack:

@@ -110,7 +110,10 @@ def _apply_overlay(overlay: Path, target: str | None, root: Path) -> None:
     for name, file in copies.items():
         copy = _inside(root, name)
         copy.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not copy.exists()
         copy.write_bytes(file.read_bytes())
+        if is_new:
+            copy.chmod(copy.stat().st_mode | file.stat().st_mode & 0o111)
 
 
 def _apply_function(patch: Patch, root: Path) -> None:
