@@ -103,7 +103,7 @@ def _operators(one: Comparison, brief: bool = False) -> list[Block]:
         return []
     from fusebench.reports.profile_explanation import explanation_blocks
 
-    return explanation_blocks(one.explanation, one.variant, brief=brief)
+    return explanation_blocks(one.explanation, f"Operators of {one.variant}", brief=brief)
 
 
 def _brief(one: Comparison, run_dir: Path) -> list[Block]:

@@ -15,6 +15,8 @@ from fusebench.reports.document import (
 )
 
 _TONE_COLOURS = {"good": GAIN_COLOUR, "bad": LOSS_COLOUR}
+# Grey dots cannot be told from blue ones.
+_BASELINE_DOTS = "#e8890c"
 
 
 class StoredRound(TypedDict):
@@ -56,7 +58,7 @@ def samples(variant: str, rounds: Sequence[StoredRound], note: str) -> Chart:
     starts = [0.0, *accumulate(one["spent_s"] for one in rounds)]
     x = [round(start + at, 3) for start, one in zip(starts, rounds, strict=False) for at in one["at_s"]]
     sides = (
-        ("baseline", BASELINE_COLOUR, [s for one in rounds for s in one["baseline_s"]]),
+        ("baseline", _BASELINE_DOTS, [s for one in rounds for s in one["baseline_s"]]),
         (variant, VARIANT_COLOUR, [s for one in rounds for s in one["variant_s"]]),
     )
     traces = [

@@ -17,7 +17,9 @@ function drawNext() {
   const layout = { height: 340, margin: { l: 60, r: 20, t: 30, b: 45 }, template, ...figure.layout };
   // On a resize Plotly takes its size from the element.
   chart.style.height = `${layout.height}px`;
-  Plotly.newPlot(chart, figure.data, layout, { responsive: true, displaylogo: false });
+  // Named one by one: the default bar can upload the chart to Plotly's cloud.
+  const modeBarButtons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
+  Plotly.newPlot(chart, figure.data, layout, { responsive: true, displaylogo: false, modeBarButtons });
   setTimeout(drawNext);
 }
 drawNext();

@@ -21,9 +21,16 @@ def explanation_blocks(explanation: dict[str, Any], title: str, brief: bool = Fa
         "variant_us": Column("Variant", shared.US),
         "delta_us": Column("Delta", "+,.1f", bar=True),
     }
-    rows = [[row[key] for key in columns] for row in explanation["ops"]]
+    # The two profiles are taken at different moments, so an operator that was not touched moves too.
+    ordered = sorted(explanation["ops"], key=lambda row: row["baseline_count"] == row["variant_count"])
+    rows = [[row[key] for key in columns] for row in (ordered if brief else explanation["ops"])]
     what = "Self time on the host" if explanation["kind"] == "host" else "Kernel time"
-    ops = Table(title, list(columns.values()), rows, f"{what}, in {_UNIT}, under the profiler.")
+    caution = (
+        "Those whose calls changed come first."
+        if brief
+        else "Each side is profiled once, so where the calls are the same a delta may be noise."
+    )
+    ops = Table(title, list(columns.values()), rows, f"{what}, in {_UNIT}, under the profiler. {caution}")
     blocks: list[Block] = [
         shared.first_rows(ops, _BRIEF_OPS if brief else shared.PAGE_ROWS, "the comparison")
     ]

@@ -42,11 +42,13 @@ def add_sheet(book: Any, table: Table) -> None:
     sheet = book.add_worksheet(_free_title(book, table.title))
     rows = table.rows[: _MAX_ROWS - 1]
     note = table.note + (f" Cut to the first {len(rows):,} rows." if len(rows) < len(table.rows) else "")
-    header = book.add_format({"bold": True, "bg_color": "#E8EDF4", "bottom": 1})
+    header = {"bold": True, "bg_color": "#E8EDF4", "bottom": 1}
+    # The indent keeps a title clear of its filter button.
+    headers = book.add_format(header), book.add_format(header | {"align": "right", "indent": 2})
     missing = book.add_format({"font_color": "#808080", "align": "right"})
     for at, column in enumerate(table.columns):
         number = book.add_format({"num_format": _number_format(column)})
-        sheet.write_string(0, at, printable(column.title), header)
+        sheet.write_string(0, at, printable(column.title), headers[bool(column.format)])
         widths = [_width(cell_text(row[at], column)) for row in rows[:_ROWS_FOR_WIDTH]]
         sheet.set_column(at, at, min(70, max([_width(column.title) + 2, *widths]) + 2))
         for line, row in enumerate(rows, 1):
@@ -64,7 +66,7 @@ def add_sheet(book: Any, table: Table) -> None:
                 "type": "data_bar",
                 "bar_color": "#9DB9F2",
                 "bar_solid": True,
-                "bar_negative_color_same": True,
+                "bar_negative_color": "#9DB9F2",
             }
             sheet.conditional_format(1, at, len(rows), at, bar)
     if note:
