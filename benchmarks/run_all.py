@@ -1,4 +1,4 @@
-"""Run every benchmark in turn. Use an idle machine: it takes about 45 minutes."""
+"""Run every benchmark in turn. Use an idle machine: it takes about 40 minutes."""
 
 import argparse
 import subprocess
