@@ -8,6 +8,7 @@ from typing import Any
 from fusebench import runs
 from fusebench.autofuse.export import workbook_path
 from fusebench.jobs import Outcome
+from fusebench.reports import unfinished
 from fusebench.reports.autofuse_graph import subgraph_chart
 from fusebench.reports.autofuse_sheet import add_vendor_sheet
 from fusebench.reports.document import (
@@ -121,9 +122,7 @@ def _page(result: dict[str, Any]) -> Document:
 
 
 def _headlines(result: dict[str, Any]) -> list[Block]:
-    blocks: list[Block] = []
-    if result["error"]:
-        blocks.append(Text(result["error"], "bad", f"The run {result['status']}", preformatted=True))
+    blocks: list[Block] = [*unfinished.notice(result)]
     counts = Counter(row["verdict"] or "without a kernel" for row in _losses_first(result))
     totals = result.get("totals") or {}
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())

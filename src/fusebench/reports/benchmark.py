@@ -8,6 +8,7 @@ from fusebench.files import read_json
 from fusebench.jobs import Outcome
 from fusebench.reports import benchmark_charts as charts
 from fusebench.reports import benchmark_tables as tables
+from fusebench.reports import unfinished
 from fusebench.reports.document import VERDICT_TONES, Block, Document, Link, Section, Table, Text
 from fusebench.reports.health import health_blocks
 
@@ -45,13 +46,14 @@ def write_reports(run_dir: Path) -> None:
     sections += [Section(one.variant, _variant(one, samples.get(one.variant))) for one in result.comparisons]
     sections.append(Section("Conditions", _conditions(result)))
     write_html(Document(result.name, sections, _subtitle(result)), run_dir / runs.HTML)
+    remarks = [f"{text.heading} {text.text}".strip() for text in (*_warnings(result), *_notes(result))]
     sheets = [
         tables.summary_sheet(result.comparisons),
         tables.accuracy(result.comparisons),
         tables.proofs(result.comparisons),
         *(block for one in result.comparisons for block in _operators(one) if isinstance(block, Table)),
         tables.samples(samples),
-        tables.environment(result, [text.text for text in (*_warnings(result), *_notes(result))]),
+        tables.environment(result, remarks),
     ]
     write_xlsx([sheet for at, sheet in enumerate(sheets) if sheet.rows or not at], run_dir / runs.XLSX)
 
@@ -66,9 +68,7 @@ def _subtitle(result: BenchmarkResult) -> str:
 
 
 def _warnings(result: BenchmarkResult) -> list[Text]:
-    unfinished = f"This run is {result.status}; only finished variants are shown. {result.error or ''}"
-    texts = [] if result.status == "finished" else [Text(unfinished.strip(), "bad")]
-    return texts + [
+    return unfinished.notice({"status": result.status, "error": result.error}) + [
         Text(one, "warn") for one in (*result.warnings, *(result.health or {}).get("warnings", ()))
     ]
 

@@ -11,6 +11,7 @@ from fusebench.kernels.model import Launch
 from fusebench.kernels.runs import Details, read_details
 from fusebench.reports import kernel_charts as charts
 from fusebench.reports import kernel_tables as tables
+from fusebench.reports import unfinished
 from fusebench.reports.document import Block, Document, Link, Section, Table, Text
 
 _KERNELS_IN_BRIEF = 3
@@ -98,10 +99,7 @@ def _filled(candidates: Sequence[Table]) -> list[Table]:
 
 
 def _overview(result: dict[str, Any], details: Details, rows: int | None) -> Section:
-    blocks: list[Block] = []
-    if result.get("error"):
-        blocks.append(Text(result["error"], "bad", heading=result["status"], preformatted=True))
-    blocks += _warnings(result.get("warnings") or [])
+    blocks: list[Block] = [*unfinished.notice(result), *_warnings(result.get("warnings") or [])]
     if details.pairs:
         blocks.append(tables.pairs(details.pairs[:rows]))
     elif result.get("kernels"):

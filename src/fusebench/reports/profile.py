@@ -8,7 +8,7 @@ from fusebench import runs
 from fusebench.jobs import Outcome
 from fusebench.profiles.analysis import stored
 from fusebench.profiles.tables import MB
-from fusebench.reports import analyze
+from fusebench.reports import analyze, unfinished
 from fusebench.reports.document import (
     VARIANT_COLOUR,
     Block,
@@ -74,10 +74,8 @@ def _subtitle(result: dict[str, Any]) -> str:
 
 
 def _findings(result: dict[str, Any]) -> list[Block]:
-    blocks: list[Block] = []
-    if result["error"]:
-        blocks.append(Text(result["error"], "bad", result["status"], preformatted=True))
-    elif "profiler" in result and not result["profiler"]:
+    blocks: list[Block] = [*unfinished.notice(result)]
+    if not blocks and "profiler" in result and not result["profiler"]:
         blocks.append(Text(_NO_OPERATORS))
     warnings = [*result.get("capture_notes", ()), *(result.get("health") or {}).get("warnings", ())]
     return [*blocks, *(Text(warning, "warn") for warning in warnings)]

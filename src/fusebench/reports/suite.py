@@ -5,6 +5,7 @@ from typing import Any
 
 from fusebench import runs
 from fusebench.jobs import Outcome
+from fusebench.reports import unfinished
 from fusebench.reports.document import (
     BASELINE_COLOUR,
     GAIN_COLOUR,
@@ -73,12 +74,11 @@ def _progress(cells: list[CellRecord]) -> str:
 
 
 def _remarks(result: dict[str, Any], cells: list[CellRecord]) -> list[Block]:
-    remarks: list[Block] = [Text(result["error"], "bad", "The suite stopped.")] if result.get("error") else []
-    unfinished = [cell for cell in cells if not cell.is_done]
+    remarks: list[Block] = [*unfinished.notice(result)]
     remarks += [
         Text(_comparison(cell)["reason"], "bad", f"{cell.name}:")
-        for cell in unfinished
-        if cell.error or cell.comparison
+        for cell in cells
+        if not cell.is_done and (cell.error or cell.comparison)
     ]
     for model in dict.fromkeys(cell.model for cell in cells):
         commits = {(cell.source or {}).get("commit") for cell in cells if cell.model == model}
