@@ -1,14 +1,18 @@
 """Reaching the configured Prefect server, or starting the embedded one, before a flow is called."""
 
 import logging
+import shutil
 import signal
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 from threading import Thread
 
 import httpx
 from filelock import FileLock
 from prefect.client.orchestration import get_client
+from prefect.exceptions import PrefectHTTPStatusError
 from prefect.settings import get_current_settings
 
 from fusebench.errors import FusebenchError
@@ -36,6 +40,25 @@ def connect() -> None:
             else "Start it, or unset PREFECT_API_URL to use the embedded one"
         )
         raise FusebenchError(f"The Prefect server at {url} does not answer ({error}). {fix}.") from None
+
+
+@contextmanager
+def server_faults() -> Iterator[None]:
+    """Turn a failure of the server during a flow into one message."""
+    try:
+        yield
+    except PrefectHTTPStatusError as error:
+        settings = get_current_settings()
+        answer = f"answered {error.response.status_code} {error.response.reason_phrase}"
+        if settings.api.url:
+            raise FusebenchError(
+                f"The Prefect server at {settings.api.url} {answer}. See its log."
+            ) from error
+        free_mb = shutil.disk_usage(settings.home).free // 10**6
+        raise FusebenchError(
+            f"Prefect's embedded server {answer}. Its database is in {settings.home}, "
+            f"where {free_mb:,} MB are free."
+        ) from error
 
 
 @cache

@@ -39,10 +39,11 @@ def run(
 
 def run_flow(config: "JobConfig", out: str | Path | None) -> Path:
     configure_prefect()
-    from fusebench.tasks.connection import connect
+    from fusebench.tasks.connection import connect, server_faults
 
     connect()
     flow = resolve_name(jobs.JOBS[config.model_dump()["flow"]].flow).with_options()
     # Prefect stores and shows a run's parameters, which may hold a typed secret.
     flow.serialize_parameters = secrets.storable_config
-    return Path(flow(config, str(Path(out).absolute()) if out else None))
+    with server_faults():
+        return Path(flow(config, str(Path(out).absolute()) if out else None))

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import errno
 import json
 import math
 import os
@@ -72,6 +73,11 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            # A failed write names no file, and the user must know which disk to clear.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -49,9 +49,6 @@ def start_run(flow: str, name: str, config: object, out: str | Path | None = Non
         run_dir.mkdir(parents=True)
     except OSError as error:
         raise InputError(f"{parent}: cannot make a run folder here ({error.strerror}).") from None
-    write_json(run_dir / CONFIG, secrets.storable_config(config))
-    if out:
-        _remember_elsewhere(run_dir)
     envelope = {
         "schema_version": SCHEMA_VERSION,
         "fusebench_version": __version__,
@@ -64,7 +61,14 @@ def start_run(flow: str, name: str, config: object, out: str | Path | None = Non
         "started_at": now.isoformat(),
         "finished_at": None,
     }
-    write_json(run_dir / RESULT, envelope)
+    try:
+        write_json(run_dir / CONFIG, secrets.storable_config(config))
+        write_json(run_dir / RESULT, envelope)
+    except OSError:
+        shutil.rmtree(run_dir, ignore_errors=True)
+        raise
+    if out:
+        _remember_elsewhere(run_dir)
     _STARTED.get([]).append(run_dir)
     return run_dir
 

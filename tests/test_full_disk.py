@@ -1,0 +1,36 @@
+import errno
+from pathlib import Path
+
+import httpx
+import pytest
+from prefect.exceptions import PrefectHTTPStatusError
+from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
+
+from fusebench import runs
+from fusebench.errors import FusebenchError
+from fusebench.tasks.connection import server_faults
+
+
+def test_a_run_that_cannot_start_names_the_file_and_leaves_no_folder(tmp_path, monkeypatch):
+    def write_text(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", write_text)
+    with pytest.raises(OSError, match=r"No space left on device: '.*/out/.*/config\.json'"):
+        runs.start_run("analyze", "trace", {}, tmp_path / "out")
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [("", r"embedded server answered 500 .* MB are free"), ("http://127.0.0.1:1/api", "1/api answered 500")],
+)
+def test_a_server_that_cannot_store_a_run_gives_one_message(url, message, tmp_path):
+    request = httpx.Request("POST", "http://127.0.0.1:1/api/flow_runs/")
+    fault = PrefectHTTPStatusError("", request=request, response=httpx.Response(500, request=request))
+    with (
+        temporary_settings({PREFECT_API_URL: url, PREFECT_HOME: tmp_path}),
+        pytest.raises(FusebenchError, match=message),
+        server_faults(),
+    ):
+        raise fault
