@@ -1,6 +1,7 @@
 """The CPU. Its memory figures are the process's resident set, and need Linux."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,8 @@ from typing import Any
 
 from .base import Backend, RmsNorm
 from .kineto import profile_steps
+
+_MOST_RESERVED_BYTES = 2**30
 
 
 def _proc_value(file: str, key: str) -> str | None:
@@ -47,7 +50,18 @@ class Cpu(Backend):
         return {"device_name": _proc_value("/proc/cpuinfo", "model name") or platform.machine()}
 
     def profile(self, step: Callable[[], object], folder: Path, options: dict[str, Any]) -> None:
+        self._reserve_heap()
         profile_steps(step, self.synchronize, folder, options, cuda=False)
+
+    def _reserve_heap(self) -> None:
+        """Touch spare memory now, which the steady allocator then keeps.
+
+        The profiler's small records split the heap's free blocks, so it grows with each recorded step, and
+        the page faults would be charged to whichever operators came next.
+        """
+        if "mmap_max=0" in os.environ.get("GLIBC_TUNABLES", "") and (headroom := self.memory_headroom()):
+            held, free = headroom
+            _ = b"\1" * min(2 * held, free // 4, _MOST_RESERVED_BYTES)
 
     def fused_rms_norm(self) -> RmsNorm:
         from .cpu_rms_norm import load_kernel
