@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from fusebench import runs
+from fusebench import jobs, runs
+from fusebench.reports.markdown import to_markdown
 from tests.release.test_promises import RUNS
 
 BY_FLOW = {runs.read_result(run)["flow"]: run for run in reversed(RUNS)}
@@ -19,3 +20,9 @@ def test_a_killed_run_never_passes_for_a_finished_one(flow, tmp_path, cli):
     if flow not in ONE_STEP:
         assert "The run has not ended." in done.stdout
         assert "The run has not ended." in (run_dir / runs.HTML).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("flow", sorted(BY_FLOW))
+def test_a_finished_run_is_not_called_unfinished(flow, tmp_path):
+    text = to_markdown(jobs.outcome_of(shutil.copytree(BY_FLOW[flow], tmp_path / "run")).brief)
+    assert "has not ended" not in text and "unfinished" not in text

@@ -44,6 +44,11 @@ def test_the_matrix_is_models_by_dtypes_by_sizes_by_variants(tmp_path):
     assert [variant["name"] for variant in cell["variants"]] == ["b"]
 
 
+def test_a_commands_keys_may_stand_directly_under_a_variant():
+    (cell,) = plan(suite(models=["command"], variants=[{"name": "a", "args": ["--a"]}])).values()
+    assert cell["variants"][0]["params"] == {"args": ["--a"]}
+
+
 def test_the_preset_has_valid_cells():
     assert len(plan(load_config("sana-video-suite"))) == 4
 

@@ -1,14 +1,14 @@
 """The config of a suite: a matrix of benchmarks."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fusebench.config.base import InputPath, JobConfig, Model, Name, Params, Text, existing_path, problem
 from fusebench.config.loading import presets
 from fusebench.config.schedule import Changes
 from fusebench.config.variant import Variant
-from fusebench.config.workload import Dtype
+from fusebench.config.workload import Dtype, with_command_in_params
 from fusebench.errors import suggest
 
 DeviceKind = Literal["cpu", "cuda", "npu"]
@@ -55,6 +55,13 @@ class SuiteConfig(JobConfig):
     """The folder of a suite run whose stored models and commits are used. `fusebench rerun` sets it."""
     resume: bool = False
     """Keep the finished cells of `earlier_run`."""
+
+    @field_validator("variants", mode="before")
+    @classmethod
+    def _as_in_a_benchmark(cls, variants: Any) -> Any:
+        if not isinstance(variants, list):
+            return variants
+        return [with_command_in_params(one) if isinstance(one, dict) else one for one in variants]
 
     @model_validator(mode="after")
     def _check_axes(self) -> "SuiteConfig":

@@ -86,7 +86,7 @@ def _remarks(result: dict[str, Any], cells: list[CellRecord]) -> list[Block]:
             remarks.append(
                 Text(f"its cells ran at different commits: {', '.join(short)}.", "bad", f"{model}:")
             )
-    if unfinished:
+    if not all(cell.is_done for cell in cells):
         remarks.append(Text(f"To run only the unfinished cells: fusebench rerun {result['run_id']} --resume"))
     return remarks
 
