@@ -1,5 +1,6 @@
 """The two ends of a deployed run: its config from its parameters, and its answer to a waiting suite."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -9,6 +10,8 @@ from prefect import Flow, State
 from prefect.artifacts import create_table_artifact
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
 
 from fusebench import jobs
@@ -16,11 +19,13 @@ from fusebench.config.base import JobConfig
 from fusebench.config.loading import load_config
 from fusebench.config.schedule import as_overrides, dotted
 from fusebench.errors import InputError
-from fusebench.service.form import DEPLOYED, submitted_config
+from fusebench.service.form import DEPLOYED, SCHEDULED, submitted_config
 from fusebench.service.matrix import cell_result
 from fusebench.tasks.history import notify_crashed
 
 CELL_RESULT = "Result for the suite"
+
+logger = logging.getLogger(__name__)
 
 
 class _Field(Parameter):
@@ -51,8 +56,11 @@ def config_of_run(config: object, fields: Mapping[str, Any], overrides: Sequence
         if isinstance(config, str):
             return load_config(config, [*as_overrides(dotted(fields)), *overrides])
         given = config if isinstance(config, dict) else {}
-        if deployed := _deployed_config():
-            return submitted_config(deployed, fields, [*as_overrides(dotted(given)), *overrides])
+        ours = _deployment()
+        if ours and (deployed := (ours.parameter_openapi_schema or {}).get(DEPLOYED)):
+            lost = _lost_parameters(ours)
+            overrides = [*as_overrides(dotted(given)), *lost.pop("set", overrides)]
+            return submitted_config(deployed, {**fields, **lost}, overrides)
         if not given:
             raise InputError("config: give a preset's name, a file on the worker, or a config's keys.")
         return submitted_config(given, fields, overrides)
@@ -62,11 +70,25 @@ def config_of_run(config: object, fields: Mapping[str, Any], overrides: Sequence
         raise
 
 
-def _deployed_config() -> dict[str, Any] | None:
+def _deployment() -> DeploymentResponse | None:
     if not deployment.id:
         return None
     with get_client(sync_client=True) as client:
-        return (client.read_deployment(deployment.id).parameter_openapi_schema or {}).get(DEPLOYED)
+        return client.read_deployment(deployment.id)
+
+
+def _lost_parameters(ours: DeploymentResponse) -> dict[str, Any]:
+    """Those of this run's schedule, if none reached it. Prefect 3.8 erases them when it is switched."""
+    context = FlowRunContext.get()
+    run = context and context.flow_run
+    if not (run and run.auto_scheduled and run.created_by) or run.parameters != ours.parameters:
+        return {}
+    lost = dict(
+        (ours.parameter_openapi_schema or {}).get(SCHEDULED, {}).get(run.created_by.display_value, {})
+    )
+    if lost:
+        logger.info("The schedule has lost its parameters; using those of its file: %s", ", ".join(lost))
+    return lost
 
 
 def job_name(run: FlowRun) -> str:

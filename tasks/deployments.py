@@ -16,7 +16,7 @@ from prefect.workers.process import ProcessWorker
 
 from fusebench import __version__
 from fusebench.service.catalog import Deployment, Timer
-from fusebench.service.form import SET_FIELD, form_of
+from fusebench.service.form import SCHEDULED, SET_FIELD, form_of
 from fusebench.service.pools import LOCAL, SUITES, pool_kind, pool_name
 
 ANY_JOB = "job"
@@ -82,6 +82,7 @@ def _register(client: SyncPrefectClient, deployment: Deployment, default: str) -
     with suppress(ObjectNotFound):
         existing = client.read_deployment_by_name(full_name).schedules
     schedules = [_schedule(timer, existing) for timer in deployment.timers]
+    copies = {made.slug: made.parameters for made in schedules}
     # Those added in the UI stay.
     schedules += [
         DeploymentScheduleCreate(
@@ -95,7 +96,7 @@ def _register(client: SyncPrefectClient, deployment: Deployment, default: str) -
         deployment.name,
         description=config.get("description") or f"A job of the flow {deployment.flow}.",
         parameters=form.values,
-        parameter_openapi_schema=form.schema,
+        parameter_openapi_schema=form.schema | {SCHEDULED: copies},
         schedules=schedules,
         **_placement(kind),
     )

@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from fusebench.config.loading import presets
+from fusebench.devices.pairing import PAIRS
 from fusebench.devices.self_test import with_self_test
 from fusebench.devices.survey import survey
 from fusebench.errors import InputError
@@ -82,7 +84,9 @@ def test_the_self_test_passes_on_an_ascend_host_and_writes_its_report(ascend_hos
     ], checks
     assert finished.returncode == 0
     assert [device["temperature_c"] for device in findings["devices"]] == [None, 34, 33]
-    assert (findings["cann"]["version"], findings["pairing"]["status"]) == ("9.2.0", "matched")
+    # The stand-in takes the release of whichever torch runs the tests.
+    pairing = "matched" if version("torch").partition("+")[0] in PAIRS["9.2"] else "unlisted"
+    assert (findings["cann"]["version"], findings["pairing"]["status"]) == ("9.2.0", pairing)
     assert findings["tools"]["msprof"] == str(ascend_host / "cann" / "bin" / "msprof")
     assert by_name(findings["presets"])["sana-video"]["device"] == "npu:0"
     report = Path(findings["report"]).read_text()

@@ -70,9 +70,10 @@ def with_params(config, **params):
 
 
 def switch_schedule(site, active):
+    """As Prefect 3.8 does it, which erases the schedule's parameters."""
     deployment = site.api.deployment("benchmark/timed")
     path = f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}"
-    site.api.call("PATCH", path, {"active": active})
+    site.api.call("PATCH", path, {"active": active, "parameters": {}})
 
 
 def test_every_flow_and_preset_is_deployed(site):
@@ -163,6 +164,7 @@ def test_after_a_run_and_the_server_are_killed_it_is_crashed_and_the_schedule_fi
     assert site.api.ended(killed)["state_type"] == "CRASHED"
     assert all(map(is_gone, processes))
 
+    assert site.api.deployment("benchmark/timed")["schedules"][0]["parameters"] == {"workload.params.size": 4}
     switch_schedule(site, True)
     timed = until(
         lambda: [found for found in site.serve.results() if found["name"] == "timed"], "the schedule"

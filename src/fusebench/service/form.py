@@ -21,6 +21,8 @@ Schema = dict[str, Any]
 
 # The key of the schema that holds the deployed config. There, no override or edit in the UI can replace it.
 DEPLOYED = "x-fusebench-config"
+# And the key that holds a copy of each schedule's parameters, by its slug.
+SCHEDULED = "x-fusebench-schedules"
 SET_FIELD: Schema = {
     "type": "array",
     "items": {"type": "string"},
