@@ -73,7 +73,8 @@ def _saved_model(tf: Any, model: dict[str, Any]) -> tuple[Callable[..., Any], An
         raise WorkloadError(f"model.signature: there is no '{model['signature']}'. The model has: {found}")
     specs = loaded.signatures[model["signature"]].structured_input_signature[1]
     if unknown := sorted(set(model["inputs"]) - set(specs)):
-        raise WorkloadError(f"model.inputs: the model has no input '{unknown[0]}', only {', '.join(specs)}")
+        known = ", ".join(sorted(specs))
+        raise WorkloadError(f"model.inputs: the model has no input '{unknown[0]}', only {known}")
     examples = {name: _example(name, spec, model["inputs"].get(name)) for name, spec in sorted(specs.items())}
     return lambda given: loaded.signatures[model["signature"]](**given), examples
 
