@@ -69,12 +69,12 @@ class BenchmarkConfig(JobConfig):
             return variants
         if workload is None:
             # It has a fault of its own, and may be a command.
-            return [with_command_in_params(one) if isinstance(one, dict) else one for one in variants]
+            return [with_command_in_params(one) for one in variants]
         checked = []
         for at, variant in enumerate(variants):
             if isinstance(variant, Variant):
                 variant = variant.model_dump(mode="json")
-            if isinstance(variant, dict) and workload.kind == "command":
+            if workload.kind == "command":
                 variant = with_command_in_params(variant)
             if isinstance(variant, dict) and isinstance(variant.get("params"), dict) and variant["params"]:
                 params = checked_params(workload.kind, variant["params"], info, at, over=workload.params)

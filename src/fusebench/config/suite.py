@@ -59,9 +59,7 @@ class SuiteConfig(JobConfig):
     @field_validator("variants", mode="before")
     @classmethod
     def _as_in_a_benchmark(cls, variants: Any) -> Any:
-        if not isinstance(variants, list):
-            return variants
-        return [with_command_in_params(one) if isinstance(one, dict) else one for one in variants]
+        return [with_command_in_params(one) for one in variants] if isinstance(variants, list) else variants
 
     @model_validator(mode="after")
     def _check_axes(self) -> "SuiteConfig":

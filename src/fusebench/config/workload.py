@@ -63,8 +63,10 @@ class Workload(Model):
         return self
 
 
-def with_command_in_params(data: dict[str, Any]) -> dict[str, Any]:
+def with_command_in_params(data: Any) -> Any:
     """For kind command, its parameters may also stand directly under the workload or a variant."""
+    if not isinstance(data, dict):
+        return data
     keys = data.keys() & resolve_name(PARAMS["command"]).model_fields.keys()
     if not keys or not isinstance(params := data.get("params") or {}, dict):
         return data
