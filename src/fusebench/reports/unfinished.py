@@ -1,4 +1,4 @@
-"""What every report says first about a run that did not reach its end."""
+"""What the report of a run with several stages says first, if the run did not reach its end."""
 
 from collections.abc import Mapping
 from typing import Any
