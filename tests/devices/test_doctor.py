@@ -1,13 +1,11 @@
 import json
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from fusebench.config.loading import presets
-from fusebench.devices.pairing import PAIRS
 from fusebench.devices.self_test import with_self_test
 from fusebench.devices.survey import survey
 from fusebench.errors import InputError
@@ -73,6 +71,11 @@ def test_doctor_imports_neither_prefect_nor_torch_and_prints_its_tables():
 def test_the_self_test_passes_on_an_ascend_host_and_writes_its_report(ascend_host, corpus, cli):
     capture = next((corpus / "msprof" / "addcmul-runs-2024").rglob("op_summary*.csv")).parents[1]
     msprof_standin.install(ascend_host / "cann" / "bin", capture)
+    # The pair that goes with this CANN, whichever torch runs the tests.
+    for name in ("torch", "torch_npu"):
+        metadata = ascend_host / "site" / f"{name}-0.dist-info"
+        metadata.mkdir(exist_ok=True)
+        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 2.13.0\n")
     env = {"ASCEND_RT_VISIBLE_DEVICES": "2,5", "HF_TOKEN": "Ascend910A"}
     finished = cli(
         "doctor", "--self-test", "--device", "npu:1", "--json", "--out", ascend_host / "out", env=env
@@ -84,9 +87,7 @@ def test_the_self_test_passes_on_an_ascend_host_and_writes_its_report(ascend_hos
     ], checks
     assert finished.returncode == 0
     assert [device["temperature_c"] for device in findings["devices"]] == [None, 34, 33]
-    # The stand-in takes the release of whichever torch runs the tests.
-    pairing = "matched" if version("torch").partition("+")[0] in PAIRS["9.2"] else "unlisted"
-    assert (findings["cann"]["version"], findings["pairing"]["status"]) == ("9.2.0", pairing)
+    assert (findings["cann"]["version"], findings["pairing"]["status"]) == ("9.2.0", "matched")
     assert findings["tools"]["msprof"] == str(ascend_host / "cann" / "bin" / "msprof")
     assert by_name(findings["presets"])["sana-video"]["device"] == "npu:0"
     report = Path(findings["report"]).read_text()
