@@ -69,11 +69,11 @@ def with_params(config, **params):
     return config | {"workload": config["workload"] | {"params": config["workload"]["params"] | params}}
 
 
-def switch_schedule(site, active):
-    """As Prefect 3.8 does it, which erases the schedule's parameters."""
+def switch_schedule(site, active, parameters=None):
+    """Without `parameters`, as Prefect 3.8 does it, which erases the schedule's own."""
     deployment = site.api.deployment("benchmark/timed")
     path = f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}"
-    site.api.call("PATCH", path, {"active": active, "parameters": {}})
+    site.api.call("PATCH", path, {"active": active, "parameters": parameters or {}})
 
 
 def test_every_flow_and_preset_is_deployed(site):
@@ -185,6 +185,18 @@ def _flow_run_id(site, result):
     return next(found for found in site.serve.results() if found["run_id"] == result["run_id"]).get(
         "flow_run_id"
     )
+
+
+def test_parameters_that_reach_a_scheduled_run_win_over_those_of_its_file(site):
+    def completed():
+        runs = site.api.runs(state={"type": {"any_": ["COMPLETED"]}})
+        return [run for run in runs if run["parameters"].get("workload.params.size") == 6]
+
+    switch_schedule(site, True, {"workload.params.size": 6})
+    flow_run = until(completed, "the schedule")[0]
+    switch_schedule(site, False)
+    assert flow_run["auto_scheduled"]
+    assert stored_config(site, flow_run) == with_params(site.tiny, size=6) | {"name": "timed"}
 
 
 def test_the_autofuse_deployment_reaches_its_workbook_and_the_history(site, tmp_path, corpus, cli):
