@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fusebench.service import report_store
 from fusebench.service.access import for_this_machine_only, has_password
+from fusebench.service.lock_retries import retrying_while_locked
 
 
 def with_prefect() -> ASGIApp:
@@ -23,7 +24,8 @@ def with_prefect() -> ASGIApp:
     async def allowed(header: str | None) -> bool:
         return has_password(header, auth)
 
-    prefect, reports = create_app(final=True), report_store.build_app(allowed)
+    prefect = retrying_while_locked(create_app(final=True))
+    reports = report_store.build_app(allowed)
 
     async def both(scope: Scope, receive: Receive, send: Send) -> None:
         ours = scope["type"] == "http" and scope["path"].startswith(f"{report_store.PREFIX}/")

@@ -4,8 +4,11 @@ import io
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -89,6 +92,21 @@ def test_a_value_out_of_range_is_refused_before_a_run_exists(site):
     assert "measure.budget_s" in refusal.text
 
 
+def test_a_run_submitted_while_the_database_is_locked_is_created_once(site):
+    path = f"/api/deployments/{site.api.deployment('benchmark/tiny')['id']}/create_flow_run"
+    never_due = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    body = {"name": "behind-a-lock", "state": never_due}
+    database = sqlite3.connect(f"file:{site.serve.home}/prefect/prefect.db?mode=rw", timeout=120, uri=True)
+    with ThreadPoolExecutor() as pool, closing(database):
+        database.execute("BEGIN IMMEDIATE")
+        # One request and no second try, as from a browser.
+        answer = pool.submit(site.api.http.post, site.api.url + path, json=body)
+        wait([answer], timeout=2)
+    assert answer.result().is_success, answer.result().text
+    (created,) = site.api.runs(name={"any_": ["behind-a-lock"]})
+    assert created["id"] == answer.result().json()["id"]
+
+
 def test_a_run_from_the_form_changes_one_value_and_its_reports_open(site):
     require(shutil.which("chromium"), "Chromium is not installed")
     user, password = AUTH.split(":")
@@ -110,6 +128,7 @@ def test_a_run_from_the_form_changes_one_value_and_its_reports_open(site):
         size.fill("16")
         with page.expect_response("**/create_flow_run") as created:
             page.get_by_role("button", name="Submit").click()
+        assert created.value.ok, created.value.text()
         flow_run = site.api.ended(created.value.json())
         assert flow_run["state_type"] == "COMPLETED"
         assert stored_config(site, flow_run) == with_params(site.tiny, size=16)
