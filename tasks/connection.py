@@ -2,12 +2,12 @@
 
 import logging
 import shutil
-import signal
+import subprocess
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache
-from threading import Thread
+from functools import cache, partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import httpx
 from filelock import FileLock
@@ -66,20 +66,17 @@ def _start_embedded_server() -> None:
     home = get_current_settings().home
     first = not (home / "prefect.db").exists()
     logger.info("Starting Prefect's embedded server%s", " (the first start takes about 20 s)" * first)
-    started: Future[None] = Future()
-
-    def start() -> None:
-        # The server inherits the mask, and so outlives a Ctrl-C for long enough to record it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    # In a session of its own it outlives a Ctrl-C, or a SIGTERM to our group, for long enough to record it.
+    # Prefect has no setting for that, and a blocked SIGTERM would keep Prefect from stopping it.
+    detaching = SimpleNamespace(**vars(subprocess))
+    detaching.Popen = partial(subprocess.Popen, start_new_session=True)
+    with (
+        # The lock keeps two runs from migrating one database at once.
+        FileLock(home / "start.lock"),
+        guarded_descendants(until_exit=True),
+        patch("prefect.server.api.server.subprocess", detaching, create=True),
+    ):
         try:
             get_client(sync_client=True)
-            started.set_result(None)
         except (RuntimeError, ValueError, OSError, httpx.HTTPError) as error:
-            started.set_exception(FusebenchError(f"Prefect's embedded server did not start: {error}"))
-        except Exception as error:
-            started.set_exception(error)
-
-    # The lock keeps two runs from migrating one database at once.
-    with FileLock(home / "start.lock"), guarded_descendants(until_exit=True):
-        Thread(target=start, daemon=True).start()
-        started.result()
+            raise FusebenchError(f"Prefect's embedded server did not start: {error}") from None

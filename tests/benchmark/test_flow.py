@@ -182,7 +182,10 @@ def test_a_bad_config_is_refused_before_any_work(cli, home):
     assert not list(home.iterdir())
 
 
-@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, "interrupted"), (signal.SIGKILL, "running")])
+@pytest.mark.parametrize(
+    ("how", "status"),
+    [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "interrupted"), (signal.SIGKILL, "running")],
+)
 def test_an_ended_parent_leaves_no_process_and_keeps_finished_results(tmp_path, how, status, request):
     variants = [{"name": "quick", "params": {"ms": 1}}, {"name": "hangs", "params": {"then": "hang"}}]
     command = [
@@ -194,9 +197,9 @@ def test_an_ended_parent_leaves_no_process_and_keeps_finished_results(tmp_path, 
         "--out",
         tmp_path / "out",
     ]
-    # Ctrl-C is tried on the embedded server, from an empty home, since it gets the signal too.
+    # Signals that can be caught are tried with the embedded server, which has to outlive them.
     embedded = {"PREFECT_HOME": str(tmp_path / "empty-home")}
-    env = embedded if how == signal.SIGINT else {"PREFECT_API_URL": request.getfixturevalue("prefect_server")}
+    env = {"PREFECT_API_URL": request.getfixturevalue("prefect_server")} if status == "running" else embedded
     with (tmp_path / "stderr").open("w") as log:
         parent = subprocess.Popen(
             command,
