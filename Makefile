@@ -8,7 +8,7 @@ TORCH_NPU := 2.6.0 2.14.0
 LOWEST ?= $(VENV)-lowest
 TESTS ?= -n 2 --dist loadfile --no-loadscope-reorder --durations 25
 
-.PHONY: demo tune test test-slow test-all docs test-lowest wheels lint install benchmarks benchmarks-long lint-tree
+.PHONY: demo tune test test-slow test-all docs test-lowest hollow wheels lint install benchmarks benchmarks-long lint-tree
 
 demo: $(VENV)/.plain
 	$(BIN)/fusebench run sana-video
@@ -22,7 +22,7 @@ install: $(VENV)/.dev
 test: MARKS = not slow
 test-slow: MARKS = slow
 test test-slow test-all: $(VENV)/.dev
-	$(BIN)/python -m compileall -q src flows tasks tests/standins tests/autofuse
+	$(BIN)/python -m compileall -q src flows tasks tests/standins tests/autofuse tests/hollow
 	$(BIN)/pytest $(TESTS) -m "$(MARKS)"
 
 docs: $(VENV)/.dev
@@ -35,6 +35,10 @@ test-lowest:
 		| grep -vE '^(torch|setuptools|import-linter)==' > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/lowest.txt "$(TORCH)" -e ".[test,hub,int8,sana,tf,postgres]"
 	$(LOWEST)/bin/pytest $(TESTS)
+
+# The real torch_npu and a hollow CANN, in build/hollow. The tests would otherwise prepare them at first use.
+hollow: $(VENV)/.dev
+	$(BIN)/python tests/hollow/prepare.py
 
 # The tests read these wheels of torch_npu. They are never installed.
 wheels: $(VENV)/.dev
