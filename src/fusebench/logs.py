@@ -22,7 +22,7 @@ _TAIL_BYTES = 8192
 
 
 class _Copier:
-    """From a pipe to a log, in whole lines, since half a secret would not be recognised."""
+    """Copies a pipe to a log in whole lines, since half a secret would not be recognised."""
 
     def __init__(self, pipe: int, path: Path, file: IO[bytes], limit_bytes: int) -> None:
         self.path, self._pipe, self._file, self._limit_bytes = path, pipe, file, limit_bytes
@@ -30,10 +30,10 @@ class _Copier:
         self._lock = threading.Lock()
         self.ending = threading.Event()
 
-    def follow(self, bell: int) -> None:
-        """It sleeps until the program prints or `bell` rings, so a silent step is not disturbed."""
+    def follow(self, wake_read: int) -> None:
+        """Sleep until the program prints or `wake_read` is written to, so a silent step is not disturbed."""
         waiting = select.poll()
-        for descriptor in (self._pipe, bell):
+        for descriptor in (self._pipe, wake_read):
             waiting.register(descriptor, select.POLLIN)
         while waiting.poll() and not self.ending.is_set():
             # A program that prints a line at a time would otherwise wake this thread for each.
@@ -70,14 +70,18 @@ _OPENING = threading.Lock()
 
 @contextmanager
 def pipe_to(path: Path, limit_bytes: int = MAX_LOG_BYTES) -> Iterator[int]:
-    """A descriptor whose text is appended to `path`. Past the limit, the log loses its middle."""
+    """Yield a descriptor whose text is appended to `path`. Past the limit, the log loses its middle."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b", buffering=0) as file, _pipe() as (readable, writable), _pipe() as (bell, rope):
+    with (
+        path.open("a+b", buffering=0) as file,
+        _pipe() as (readable, writable),
+        _pipe() as (wake_read, wake_write),
+    ):
         os.set_blocking(readable, False)
         with suppress(AttributeError, OSError):
             fcntl.fcntl(readable, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         copier = _Copier(readable, path, file, limit_bytes)
-        thread = threading.Thread(target=copier.follow, args=[bell], daemon=True)
+        thread = threading.Thread(target=copier.follow, args=[wake_read], daemon=True)
         thread.start()
         with _OPENING:
             _COPIERS.add(copier)
@@ -87,13 +91,13 @@ def pipe_to(path: Path, limit_bytes: int = MAX_LOG_BYTES) -> Iterator[int]:
             with _OPENING:
                 _COPIERS.remove(copier)
             copier.ending.set()
-            os.write(rope, b".")
+            os.write(wake_write, b".")
             thread.join()
             copier.copy(last=True)
 
 
 def log_tail(log: Path, lines: int = 20, limit_bytes: int = _TAIL_BYTES) -> str:
-    """With all the lines that running programs have printed so far."""
+    """Return a log's last lines, with all that running programs have printed so far."""
     with _OPENING:
         for copier in _COPIERS:
             if copier.path == log:
@@ -118,7 +122,7 @@ def _masked(text: bytes) -> bytes:
 
 
 def _safe_end(pending: bytes) -> int:
-    """After the last whole line or, in a line without end, at a place that cuts no secret."""
+    """Find the end of the last whole line or, in a line without end, a place that cuts no secret."""
     end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
     if len(pending) - end <= _LONG_LINE_BYTES:
         return end

@@ -18,7 +18,6 @@ from typing import IO, Any, NamedTuple
 
 from fusebench import logs, secrets
 from fusebench.errors import FusebenchError
-from fusebench.logs import log_tail as log_tail
 
 logger = logging.getLogger(__name__)
 
@@ -150,7 +149,7 @@ def spawn(
     """
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug(
-            "%s", secrets.mask(shlex.join("<script>" if "\n" in str(one) else str(one) for one in command))
+            "%s", secrets.mask(shlex.join("<script>" if "\n" in str(part) else str(part) for part in command))
         )
     environment = {**os.environ, **TELEMETRY_OFF, **(env or {})}
     variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
@@ -209,4 +208,4 @@ def run(
         ) as program:
             returncode = program.wait(timeout_s)
         output.seek(0)
-        return Finished(returncode, log_tail(log) if log else output.read().decode(errors="replace"))
+        return Finished(returncode, logs.log_tail(log) if log else output.read().decode(errors="replace"))

@@ -19,6 +19,7 @@ from fusebench.config.profile import MsprofOptions
 from fusebench.devices import ascend
 from fusebench.errors import FusebenchError
 from fusebench.files import write_json
+from fusebench.logs import log_tail
 from fusebench.profiles.readers.mstx import RangeKernel, kernels_by_range
 from fusebench.worker.backends.npu import plain_folder
 
@@ -86,7 +87,7 @@ def replay_once(
     if journal and (culprit := journal[-1].get("started")):
         return Replayed(failures={culprit: _death(work, options.operator_timeout_s, log)}, died_in=culprit)
     if not (journal and journal[-1].get("finished")):
-        raise fault or FusebenchError(f"The replay ended early. The end of {log}:\n{processes.log_tail(log)}")
+        raise fault or FusebenchError(f"The replay ended early. The end of {log}:\n{log_tail(log)}")
     # Vendor libraries can crash while the interpreter exits, after the profile is complete.
     if fault and not _databases(profile_dir):
         raise fault
@@ -154,6 +155,6 @@ def _kernels_by_message(folder: Path, log: Path) -> dict[str, Kernels]:
     ranges = [one for database in _databases(folder) for one in kernels_by_range(database, _PREFIX)]
     if not ranges:
         what = "has none of the replay's MSTX ranges" if _databases(folder) else "wrote no database"
-        raise FusebenchError(f"{folder}: the profiler {what}. The end of {log}:\n{processes.log_tail(log)}")
+        raise FusebenchError(f"{folder}: the profiler {what}. The end of {log}:\n{log_tail(log)}")
     # The compiler's own child processes can each leave a database.
     return {one.message: one.kernels for one in sorted(ranges, key=lambda one: len(one.kernels))}

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fusebench.config.benchmark import BASELINE
+from fusebench.logs import log_tail
 from fusebench.measure.worker import SideFault
-from fusebench.processes import log_tail
 from fusebench.result import Comparison
 
 logger = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ from fusebench.config.device import Profiling
 from fusebench.config.profile import MsprofOptions, TorchOptions
 from fusebench.errors import FusebenchError, InputError
 from fusebench.files import read_json
+from fusebench.logs import log_tail
 from fusebench.worker.errors import WorkloadError
 from fusebench.worker.workloads.command import Invocation, prepare
 
@@ -94,7 +95,7 @@ def capture_on_host(
 def raise_if_failed(capture: Captured, launch: Invocation, log: Path) -> None:
     if capture.usage and capture.usage.returncode != 0:
         ending = processes.describe_exit(capture.usage.returncode)
-        tail = processes.log_tail(log)
+        tail = log_tail(log)
         said = f" The end of {log}:\n{tail}" if tail else ""
         raise FusebenchError(f"{Path(launch.command[0]).name} {ending}.{said}")
 

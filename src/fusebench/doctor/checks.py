@@ -24,6 +24,7 @@ from fusebench.custom_kernels.reading import read_launches
 from fusebench.devices.discovery import VENDORS, Device
 from fusebench.errors import FusebenchError
 from fusebench.files import write_json
+from fusebench.logs import log_tail
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker, start_worker
 from fusebench.profiles.analysis import analyze
@@ -230,7 +231,7 @@ class DeviceChecks:
         log = self.folder / "profiler.log"
         finished = processes.run(command, timeout_s=_LIMIT_S, env=self.device.env, log=log)
         if not finished.ok:
-            raise FusebenchError(f"The script {finished.ending}: {processes.log_tail(log, lines=1)}")
+            raise FusebenchError(f"The script {finished.ending}: {log_tail(log, lines=1)}")
         return "recorded, reported and saved a timeline"
 
     def _script(self, layers: str) -> list[str]:

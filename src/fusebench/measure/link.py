@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fusebench import processes
+from fusebench.logs import log_tail
 from fusebench.worker import start as entry
 
 _SCRIPT = Path(entry.__file__)
@@ -59,7 +60,7 @@ class WorkerLink:
     def ending(self, doing: str) -> str:
         """How it died."""
         status = self._process.wait(10)
-        printed = processes.log_tail(self.log, lines=2000, limit_bytes=1 << 18)
+        printed = log_tail(self.log, lines=2000, limit_bytes=1 << 18)
         return f"{processes.describe_exit(status)} {doing}{_last_words(printed, status)}"
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from fusebench import processes
 from fusebench.config.source import Source
 from fusebench.errors import InputError, suggest
+from fusebench.logs import log_tail
 from fusebench.secrets import mask
 from fusebench.sources.cache import FetchError, cache_folder, entry_folder, locked, recall, remember
 
@@ -209,10 +210,10 @@ class _Remote:
                 if left_s <= 0:
                     raise FetchError("timed out.")
                 git.wait(min(left_s, PROGRESS_EVERY_S))
-                if git.returncode is None and (last := processes.log_tail(output, 1)):
+                if git.returncode is None and (last := log_tail(output, 1)):
                     log.info("%s", last.strip())
             if git.returncode:
-                lines = mask(processes.log_tail(output)).splitlines()
+                lines = mask(log_tail(output)).splitlines()
                 raise FetchError(
                     " ".join(line for line in lines if line and not _PROGRESS.match(line))[-500:]
                 )

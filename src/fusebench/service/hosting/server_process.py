@@ -17,6 +17,7 @@ from prefect.settings import get_current_settings
 from fusebench import processes, runs
 from fusebench.devices.host import SERVER_MARK
 from fusebench.errors import FusebenchError
+from fusebench.logs import log_tail
 from fusebench.secrets import mask
 from fusebench.service.hosting import server
 from fusebench.service.hosting.access import auth_header, listen, local_url
@@ -86,7 +87,7 @@ class Server:
         deadline = time.monotonic() + _START_S
         while not (self._answers() or self._stopping.is_set()):
             if self._process.poll() is not None or time.monotonic() > deadline:
-                last = [line for line in processes.log_tail(self._log).splitlines() if "Error" in line][-1:]
+                last = [line for line in log_tail(self._log).splitlines() if "Error" in line][-1:]
                 raise FusebenchError(mask(f"The server did not start. {''.join(last)} See {self._log}."))
 
     def _keep_up(self) -> None:
