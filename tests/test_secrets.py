@@ -102,7 +102,50 @@ def test_an_ordinary_config_is_stored_as_it_is(data, monkeypatch):
     assert secrets.storable_config(data) == secrets.mask_data(data) == data
 
 
-def test_a_password_that_is_a_word_is_hidden_where_it_is_named(monkeypatch):
-    monkeypatch.setenv("PGPASSWORD", "fusebench")
-    text = "fusebench saw PGPASSWORD=fusebench, {'password': 'fusebench'} and --password fusebench"
-    assert secrets.mask(text) == "fusebench saw PGPASSWORD=***, {'password': '***'} and --password ***"
+@pytest.mark.parametrize("password", ["Kp9x2Lm", "Zq7#k2x", "x7!", "sunshine", "4821"])
+def test_a_password_is_hidden_however_short_or_plain(monkeypatch, password):
+    monkeypatch.setenv("MY_PASSWORD", password)
+    text = "pin {0} and {0}.\nMY_PASSWORD={0}, ('{0}') \x1b[31m{0} 密码{0}错误 line\\n{0}"
+    assert secrets.mask(text.format(password)) == text.format("***")
+    assert secrets.mask_data({"reason": f"RuntimeError: {password}"}) == {"reason": "RuntimeError: ***"}
+
+
+@pytest.mark.parametrize("password", ["Zq7#k2x", "abc", "4821", 4821])
+def test_a_short_typed_password_is_not_stored_and_is_hidden_from_then_on(password):
+    config = {"env": {"DB_PASSWORD": password}, "params": {"password": password}}
+    stored = secrets.storable_config(config)
+    assert stored == {"env": {"DB_PASSWORD": "${DB_PASSWORD}"}, "params": {"password": "***"}}
+    assert secrets.mask(f"got {password}") == "got ***"
+
+
+def test_a_short_reference_is_hidden_only_if_it_is_no_setting(monkeypatch):
+    values = {"A": "Kp9x2Lm", "B": "4", "C": "bf16", "D": "npu:0", "E": "1e-3", "F": "close", "G": "512m"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    secrets.resolve_env({name: f"${{{name}}}" for name in values})
+    assert secrets.mask(" ".join(values.values())) == "*** 4 bf16 npu:0 1e-3 close 512m"
+
+
+def test_a_password_of_digits_corrupts_no_number(monkeypatch):
+    monkeypatch.setenv("MY_PASSWORD", "12")
+    text = "0.12 12.5 112 1,12 12,000 12% 1e-12 08:12:30 20261212-121212-a-12ab12"
+    assert secrets.mask(text) == text
+    data = {"threads": 12, "latency_s": 12.0, "fingerprint": {"cores": "12"}}
+    assert secrets.mask_data(data) == data
+
+
+@pytest.mark.parametrize("word", ["faster", "finished", "test"])
+def test_a_password_that_is_a_word_corrupts_no_result(monkeypatch, word):
+    monkeypatch.setenv("PGPASSWORD", word)
+    config = {"name": "test", "variants": [{"name": "a faster test"}], "factory": "/test/test.py:build"}
+    run_dir = runs.start_run("benchmark", "test", config)
+    runs.update_result(run_dir, comparisons=[{"variant": "a faster test", "verdict": "faster", "reason": ""}])
+    runs.finish_run(run_dir)
+    result = runs.load_result(run_dir)
+    assert json.loads((run_dir / runs.CONFIG).read_text()) == config
+    assert (result.status, result.comparisons[0].variant) == ("finished", "a faster test")
+
+
+def test_the_password_of_a_login_is_hidden_without_its_user(monkeypatch):
+    monkeypatch.setenv("PREFECT_API_AUTH_STRING", "engineer:pa55word")
+    assert secrets.mask("engineer typed pa55word") == "engineer typed ***"

@@ -12,12 +12,19 @@ from fusebench.render.document import printable
 _INTERRUPTED = 130
 
 
+class _ProgressFormatter(logging.Formatter):
+    """A message may quote a workload's error, with its secrets and its escape characters."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"{self.formatTime(record, '%H:%M:%S')}  {printable(secrets.mask(record.message))}"
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that cannot show a name must not cost the result.
         sys.stdout.reconfigure(errors="backslashreplace")
     progress = logging.StreamHandler(sys.stderr)
-    progress.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%H:%M:%S"))
+    progress.setFormatter(_ProgressFormatter())
     logger = logging.getLogger("fusebench")
     logger.addHandler(progress)
     logger.setLevel(logging.INFO)

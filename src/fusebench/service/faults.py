@@ -9,6 +9,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
 from fusebench.errors import FusebenchError
+from fusebench.render.document import printable
 from fusebench.secrets import mask
 
 logger = logging.getLogger(__name__)
@@ -51,9 +52,10 @@ def _is_no_signal(record: logging.LogRecord) -> bool:
 
 def _masked(record: logging.LogRecord) -> bool:
     """A traceback also quotes the errors behind the one that was masked."""
-    record.msg, record.args = mask(record.getMessage()), None
+    record.msg, record.args = printable(mask(record.getMessage())), None
     if record.exc_info:
-        record.exc_text, record.exc_info = mask(logging.Formatter().formatException(record.exc_info)), None
+        traceback = logging.Formatter().formatException(record.exc_info)
+        record.exc_text, record.exc_info = printable(mask(traceback)), None
     return True
 
 
