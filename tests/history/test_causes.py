@@ -66,6 +66,7 @@ def test_a_shift_that_the_first_release_stored_has_its_command():
         stored = store.connection.scalar(select(schema.shifts.c.shift))
         old = {key: value for key, value in stored.items() if key not in ("code", "bisected")}
         store.connection.execute(schema.shifts.update().values(shift=old))
+        store.connection.execute(schema.version.update().values(version=1))
     [shift] = history("--json")["shifts"]
     assert (shift["cause"], shift["bisect"]["good"], shift["bisect"]["bad"]) == ("both", A, B)
 

@@ -22,10 +22,6 @@ from sqlalchemy import (
 from fusebench.errors import InputError
 from fusebench.render.document import printable
 
-# To change a table, append a function that alters an index of the version before it.
-_UPGRADES: list[Callable[[Connection], None]] = []
-VERSION = 1 + len(_UPGRADES)
-
 _URL = "file://"
 
 
@@ -96,6 +92,22 @@ deliveries = Table(
     Column("state", Text, nullable=False, index=True),
     Column("attempts", Integer, nullable=False),
 )
+
+
+def _add_code_to_shifts(connection: Connection) -> None:
+    """Give each shift of 0.1.0 the commits that it has only among its changes."""
+    for shift_id, shift in connection.execute(select(shifts.c.shift_id, shifts.c.shift)).all():
+        commit = next((change for change in shift["changes"] if change["what"] == "commit"), None)
+        if "code" not in shift and commit and commit["before"] and commit["after"]:
+            run_id = shift["moves"][0]["found_run_id"]
+            code = {"good": commit["before"], "bad": commit["after"], "run_id": run_id}
+            update = shifts.update().where(shifts.c.shift_id == shift_id)
+            connection.execute(update.values(shift=shift | {"code": code}))
+
+
+# To change a table, append a function that alters an index of the version before it.
+_UPGRADES: list[Callable[[Connection], None]] = [_add_code_to_shifts]
+VERSION = 1 + len(_UPGRADES)
 
 
 def stored_version(connection: Connection) -> int | None:

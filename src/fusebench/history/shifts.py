@@ -101,16 +101,7 @@ def load_shifts(store: Store, *, name: str | None = None, setup: str | None = No
     table = schema.shifts
     given = [table.c[key] == value for key, value in (("name", name), ("setup", setup)) if value is not None]
     query = select(table.c.shift).where(*given).order_by(table.c.started_at, table.c.shift_id)
-    return [_read(stored) for stored in store.connection.scalars(query)]
-
-
-def _read(stored: Mapping[str, object]) -> Shift:
-    """A shift that the first release stored has its commits only among its changes."""
-    shift = _STORED.validate_python(stored)
-    change = next((one for one in shift.changes if one.what == "commit"), None)
-    if "code" in stored or not (change and change.before and change.after):
-        return shift
-    return replace(shift, code=CodeAround(change.before, change.after, shift.first.found_run_id))
+    return [_STORED.validate_python(stored) for stored in store.connection.scalars(query)]
 
 
 def note_bisection(store: Store, run: Run) -> None:
