@@ -1,36 +1,32 @@
 """Running a suite's cells as subflows: one after another here, or side by side on workers."""
 
-import json
 import logging
-import time
+import re
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-import httpx
 from prefect import Flow
-from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, FlowRunFilterId
-from prefect.client.schemas.objects import FlowRun
-from prefect.client.schemas.sorting import ArtifactSort
-from prefect.deployments import run_deployment
+from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelling
 
 from fusebench import jobs
 from fusebench.config.loading import config_from_data
 from fusebench.config.stored import without_secrets
 from fusebench.errors import InputError
 from fusebench.service.deploying.deployments import ANY_JOB
-from fusebench.service.deploying.form import portable
 from fusebench.service.deploying.pools import pool_kind, pool_name
-from fusebench.service.tracking import CELL_RESULT, folder_of
+from fusebench.service.remote_runs import RemoteRuns, Update, remote_runs
+from fusebench.service.tracking import folder_of
 from fusebench.suite.matrix import CellRecord, Matrix, cell_result
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 3
+MAX_ATTEMPTS = 3
+"""For a cell whose process or worker is lost."""
+_UNDER_WAY = ("waiting", "running")
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def check_cells(configs: Sequence[dict[str, Any]], pool: str | None, section: str = "") -> None:
@@ -63,105 +59,63 @@ def run_cells_here(matrix: Matrix, benchmark: Flow[..., Any], out: str | None) -
 
 
 def run_cells_on_workers(matrix: Matrix, pool: str, wait_s: float) -> None:
-    """Each cell is one run on one worker, so both of its sides share a device."""
-    with get_client(sync_client=True) as client:
+    """Run each cell as one run on one worker, so that both of its sides share a device."""
+    crashes: Counter[str] = Counter()
+    with remote_runs() as remote:
+        for cell in matrix.unfinished():
+            if cell.flow_run_id and not remote.adopt(UUID(cell.flow_run_id)):
+                matrix.update(cell.name, status="waiting", flow_run_id=None)
         try:
-            for cell in matrix.unfinished():
-                if not _is_under_way(client, cell):
-                    _send(matrix, cell, pool)
-            _follow(client, matrix, wait_s)
+            _send_ready(matrix, remote, pool)
+            for update in remote.updates(wait_s):
+                cell = _cell_of(matrix, update)
+                crashes[cell.name] += update.status == "crashed"
+                if update.status in _UNDER_WAY:
+                    matrix.update(cell.name, status=update.status)
+                elif update.status == "crashed" and crashes[cell.name] < MAX_ATTEMPTS:
+                    logger.warning("Cell %s is sent again. %s", cell.name, update.error)
+                    matrix.update(cell.name, status="waiting", flow_run_id=None)
+                else:
+                    _settle(matrix, cell, status=update.status, error=update.error, **update.result or {})
+                _send_ready(matrix, remote, pool)
         except BaseException:
-            with suppress(httpx.HTTPError):
-                _cancel(client, matrix, "Its suite was stopped.")
+            for update in remote.cancel("Its suite was stopped."):
+                matrix.update(_cell_of(matrix, update).name, status=update.status, error=update.error)
             raise
 
 
-def _is_under_way(client: SyncPrefectClient, cell: CellRecord) -> bool:
-    """Has the run that an earlier suite started for this cell finished, or might it still?"""
-    with suppress(ObjectNotFound):
-        state = client.read_flow_run(UUID(cell.flow_run_id)).state if cell.flow_run_id else None
-        return bool(state and (state.is_completed() or not (state.is_final() or state.is_cancelling())))
-    return False
+def _cell_of(matrix: Matrix, update: Update) -> CellRecord:
+    return next(cell for cell in matrix.cells.values() if cell.flow_run_id == str(update.flow_run_id))
 
 
-def _send(matrix: Matrix, cell: CellRecord, pool: str) -> None:
-    config = portable(matrix.config(cell.name))
-    sent = run_deployment(
-        f"{ANY_JOB}/{pool_kind(config, pool)}",
-        parameters={"config": config},
-        flow_run_name=cell.name,
-        timeout=0,
-    )
-    assert isinstance(sent, FlowRun)
-    matrix.update(cell.name, flow_run_id=str(sent.id))
+def _send_ready(matrix: Matrix, remote: RemoteRuns, pool: str) -> None:
+    for cell in matrix.unfinished():
+        if cell.status == "waiting" and not cell.flow_run_id and not _awaits_commit(matrix, cell):
+            config = matrix.config(cell.name)
+            flow_run_id = remote.submit(config, pool_kind(config, pool), cell.name)
+            matrix.update(cell.name, flow_run_id=str(flow_run_id))
 
 
-def _outstanding(matrix: Matrix) -> list[tuple[CellRecord, UUID]]:
-    cells = matrix.cells.values()
-    return [(c, UUID(c.flow_run_id)) for c in cells if c.flow_run_id and c.status in ("waiting", "running")]
-
-
-def _follow(client: SyncPrefectClient, matrix: Matrix, wait_s: float) -> None:
-    last_activity = time.monotonic()
-    while _outstanding(matrix):
-        time.sleep(_POLL_S)
-        try:
-            if _take_news(client, matrix):
-                last_activity = time.monotonic()
-        except httpx.HTTPError as error:
-            logger.warning("The Prefect server does not answer (%s). Trying again.", type(error).__name__)
-        if time.monotonic() - last_activity > wait_s:
-            _cancel(client, matrix, f"No worker took it within wait_s ({wait_s:g} s).")
-
-
-def _take_news(client: SyncPrefectClient, matrix: Matrix) -> bool:
-    """Bring the matrix up to date, and say whether any cell is running or has just ended."""
-    active = False
-    outstanding = _outstanding(matrix)
-    found = _read_runs(client, [flow_run_id for _, flow_run_id in outstanding])
-    for cell, flow_run_id in outstanding:
-        state = found[flow_run_id].state if flow_run_id in found else None
-        if state and state.is_scheduled():
-            continue
-        active = True
-        if state is None:
-            _settle(matrix, cell, status="cancelled", error="Its run was deleted.")
-        elif not state.is_final():
-            if cell.status != "running":
-                matrix.update(cell.name, status="running")
-        elif answer := answer_of(client, flow_run_id):
-            _settle(matrix, cell, status="finished", **answer)
-        else:
-            status = "crashed" if state.is_crashed() else "cancelled" if state.is_cancelled() else "failed"
-            _settle(matrix, cell, status=status, error=state.message or f"Its run ended as {state.name}.")
-    return active
-
-
-def _read_runs(client: SyncPrefectClient, ids: Sequence[UUID]) -> dict[UUID, FlowRun]:
-    # The server returns at most 200 at a time.
-    pages = [FlowRunFilter(id=FlowRunFilterId(any_=[*ids[at : at + 100]])) for at in range(0, len(ids), 100)]
-    return {run.id: run for page in pages for run in client.read_flow_runs(flow_run_filter=page)}
-
-
-def answer_of(client: SyncPrefectClient, flow_run_id: UUID) -> dict[str, Any] | None:
-    of_run = ArtifactFilter.model_validate({"flow_run_id": {"any_": [flow_run_id]}})
-    for artifact in client.read_artifacts(artifact_filter=of_run, sort=ArtifactSort.CREATED_DESC):
-        if artifact.description == CELL_RESULT:
-            answer: dict[str, Any] = json.loads(str(artifact.data))[0]
-            return answer
-    return None
-
-
-def _cancel(client: SyncPrefectClient, matrix: Matrix, reason: str) -> None:
-    _take_news(client, matrix)
-    for cell, flow_run_id in _outstanding(matrix):
-        client.set_flow_run_state(flow_run_id, Cancelling(message=reason))
-        matrix.update(cell.name, status="cancelled", error=reason)
+def _awaits_commit(matrix: Matrix, cell: CellRecord) -> bool:
+    """Hold a cell back while another is finding out what its branch stands for, since that may move."""
+    config = matrix.config(cell.name)
+    if not config.get("source"):
+        return False
+    refs = [config["source"].get("ref") or "", *(side["ref"] for side in config["variants"] if side["ref"])]
+    sent = [
+        other
+        for other in matrix.cells.values()
+        if other.flow_run_id and (other.model, other.source_hash) == (cell.model, cell.source_hash)
+    ]
+    # A folder without history never gets a commit.
+    is_tried = any(other.variant_ref == cell.variant_ref and other.status == "finished" for other in sent)
+    is_settled = is_tried or all(map(_COMMIT.fullmatch, refs))
+    return not is_settled and any(other.status in _UNDER_WAY for other in sent)
 
 
 def _settle(matrix: Matrix, cell: CellRecord, **outcome: Any) -> None:
     matrix.update(cell.name, **outcome)
-    ended = sum(other.status not in ("waiting", "running") for other in matrix.cells.values())
+    ended = sum(other.status not in _UNDER_WAY for other in matrix.cells.values())
     verdict = (outcome.get("comparison") or {}).get("verdict", outcome["status"])
     total = len(matrix.cells)
     logger.info("Cell %d of %d, %s: %s", ended, total, cell.name, verdict, extra={"progress": ended / total})
