@@ -5,6 +5,7 @@ import json
 import shutil
 import tarfile
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -160,6 +161,30 @@ def test_a_file_of_another_kind_is_named_alone_or_in_a_folder(tmp_path, name, da
     for path in (tmp_path, tmp_path / name):
         with pytest.raises(InputError, match=cause):
             analyze(path)
+
+
+@PACKERS
+def test_folders_nested_past_the_limit_are_refused(tmp_path, home, pack, name):
+    with pytest.raises(InputError, match="nested over 100 deep"):
+        analyze(pack(tmp_path / name, {"a/" * 1500 + "kernel_details.csv": TABLE}))
+    assert list((home / "unpacked").iterdir()) == []
+    (tmp_path / "plain" / ("a/" * 150)).mkdir(parents=True)
+    with pytest.raises(InputError, match="nested over 100 deep"):
+        analyze(tmp_path / "plain")
+
+
+@pytest.mark.parametrize("ranks", [(), (1,)])
+def test_an_archive_of_two_ranks_cut_anywhere_names_the_cut(tmp_path, ranks):
+    for rank in (0, 1):
+        npu_capture(tmp_path / "run" / f"{rank}_ascend_pt", [("Add", 1)] * 200, rank=rank)
+    data = (path := Path(shutil.make_archive(tmp_path / "run", "tar", tmp_path, "run"))).read_bytes()
+    for share in (0.2, 0.45, 0.6, 0.8):
+        path.write_bytes(data[: int(len(data.rstrip(b"\0")) * share)])
+        try:
+            said = " ".join(analyze(path, ranks=ranks).gaps)
+        except InputError as error:
+            said = str(error)
+        assert "run.tar is a cut-off or damaged archive" in said
 
 
 def test_several_archives_are_listed(tmp_path):

@@ -80,9 +80,8 @@ def choose_ranks(captures: list[Capture], ranks: Sequence[int], path: Path) -> l
     numbers = [capture.device_id if capture.rank is None else capture.rank for capture in captures]
     if absent := [rank for rank in ranks if rank not in numbers]:
         present = ", ".join(str(number) for number in numbers if number is not None)
-        raise InputError(
-            f"{path}: has no rank {absent[0]}. " + (f"It has {present}." if present else "It names none.")
-        )
+        has = f"It has {present}." if present else "It names none."
+        raise InputError(captures[0].refusal(f"{path}: has no rank {absent[0]}. {has}"))
     return [
         capture for capture, number in zip(captures, numbers, strict=True) if not ranks or number in ranks
     ]

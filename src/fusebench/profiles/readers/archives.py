@@ -23,6 +23,7 @@ from fusebench.profiles.readers.trace_events import MAX_EXPANSION
 
 MAX_UNPACKED_BYTES = 20 << 30
 MAX_MEMBERS = 200_000
+MAX_DEPTH = 100
 SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _ALWAYS_ALLOWED_BYTES = 64 << 20
 # Raw data is most of a capture's size, and nothing here reads it.
@@ -69,6 +70,13 @@ class Unpacked:
     def shown(self, text: object) -> str:
         """With the archive's path, which the user knows, in place of our folder's."""
         return str(text).replace(str(self.folder), str(self.archive))
+
+    def refusal(self, error: object) -> str:
+        """Word an error for the user. Damage to the archive comes first, as it is the likely cause."""
+        message = self.shown(error)
+        return " ".join(
+            [*(f"{self.archive.parent}{os.sep}{gap}" for gap in self.gaps[:3] if gap not in message), message]
+        )
 
     def _unzip(self) -> None:
         try:
@@ -130,6 +138,10 @@ class Unpacked:
         parts = [part for part in re.split(r"[\\/]", re.sub(r"^[A-Za-z]:", "", name)) if part]
         if ".." in parts:
             raise InputError(f"{self.archive}: the file {name!r} would land outside the archive's folder.")
+        if len(parts) > MAX_DEPTH:
+            raise InputError(
+                f"{self.archive}: its folders are nested over {MAX_DEPTH} deep, which is the limit."
+            )
         return self.folder.joinpath(*parts)
 
     def _write(self, name: str, content: Callable[[], IO[bytes] | None] | None) -> None:

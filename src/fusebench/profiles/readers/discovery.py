@@ -65,6 +65,10 @@ class Capture(Struct):
         """A path or a message, as the user should see it."""
         return self.unpacked.shown(text) if self.unpacked else str(text)
 
+    def refusal(self, error: object) -> str:
+        """Word an error for the user, with any damage to the archive that the capture came in."""
+        return self.unpacked.refusal(error) if self.unpacked else str(error)
+
 
 def find_captures(path: Path, choice: str | None = None, key: str = "capture") -> list[Capture]:
     """The ranks of the one session below `path`. Of several sessions, `choice` must name one."""
@@ -115,7 +119,7 @@ def _packed_captures(path: Path, choice: str | None, key: str) -> list[Capture]:
             raise InputError(_why_nothing(unpacked.folder, _files_below(folder), unpacked.gaps + nested[:3]))
         chosen = _choose(found, unpacked.folder, choice, key)
     except InputError as error:
-        raise InputError(unpacked.shown(error)) from None
+        raise InputError(unpacked.refusal(error)) from None
     for capture in chosen:
         capture.unpacked = unpacked
         capture.gaps += unpacked.gaps
@@ -126,10 +130,20 @@ def _is_searched(name: str) -> bool:
     return name[0] != "." and name not in _NEVER_SEARCHED
 
 
+def _walk(root: Path, follow_links: bool = False) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Walk the searched folders in order of name. The caller may clear a list of subfolders to skip them."""
+    for place, folders, files in os.walk(root, followlinks=follow_links):
+        if len(Path(place).parts) - len(root.parts) > archives.MAX_DEPTH:
+            raise InputError(
+                f"{root}: its folders are nested over {archives.MAX_DEPTH} deep. Give one nearer the profile."
+            )
+        folders[:] = sorted(filter(_is_searched, folders))
+        yield Path(place), folders, files
+
+
 def _files_below(root: Path) -> list[Path]:
     found: list[Path] = []
-    for place, folders, names in os.walk(root):
-        folders[:] = sorted(filter(_is_searched, folders))
+    for place, _, names in _walk(root):
         found += [
             path for name in sorted(names) if _is_searched(name) and (path := Path(place, name)).is_file()
         ]
@@ -196,9 +210,7 @@ def _sessions(captures: Sequence[Capture]) -> list[list[Capture]]:
 
 def _search(root: Path) -> Iterator[Capture]:
     seen = set()
-    for place, folders, files in os.walk(root, followlinks=True):
-        folder = Path(place)
-        folders[:] = sorted(filter(_is_searched, folders))
+    for folder, folders, files in _walk(root, follow_links=True):
         if (real := folder.resolve()) in seen:
             folders.clear()
             continue

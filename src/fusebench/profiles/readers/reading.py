@@ -58,7 +58,7 @@ def read_capture(capture: Capture) -> Profile:
     try:
         profile = _read(capture)
     except InputError as error:
-        raise type(error)(capture.shown(error)) from None
+        raise type(error)(capture.refusal(error)) from None
     profile.notes, profile.gaps = ([*map(capture.shown, said)] for said in (profile.notes, profile.gaps))
     return profile
 
