@@ -33,10 +33,9 @@ profile:
   steps: 10
   warmup_steps: 1
 
-# Three processes of seven turns time at least 20 steps a side.
+# Each process times all 20 steps of a sample on both sides.
 measure:
   budget_s: 1200
   min_effect_pct: 2
   max_processes: 8
   warmup_steps: 1
-  min_turns: 7

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from fusebench import runs
-from fusebench.benchmark import resuming, timing
+from fusebench.benchmark import timing
 from fusebench.benchmark.bench import open_bench
 from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.inspection import inspect
@@ -105,7 +105,7 @@ def test_resuming_goes_on_from_the_last_finished_stage(config):
 def test_timings_are_never_joined_across_a_change(config, change, tmp_path, monkeypatch):
     first, before = run_plain(load_config(tmp_path / "job.yaml", ["measure.budget_s=0.001"]))
     if change == "the machine":
-        monkeypatch.setattr(resuming.socket, "gethostname", lambda: "another")
+        monkeypatch.setattr("socket.gethostname", lambda: "another")
     elif change == "sizes.py":
         (tmp_path / "sizes.py").write_text("SCALE = 1.5\n")
     elif change == "site-packages":

@@ -20,7 +20,7 @@ from fusebench.errors import InputError
 from fusebench.measure.verdict import slowdown_answer, speed_reason
 from fusebench.sources.workspace import prepare_workspace
 from tests.benchmark.plain import run_plain
-from tests.bisect.repositories import MODEL, kernel, start, state_of
+from tests.bisect.repositories import kernel, start, state_of
 from tests.measure.simulation import Machine
 from tests.sources.repositories import commit, git
 
@@ -210,25 +210,6 @@ def test_a_merge_base_that_cannot_be_found_is_explained(branch, tmp_path):
     ):
         with pytest.raises(InputError, match=words):
             gated_config(str(place / "job.yaml"), [], 3, target)
-
-
-def test_a_package_that_both_sides_take_from_the_working_tree_does_not_pass(tmp_path):
-    folder = tmp_path / "repo"
-    start(folder)
-    commit(folder, {"model.py": MODEL.replace("kernel", "pkg"), "src/pkg.py": kernel(5)["kernel.py"]})
-    (folder / "src" / "pkg.py").write_text(kernel(50)["kernel.py"])
-    editable = f"workload.env.PYTHONPATH={folder / 'src'}"
-    found = run_plain(gated_config(str(folder / "job.yaml"), [editable], 3, "HEAD"))[1]["working-tree"]
-    assert found["verdict"] == "not_applied" and "src/pkg.py differs" in found["reason"]
-
-
-def test_a_command_that_runs_the_working_tree_s_script_on_both_sides_is_warned_of(tmp_path):
-    workload = {"kind": "command", "params": {"command": "sh run.sh", "cwd": "."}}
-    start(tmp_path, workload=workload, measure={"budget_s": 0.1, "max_processes": 3})
-    commit(tmp_path, {"run.sh": "true"})
-    (tmp_path / "run.sh").write_text("sleep 0.01")
-    found = run_plain(gated_config(str(tmp_path / "job.yaml"), [], 3, "HEAD"))[1]["working-tree"]
-    assert any(one.startswith(f"The command runs run.sh from {tmp_path}") for one in found["warnings"])
 
 
 def test_the_jobs_in_the_docs_use_options_that_exist():

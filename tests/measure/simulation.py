@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 from fusebench.measure.turns import Tally, take_rounds, take_turns
 
@@ -35,14 +36,16 @@ class Machine:
 
         return step
 
-    def measure(self, settings, gain_pct=0.0, cost=None):
+    def measure(self, settings, gain_pct=0.0, cost=None, turns_per_job=1):
         tally = Tally(settings)
 
         def one_round(name, allowance, swapped):
             self.now += self.load_s
             baseline = self.process(lambda step: 1)
             variant = self.process(cost or (lambda step: 1 - gain_pct / 100))
-            return take_turns(baseline, variant, allowance, self.rng, lambda: self.now)
+            return take_turns(
+                baseline, variant, replace(allowance, turns_per_job=turns_per_job), self.rng, lambda: self.now
+            )
 
         list(take_rounds({"variant": tally}, one_round, self.rng))
         return tally

@@ -1,3 +1,4 @@
+import itertools
 import random
 import re
 
@@ -30,14 +31,14 @@ def test_identical_sides_on_a_drifting_clock_have_no_winner():
     assert verdicts <= {"equivalent", "inconclusive"}
 
 
-def test_the_full_model_settles_a_3_percent_gain_within_30_minutes():
+def test_the_full_model_settles_a_3_percent_gain_in_three_whole_samples_a_side():
     settings = load_config("sana-video-upstream", check_files=False).measure
     for seed in range(200):
         # Loading, then each side's first call; and before all that, each side is profiled and sampled once.
         machine = Machine(seed, step_s=7.5, noise=0.005, process_sd=0.001, load_s=90 + 2 * 7.5)
         machine.now = 2 * (90 + 7.5 * (3 + 20 + 12))
-        assert machine.measure(settings, 3).verdict == "faster"
-        assert machine.now <= 30 * 60
+        assert machine.measure(settings, 3, turns_per_job=20).verdict == "faster"
+        assert machine.now <= 33 * 60
 
 
 def test_a_clear_effect_stops_at_the_first_look():
@@ -136,3 +137,22 @@ def test_the_advised_budget_mostly_settles_it_and_a_third_of_it_mostly_does_not(
             third.append(settled(1000 + seed, budget_s / 3, processes // 3))
     assert len(full) > 80
     assert sum(full) / len(full) > 0.6 > 0.45 > sum(third) / len(third)
+
+
+@pytest.mark.parametrize("limit_s", [5, 70, 1000])
+def test_a_sampler_is_timed_over_whole_jobs_however_slow_its_steps_are(limit_s):
+    now = [0.0]
+
+    def stepper(late_s):
+        costs = itertools.cycle([1.0] * 10 + [late_s] * 10)
+
+        def step():
+            now[0] += (cost := next(costs))
+            return cost
+
+        return step
+
+    allowance = Allowance(min(limit_s, 120), limit_s, warmup_steps=1, min_turns=2, turns_per_job=20)
+    taken = take_turns(stepper(1), stepper(2), allowance, random.Random(0), lambda: now[0])
+    assert sum(taken.variant_s) / sum(taken.baseline_s) == 1.5
+    assert len(taken.at_s) == (40 if limit_s == 1000 else 20)

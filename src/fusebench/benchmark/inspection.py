@@ -12,6 +12,7 @@ from fusebench.accuracy.outputs import SavedCall, first_nonfinite, read_outputs
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.calls import AS_IT_IS, Calls, make_calls, outputs_folder
 from fusebench.benchmark.faults import faults_of
+from fusebench.benchmark.origins import own_files_only, refuse_shared_copies
 from fusebench.errors import InputError, suggest
 from fusebench.files import plain
 from fusebench.measure.conditions import cores_for, describe_conditions, threads_of
@@ -80,15 +81,15 @@ def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> In
     bench.tell(side.name, 0, "loading it, and taking its output")
     try:
         stateless = bool(reference and reference.repeats)
-        seen = _inspect(bench, side, stateless) or _inspect(bench, side, stateless)
+        with own_files_only(bench, side, reference):
+            seen = _inspect(bench, side, stateless) or _inspect(bench, side, stateless)
         assert seen
         if reference is None:
             _describe_run(bench, seen)
             if flaw := not_finite(seen.calls.saved, bench.config.accuracy.ignore or ()):
                 raise SideFault(side.name, f"its {flaw}")
-        elif _patches_went_unused(reference, seen):
-            reason = "The patches apply, but the workload imports none of the files that they change"
-            raise SideFault(side.name, reason, verdict="not_applied")
+        else:
+            refuse_shared_copies(reference, seen)
     except SideFault as fault:
         shutil.rmtree(outputs_folder(bench, side), ignore_errors=True)
         if fault.bad_input and reference is None:
@@ -166,18 +167,6 @@ def _require_deciding_metric(bench: Bench, side: Side, worker: Worker, able: Abi
             )
             fault.bad_input = True
             raise fault
-
-
-def _patches_went_unused(reference: Inspection, seen: Inspection) -> bool:
-    """Of patches to Python files alone, a worker's imports tell whether they took effect."""
-    side = seen.side
-    telling = (
-        side.launcher.holds_model
-        and not side.variant.ref
-        and all(path.endswith(".py") for path in side.patched)
-    )
-    unused = seen.imported_sources == reference.imported_sources and side.tree != reference.side.tree
-    return bool(side.patched) and telling and unused
 
 
 def _describe_run(bench: Bench, seen: Inspection) -> None:

@@ -1,65 +1,140 @@
-"""Which commit a side's code came from, and whether two commits really ran their own checkouts."""
+"""Which commit a side's code came from, and the proof that it ran that commit's files and no other's."""
 
+import glob
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fusebench import runs
 from fusebench.benchmark.bench import Bench
-from fusebench.benchmark.inspection import Inspection
-from fusebench.config.source import Source, is_remote
+from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
+from fusebench.sources.file_watch import watching_files
 from fusebench.sources.working_tree import commit_at
 from fusebench.worker.fingerprint import stamp
+from fusebench.worker.startup import fusebench_checkout as checkouts
 
-_REMEDY = "Have the factory import it from the checkout, which is the first folder of sys.path."
+if TYPE_CHECKING:
+    from fusebench.benchmark.inspection import Inspection
+
+logger = logging.getLogger(__name__)
 
 
-def record_commit(bench: Bench, reference: Inspection) -> None:
-    """Without a source, the commit of the repository in which the user's factory or command lies."""
+def record_commit(bench: Bench, reference: "Inspection") -> None:
+    """Without a source, record the commit of the repository in which the user's factory or command lies."""
     if bench.config.source or runs.load_result(bench.run_dir).source:
         return
     side = reference.side
     where = (side.settings.get("factory") or "").rpartition(":")[0]
     module = tuple(f"/{where.replace('.', '/')}{end}" for end in (".py", "/__init__.py"))
-    places = [where] if where.endswith(".py") else [one for one in reference.software if one.endswith(module)]
+    places = (
+        [where] if where.endswith(".py") else [path for path in reference.software if path.endswith(module)]
+    )
     folder = None if side.launcher.holds_model else side.params.get("cwd") or side.params.get("config_dir")
     place = next(iter(places), folder)
     if place and (record := commit_at(Path(place))):
         runs.update_result(bench.run_dir, source=record | {"variants": {}})
 
 
-def origin_warnings(source: Source | None, reference: Inspection, seen: Inspection) -> list[str]:
-    """Raises SideFault where an editable install has made both sides run the user's working tree."""
+@contextmanager
+def own_files_only(bench: Bench, side: Side, reference: "Inspection | None") -> Iterator[None]:
+    """Watch a side while it runs in the block. Raise SideFault if it did not run its own revision."""
+    checkout = checkouts.load(side.workspace)
+    if not (checkout and bench.config.source):
+        yield
+        return
+    foreign = _foreign_files(checkout, side)
+    changed = reference is not None and reference.side.tree != side.tree
+    files = _files_of(Path(checkout.root)) if changed else []
+    patched = _forms_of_patched_files(side, files, is_built=bool(bench.config.source.build))
+    with watching_files(foreign) as forbidden, watching_files(patched or files) as wanted:
+        yield
+        for path in forbidden.opened():
+            raise SideFault(side.name, foreign[path], verdict="not_applied")
+        if not forbidden.is_complete:
+            logger.warning(
+                "%s: only what Python opens is checked. Raise the limits in fs.inotify.", side.name
+            )
+        if changed and wanted.is_complete and not wanted.opened():
+            reason = (
+                "The patches apply, but the workload imports none of the files that they change"
+                if patched
+                else "It opened no file of its checkout, so both sides ran the same code. Name the code "
+                "by its place in the repository, and build compiled programs with source.build"
+            )
+            raise SideFault(side.name, reason, verdict="not_applied")
+
+
+def _foreign_files(checkout: checkouts.Checkout, side: Side) -> dict[Path, str]:
+    """Map each file of the working tree that the side must not open to the reason."""
+    top = Path(checkout.working_tree or "")
+    reasons = {
+        top / name: f"It opened {top / name}, which was not built from its own {checkout.unbuilt}. "
+        "Set source.build, and name the file by its place in the checkout"
+        for name in checkout.products
+    }
+    # A variant's functions are part of the config, which is always the current one.
+    functions = {Path(entry.get("function", "").rpartition(":")[0]).resolve() for entry in side.optimizations}
+    for path in {top / name for name in checkout.foreign} - functions:
+        # Python reads a module's bytecode, and only looks at the time of its source.
+        cached = (
+            path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc") if path.suffix == ".py" else ()
+        )
+        reason = (
+            f"It opened {path} of the working tree, which is not as in its own revision. "
+            "Name the file by a relative path, or in params or env"
+        )
+        reasons |= dict.fromkeys([path, *cached], reason)
+    return reasons
+
+
+def _forms_of_patched_files(side: Side, files: list[Path], is_built: bool) -> list[Path]:
+    """Find the patched files among `files`, with their bytecode and a build's copies of them.
+
+    The list is empty where patches can work unseen: by deleting a file, or through a compiler.
+    """
+    patched = {(side.workspace or Path()).resolve() / name for name in side.patched}
+    if (
+        side.variant.ref
+        or not patched <= set(files)
+        or (is_built and any(path.suffix != ".py" for path in patched))
+    ):
+        return []
+    places = {(None if is_built else path.parent, path.name.partition(".")[0]) for path in patched}
+
+    def place_of(path: Path) -> tuple[Path | None, str]:
+        folder = path.parent.parent if path.parent.name == "__pycache__" else path.parent
+        return None if is_built else folder, path.name.partition(".")[0]
+
+    return [path for path in files if place_of(path) in places]
+
+
+def _files_of(root: Path) -> list[Path]:
+    paths = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
+    return [path for path in paths if not path.is_symlink()]
+
+
+def refuse_shared_copies(reference: "Inspection", seen: "Inspection") -> None:
+    """Raise SideFault if both sides read the same copy of a file that differs between their revisions."""
     ours, theirs = reference.side.workspace, seen.side.workspace
-    if not (source and ours and theirs):
-        return []
-    if reference.side.commit == seen.side.commit:
-        return []
-
-    def differs(name: Path) -> bool:
-        return len({stamp(ours / name), stamp(theirs / name)} - {None}) == 2
-
-    same_code = reference.imported_sources == seen.imported_sources
-    top = None if is_remote(source.url) else Path(source.url).resolve()
-    outside = (Path(path).resolve() for path in seen.software)
-    names = [path.relative_to(top) for path in outside if top and path.is_relative_to(top)]
-    if not seen.side.launcher.holds_model:
-        # What a program imports cannot be seen, and it may be a harness that is meant to be today's.
-        return [
-            f"The command runs {name} from {top}, not from a checkout, so both sides may have run the same "
-            "code. Leave out 'cwd', or start the path with {source}."
-            for name in names
-            if (theirs / name).is_file()
-        ][:1]
-    if shadowed := next(filter(differs, names), None):
-        fault = f"{shadowed} differs between the commits, but both sides take it from {top}. {_REMEDY}"
-        if same_code:
-            raise SideFault(seen.side.name, fault, verdict="not_applied")
-        return [fault]
-    imported = {Path(name).parts[0] for name in seen.imported_sources}
-    packaged = (path.relative_to(theirs) for path in theirs.glob("src/**/*.py"))
-    if "src" not in imported and (unused := next(filter(differs, packaged), None)):
-        return [
-            f"{unused} differs between the commits, but nothing is imported from a checkout's src. "
-            f"If the package is installed, both sides ran that copy. {_REMEDY}"
-        ]
-    return []
+    if not (ours and theirs) or reference.side.tree == seen.side.tree:
+        return
+    shared: dict[str, list[str]] = {}
+    for path in reference.software.keys() & seen.software.keys():
+        shared.setdefault(Path(path).name, []).append(path)
+    names = {
+        path.relative_to(root) for root in (ours, theirs) for path in _files_of(root) if path.name in shared
+    }
+    for name in sorted(names):
+        versions = {stamp(root / name) for root in (ours, theirs)}
+        for path in shared[name.name] if len(versions - {None}) == 2 else ():
+            if seen.software[path] in versions and Path(path).stat().st_size:
+                raise SideFault(
+                    seen.side.name,
+                    f"{name} differs between the sides, but both took it from {path}. Remove that copy, "
+                    "or have the workload use the one in its checkout",
+                    verdict="not_applied",
+                )

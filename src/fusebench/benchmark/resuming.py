@@ -2,14 +2,14 @@
 
 import logging
 import shutil
-import socket
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from fusebench import __version__, runs, secrets
+from fusebench import runs, secrets
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.explanation import Explained
@@ -19,7 +19,8 @@ from fusebench.benchmark.timing import Timed, samples_file
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, safe_name, write_json
 from fusebench.measure.side import Side
-from fusebench.worker.fingerprint import stamp
+from fusebench.sources import freshness
+from fusebench.sources.freshness import changes as changes
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def keep(bench: Bench, reference: Inspection, side: Side, progress: Progress) ->
 
 
 def recall(bench: Bench, reference: Inspection, side: Side) -> Progress:
-    """What the earlier run finished of this trial, with its files. Nothing, if anything has changed since."""
+    """Take over what the earlier run finished of this trial, unless anything has changed since."""
     earlier = Path(bench.config.earlier_run or "")
     if not (bench.config.resume and _file(earlier, side).is_file()):
         return Progress()
@@ -61,6 +62,7 @@ def recall(bench: Bench, reference: Inspection, side: Side) -> Progress:
         changed = changes(
             stored["conditions"], now, stored["software"] | stored["stages"]["seen"]["software"]
         )
+        changed += _read_anew(stored["software"], reference.software)
         stages = stored["stages"] | {"seen": stored["stages"]["seen"] | {"side": side}}
         progress = Progress() if changed else TypeAdapter(Progress).validate_python(stages)
     except (InputError, ValidationError, LookupError, TypeError):
@@ -80,12 +82,12 @@ def recall(bench: Bench, reference: Inspection, side: Side) -> Progress:
 
 
 def conditions_of(bench: Bench, reference: Inspection, side: Side) -> dict[str, Any]:
-    """All that must be the same for two runs' stages to belong together, by its name in a message."""
+    """Return all that must be the same in two runs whose stages are joined, by its name in a message."""
     config = bench.config
     conditions: dict[str, Any] = plain(
         {
-            "the machine": [socket.gethostname(), bench.device.lock_id],
-            "fusebench": __version__,
+            **freshness.conditions_of(config),
+            "the device": [bench.device.lock_id, bench.device.fingerprint],
             **runs.load_result(bench.run_dir).fingerprint,
             "the workload": [
                 config.workload,
@@ -95,7 +97,7 @@ def conditions_of(bench: Bench, reference: Inspection, side: Side) -> dict[str, 
             ],
             # A ref is told by its tree, since a rerun replaces a branch's name by its commit.
             "the variant": [
-                one.variant.model_dump(exclude={"ref", "patches"}) for one in (reference.side, side)
+                own.variant.model_dump(exclude={"ref", "patches"}) for own in (reference.side, side)
             ],
             "the source": [reference.side.tree, side.tree],
             "a setting": [config.measure, config.accuracy, config.profile],
@@ -104,11 +106,9 @@ def conditions_of(bench: Bench, reference: Inspection, side: Side) -> dict[str, 
     return conditions
 
 
-def changes(then: dict[str, Any], now: dict[str, Any], stamps: dict[str, str | None]) -> list[str]:
-    names = [name for name in now | then if then.get(name) != now.get(name)]
-    # A file that is gone was a temporary one. Otherwise whatever imported it has changed too.
-    names += [path for path, known in stamps.items() if stamp(Path(path)) not in (known, None)]
-    return [f"{name} has changed" for name in names]
+def _read_anew(then: Mapping[str, str | None], now: Mapping[str, str | None]) -> list[str]:
+    """Name the files that only this run's reference has read, such as a new one in a folder of examples."""
+    return [f"{path} is new" for path, found in now.items() if found and path not in then]
 
 
 def _with_device_warnings(progress: Progress, earlier: Path) -> Progress:
@@ -121,7 +121,7 @@ def _with_device_warnings(progress: Progress, earlier: Path) -> Progress:
 
 def _copy_files(earlier: Path, run_dir: Path, side: Side, reference: Side, progress: Progress) -> None:
     name, other = safe_name(side.name), safe_name(reference.name)
-    folders = [f"{kind}/{one}" for kind in ("profiles", "outputs") for one in (name, other)]
+    folders = [f"{kind}/{own}" for kind in ("profiles", "outputs") for own in (name, other)]
     # The profiles of a timing that was cut short would be read as further ranks of the new ones.
     folders += [str(takes_folder(side.name))] * bool(progress.timed)
     for path in (*folders, f"media/{name}", f"operators/{name}"):

@@ -20,12 +20,15 @@ from fusebench.measure.conditions import with_conditions
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
 from fusebench.sources.assets import fetch_assets
-from fusebench.sources.workspace import PatchError, prepare_workspace
+from fusebench.sources.checkout import is_uncommitted, working_tree_of
+from fusebench.sources.layout import arrange
+from fusebench.sources.workspace import PatchError, Workspace, prepare_workspace
+from fusebench.worker.provenance import texts_in
 
 
 @faults_of("prepare")
 def prepare(bench: Bench, variant: Variant, baseline: Side | None = None) -> Side:
-    """Without `baseline`, this is the baseline."""
+    """Make the side that runs a variant. Without `baseline`, it is the baseline itself."""
     config, workload = bench.config, bench.config.workload
     if baseline:
         _refuse_settings_in_force(variant, baseline)
@@ -83,9 +86,33 @@ def _in_workspace(bench: Bench, source: Source, side: Side, baseline: Side | Non
         if not baseline:
             raise
         raise SideFault(side.name, str(error), verdict="not_applied") from None
+    _arrange(bench.config, source, made)
     if made.diff:
         write_text(bench.run_dir / "patches" / f"{name}.diff", made.diff)
     return replace(side, workspace=made.root, commit=made.commit, tree=made.tree, patched=list(made.changed))
+
+
+def _arrange(config: BenchmarkConfig, source: Source, workspace: Workspace) -> None:
+    workload, top = config.workload, working_tree_of(source)
+    functions = [entry.model_dump().get("function") for own in config.variants for entry in own.optimizations]
+    factories = [workload.factory, *(variant.factory for variant in config.variants)]
+    named = [Path(reference.rpartition(":")[0]) for reference in (*factories, *functions) if reference]
+    settings = [
+        workload.model,
+        workload.params,
+        workload.env,
+        [[own.params, own.env] for own in config.variants],
+    ]
+    folder = Path.cwd()
+    if not workload.launcher.holds_model:
+        folder = Path(workload.params.get("config_dir") or folder)
+    texts = (text.replace("{config}", str(folder)) for text in texts_in(settings))
+    named += [folder / text for text in texts if os.path.exists(folder / text)]  # noqa: PTH110 (any text)
+    # A command that starts in a clean checkout must not write into the user's files through a link.
+    cwd = workload.params.get("cwd") or "{source}"
+    links = workload.launcher.holds_model or not cwd.startswith(("{source}", "{output}"))
+    with_new_files = bool(top and any(own.ref and is_uncommitted(top, own.ref) for own in config.variants))
+    arrange(source, workspace, named, links=links, with_new_files=with_new_files)
 
 
 def _record_commit(bench: Bench, source: Source, side: Side, baseline: Side | None) -> None:
@@ -96,7 +123,7 @@ def _record_commit(bench: Bench, source: Source, side: Side, baseline: Side | No
 
 
 def in_checkout(workspace: Path, source: Source, reference: str) -> str:
-    """A function that lies in a local source is taken from this side's copy, where the patches are."""
+    """Point a reference to a function of a local source at this side's copy, where the patches are."""
     file, _, function = reference.rpartition(":")
     if file.endswith(".py") and os.path.isdir(source.url):  # noqa: PTH112 (a URL may be no valid path)
         path, root = Path(file).resolve(), Path(source.url).resolve()

@@ -10,7 +10,7 @@ from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.faults import faults_of
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.metrics import deciding_metric, rate_that_compares
-from fusebench.benchmark.origins import origin_warnings, record_commit
+from fusebench.benchmark.origins import record_commit
 from fusebench.benchmark.profiling import Recorder, Take
 from fusebench.benchmark.reuse import both_fit, make_room
 from fusebench.benchmark.watching import TimingWatch
@@ -63,7 +63,6 @@ def measure(
     """No round starts after `until`, a reading of time.monotonic."""
     name, settings = seen.side.name, bench.config.measure
     record_commit(bench, reference)
-    doubts = origin_warnings(bench.config.source, reference, seen)
     deciding, remarks = deciding_metric(settings, reference, seen)
     wrong = checked.status == "failed"
     if str(bench.config.flow) == "tune":
@@ -101,6 +100,8 @@ def measure(
         bench.pool,
         layout=layout,
         deciding=deciding,
+        # A search only ranks its candidates. Its confirmation gives the figure.
+        whole_jobs=not (wrong or seen.side.holds_out),
         after_round=after_round,
         on_round=on_round,
     )
@@ -124,7 +125,7 @@ def measure(
         measurement,
         rounds_s,
         recorder.takes,
-        doubts + remarks + recorder.warnings,
+        remarks + recorder.warnings,
         revised,
         deciding,
         {name: one for name, one in tally.gains.items() if name != LATENCY},

@@ -3,15 +3,14 @@
 import logging
 import math
 import shutil
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from fusebench import __version__, runs, secrets
-from fusebench.benchmark import resuming, reuse, sides, timing
+from fusebench import runs, secrets
+from fusebench.benchmark import reuse, sides, timing
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.calls import outputs_folder
 from fusebench.benchmark.checking import check_accuracy
@@ -31,6 +30,7 @@ from fusebench.measure.side import Side
 from fusebench.measure.verdict import slowdown_answer
 from fusebench.measure.worker import SideFault
 from fusebench.result import Comparison
+from fusebench.sources import freshness
 from fusebench.sources.commits import Commits
 from fusebench.sources.workspace import PatchError
 
@@ -77,9 +77,9 @@ class Prober:
         self.bisection.conditions = secrets.mask_data(
             plain(
                 {
-                    "the machine": [socket.gethostname(), device.lock_id, device.fingerprint],
-                    "fusebench": __version__,
-                    "a setting": [settings, config.subject, config.source.build, config.source.patches],
+                    **freshness.conditions_of(config),
+                    "the device": [device.lock_id, device.fingerprint],
+                    "a setting": [settings, config.subject, config.source.patches],
                 }
             )
         )
@@ -95,7 +95,7 @@ class Prober:
             earlier = None
         if earlier is None:
             return
-        if changed := resuming.changes(earlier.conditions, self.bisection.conditions, earlier.software):
+        if changed := freshness.changes(earlier.conditions, self.bisection.conditions, earlier.software):
             note = f"Every probe is measured again, since {changed[0]}."
         else:
             # A commit that failed is tried again: the cause may have been the machine's.

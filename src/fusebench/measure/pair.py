@@ -50,6 +50,7 @@ def measure_pair(
     *,
     layout: Layout | None = None,
     deciding: str = LATENCY,
+    whole_jobs: bool = True,
     after_round: Callable[[Live], None] = lambda live: None,
     on_round: Callable[[Tally], None] = lambda tally: None,
 ) -> Tally:
@@ -57,9 +58,10 @@ def measure_pair(
 
     `after_round` gets the workers once their turns are over: both sides, or with `in_turn` one at a time.
     `on_round` may end the measurement, with `Tally.stop`.
+    Without `whole_jobs`, a round may cover only a sampler's first steps, which is enough for a rough figure.
     """
     baseline, variant = with_conditions(baseline, settings), with_conditions(variant, settings)
-    pair = _Pair(baseline, variant, settings, pool, after_round, deciding)
+    pair = _Pair(baseline, variant, settings, pool, after_round, deciding, whole_jobs)
     one_round = {"shared": pair.in_one_process, "separate": pair.in_two_processes, "in_turn": pair.in_turn}[
         layout or choose_layout(baseline, variant, settings)
     ]
@@ -77,6 +79,7 @@ class _Pair:
     pool: Pool
     after_round: Callable[[Live], None]
     deciding: str
+    whole_jobs: bool
     rng: random.Random = field(default_factory=random.Random)
     _threads: int = 1
 
@@ -101,11 +104,16 @@ class _Pair:
         longest_s = max(min(worker.step(side.name) for _ in range(2)) for worker, side in live)
         return loops_for(longest_s)
 
+    def _turns_per_job(self, live: Live, loops: int) -> int:
+        steps = max(worker.loaded[side.name]["steps_per_sample"] for worker, side in live)
+        return math.ceil(steps / loops) if self.whole_jobs else 1
+
     def _turns(self, baseline: Worker, variant: Worker, loops: int, allowance: Allowance) -> Round:
+        job = self._turns_per_job([(baseline, self.baseline), (variant, self.variant)], loops)
         taken = take_turns(
             lambda: baseline.step(self.baseline.name, loops),
             lambda: variant.step(self.variant.name, loops),
-            allowance,
+            replace(allowance, turns_per_job=job),
             self.rng,
         )
         alone = baseline is not variant
@@ -167,6 +175,7 @@ class _Pair:
             at_s,
             earlier.spent_s + later.spent_s,
             self._paired(baseline.metrics, variant.metrics),
+            earlier.turns_per_job,
         )
 
     def _block(self, side: Side, allowance: Allowance, limit_s: float, count: int | None) -> "_Block":
@@ -181,16 +190,19 @@ class _Pair:
                     break
             steps_s: list[float] = []
             at_s: list[float] = []
+            job = self._turns_per_job([(worker, side)], loops)
             while True:
                 at_s.append(time.monotonic() - start)
                 steps_s.append(worker.step(side.name, loops))
                 spent_s = time.monotonic() - start
-                next_end_s = 2 * spent_s - at_s[-1]
+                if len(steps_s) % job:
+                    continue
+                next_end_s = 2 * spent_s - at_s[-job]
                 enough = len(steps_s) >= allowance.min_turns and next_end_s > allowance.target_s / 2
-                if (enough if count is None else len(steps_s) == count) or next_end_s > limit_s:
+                if (enough if count is None else len(steps_s) >= count) or next_end_s > limit_s:
                     metrics = _metrics(worker, side, steps_s, alone=True)
                     self.after_round([(worker, side)])
-                    return _Block(steps_s, at_s, spent_s, metrics)
+                    return _Block(steps_s, at_s, spent_s, metrics, job)
 
 
 class _Block(NamedTuple):
@@ -198,6 +210,7 @@ class _Block(NamedTuple):
     at_s: list[float]
     spent_s: float
     metrics: _Values
+    turns_per_job: int
 
 
 def _metrics(worker: Worker, side: Side, steps_s: list[float], alone: bool) -> _Values:

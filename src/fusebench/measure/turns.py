@@ -44,11 +44,12 @@ class Round:
     """Wall time, warm-up included."""
     metrics: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
     """The baseline's and the variant's values of each further metric."""
+    turns_per_job: int = 1
 
     def ratio(self, metric: str) -> RoundRatio:
-        """A rate counts as the time for one item, so that less is always better."""
+        """Return the sides' ratio. A rate counts as the time for one item, so that less is always better."""
         sides = (self.baseline_s, self.variant_s) if metric == LATENCY else self.metrics[metric]
-        baseline, variant = ([1 / value if is_rate(metric) else value for value in one] for one in sides)
+        baseline, variant = ([1 / value if is_rate(metric) else value for value in side] for side in sides)
         return round_ratio(baseline, variant)
 
 
@@ -60,6 +61,8 @@ class Allowance:
     limit_s: float
     warmup_steps: int
     min_turns: int
+    turns_per_job: int = 1
+    """The steps of a sampler differ, so its round ends only after a whole job, however long that takes."""
 
 
 def take_turns(
@@ -85,9 +88,13 @@ def take_turns(
             (baseline_s if is_baseline else variant_s).append(baseline() if is_baseline else variant())
         spent_s, turns = clock() - start, len(at_s)
         turn_s = (spent_s - at_s[0]) / turns
-        enough = turns >= allowance.min_turns and turns % 2 == 0 and spent_s + 2 * turn_s > allowance.target_s
-        if enough or spent_s + _MARGIN * turn_s > allowance.limit_s:
-            return Round(baseline_s, variant_s, at_s, spent_s)
+        job = allowance.turns_per_job
+        # Each side goes first equally often, except in one turn of a job of odd length.
+        block = max(2, job)
+        enough = turns >= allowance.min_turns and turns % block == 0
+        out_of_time = turns % job == 0 and spent_s + (job - 1 + _MARGIN) * turn_s > allowance.limit_s
+        if out_of_time or (enough and spent_s + block * turn_s > allowance.target_s):
+            return Round(baseline_s, variant_s, at_s, spent_s, turns_per_job=job)
 
 
 @dataclass
@@ -109,14 +116,14 @@ class Tally:
 
     @property
     def spent_s(self) -> float:
-        return math.fsum(one.spent_s for one in self.rounds)
+        return math.fsum(taken.spent_s for taken in self.rounds)
 
     @property
     def ratios(self) -> Sequence[RoundRatio]:
         return self.ratios_of(self.deciding)
 
     def ratios_of(self, metric: str) -> Sequence[RoundRatio]:
-        """Each round's ratio, as the gain uses it."""
+        """Return each round's ratio, as the gain uses it."""
         return ratios_in_use(self._ratios[metric])
 
     @property
@@ -144,10 +151,10 @@ class Tally:
         limit_s = left_s / max(1, MIN_ROUNDS - len(self.rounds))
         return Allowance(min(target_s, limit_s), limit_s, settings.warmup_steps, settings.min_turns)
 
-    def add(self, one: Round) -> None:
-        self.rounds.append(one)
-        for metric in (LATENCY, *one.metrics):
-            self._ratios.setdefault(metric, []).append(one.ratio(metric))
+    def add(self, taken: Round) -> None:
+        self.rounds.append(taken)
+        for metric in (LATENCY, *taken.metrics):
+            self._ratios.setdefault(metric, []).append(taken.ratio(metric))
         most = self.settings.max_processes
         last = len(self.rounds) >= most or not self._can_afford_another()
         if last or len(self.rounds) in early_looks(most):
@@ -173,16 +180,22 @@ class Tally:
     def _can_afford_another(self) -> bool:
         left_s = self.settings.budget_s - self.spent_s
         if len(self.rounds) < MIN_ROUNDS:
-            return left_s >= (1 + min(1, self.settings.warmup_steps)) * self._turn_s()
+            return (
+                left_s
+                >= (self.rounds[-1].turns_per_job + min(1, self.settings.warmup_steps)) * self._turn_s()
+            )
         # A round much shorter than the others would only add noise.
-        return left_s >= 0.8 * self.spent_s / len(self.rounds)
+        return left_s >= max(
+            0.8 * self.spent_s / len(self.rounds), self.rounds[-1].turns_per_job * self._turn_s()
+        )
 
     def what_would_settle(self) -> str:
-        """For an inconclusive end: the settings that would probably give a verdict."""
+        """Name the settings that would probably give a verdict, after an inconclusive end."""
         if self.settled:
             return ""
         settings = self.settings
-        full_round_s = _MARGIN * (settings.warmup_steps + settings.min_turns) * self._turn_s()
+        turns = max(settings.min_turns, self.rounds[-1].turns_per_job)
+        full_round_s = _MARGIN * (settings.warmup_steps + turns) * self._turn_s()
         if self.gain is None or self.gain.ci_low_pct is None:
             return (
                 f"The budget held only {len(self.rounds)} of the {MIN_ROUNDS} fresh processes a side that an "

@@ -1,5 +1,6 @@
 """A worker process, as the host sees it."""
 
+import logging
 import math
 import select
 import signal
@@ -16,11 +17,14 @@ from fusebench import secrets
 from fusebench.config.measure import Limits
 from fusebench.errors import FusebenchError
 from fusebench.files import to_json
+from fusebench.logs import log_tail
 from fusebench.measure.link import WorkerLink, linked
 from fusebench.measure.ranks import environment, joined
 from fusebench.measure.side import Side
 from fusebench.worker.protocol import Abilities, MemoryUse
 from fusebench.worker.session import Session
+
+logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,6 +35,11 @@ _POLL_S = 0.5
 _AFTER_A_FAULT_S = 3
 _STEP_LIMIT_FACTOR = 20
 _LEAST_STEP_LIMIT_S = 30
+HEARTBEAT_S = 30
+_IN_A_STEP = "in a step (limits.step_s)"
+# The requests besides `time` and `examine` that make one step, each with the seconds that its first use may
+# take for setting up.
+_STEP_REQUESTS = {"memory": 0, "arrivals": 30, "products": 60}
 
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
@@ -84,6 +93,7 @@ class Worker:
         """False once it has died, or was killed for taking too long."""
         self.first_call_s: dict[str, float] = {}
         self._memory: dict[str, MemoryUse] = {}
+        self._set_up: set[str] = set()
 
     def _send(self, request: Asked[P, R], side: str, /, *args: P.args, **kwargs: P.kwargs) -> None:
         self._asked = request.__name__
@@ -94,7 +104,7 @@ class Worker:
             link.send(message)
 
     def _receive(self, side: str, timeout_s: float, doing: str) -> Any:
-        """The reply to the last request. Any fault is put down to `side`."""
+        """Return the reply to the last request. Any fault is put down to `side`."""
         replies = self._replies(side, timeout_s, doing)
         if len(replies) < len(self._links):
             self._end()
@@ -111,8 +121,9 @@ class Worker:
         return joined(self._asked, [replies[link]["value"] for link in self._links], self._device)
 
     def _replies(self, side: str, timeout_s: float, doing: str) -> dict[WorkerLink, Any]:
-        """Of all ranks, unless one has failed and the others wait for it."""
-        deadline = time.monotonic() + timeout_s
+        """Collect the replies of all ranks, unless one has failed and the others wait for it."""
+        start = time.monotonic()
+        deadline, next_heartbeat = start + timeout_s, start + HEARTBEAT_S
         ending = f"timed out after {timeout_s:g} s {doing}"
         if _DEADLINE.get() < deadline:
             deadline, ending = _DEADLINE.get(), "its time ran out"
@@ -127,6 +138,9 @@ class Worker:
                 silent = ", ".join(str(self._links.index(link)) for link in waiting)
                 ending += f", with no answer from rank {silent}" if len(self._links) > 1 else ""
                 raise SideFault(side, ending, waiting[0].log)
+            if time.monotonic() >= next_heartbeat:
+                next_heartbeat += HEARTBEAT_S
+                _log_heartbeat(side, time.monotonic() - start, doing, waiting[0].log)
             ready = select.select(waiting, [], [], min(left_s, _POLL_S))[0]
             for link in waiting:
                 if not (link.read() if link in ready else link.running):
@@ -148,10 +162,15 @@ class Worker:
         self._signal(signal.SIGKILL)
 
     def ask(self, request: Asked[P, R], side: str, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Any request that is neither loading nor a step."""
+        """Send a request that is neither loading nor a timed or checked call, and return its reply."""
+        name = request.__name__
         self._send(request, side, *args, **kwargs)
-        doing = f"in '{request.__name__}' (limits.stage_s)"
-        return cast(R, self._receive(side, self._limits.stage_s, doing))
+        limit_s, doing = self._limits.stage_s, f"in '{name}' (limits.stage_s)"
+        if name in _STEP_REQUESTS and side in self.first_call_s:
+            limit_s = self._step_limit_s(side) + (0 if name in self._set_up else _STEP_REQUESTS[name])
+            doing = _IN_A_STEP
+            self._set_up.add(name)
+        return cast(R, self._receive(side, limit_s, doing))
 
     def start_loading(self, side: Side, reuse: str | None = None) -> None:
         self._send(Session.load, side.name, side.spec, reuse)
@@ -165,7 +184,7 @@ class Worker:
         return self.finish_loading(side.name)
 
     def first_call(self, request: Asked[P, R], side: str, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """A request that makes a side's first call, which may compile."""
+        """Send a request that makes a side's first call, which may compile."""
         self._send(request, side, *args, **kwargs)
         start = time.monotonic()
         value = self._receive(side, self._limits.load_s, "in its first call (limits.load_s)")
@@ -173,25 +192,28 @@ class Worker:
         return cast(R, value)
 
     def step(self, side: str, loops: int = 1) -> float:
-        """Seconds a step."""
+        """Run `loops` steps, and return the seconds that one took."""
         if side not in self.first_call_s:
             return self.first_call(Session.time, side, loops)
         return self.later_call(Session.time, side, loops)
 
     def later_call(self, request: Asked[P, R], side: str, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """A request that makes a step, after the first."""
-        usual_s = max(_LEAST_STEP_LIMIT_S, round(_STEP_LIMIT_FACTOR * self.first_call_s[side]))
+        """Send a request that makes a step, after the first."""
         self._send(request, side, *args, **kwargs)
-        return cast(R, self._receive(side, self._limits.step_s or usual_s, "in a step (limits.step_s)"))
+        return cast(R, self._receive(side, self._step_limit_s(side), _IN_A_STEP))
+
+    def _step_limit_s(self, side: str) -> float:
+        usual_s = max(_LEAST_STEP_LIMIT_S, round(_STEP_LIMIT_FACTOR * self.first_call_s[side]))
+        return self._limits.step_s or usual_s
 
     def memory(self, side: str) -> MemoryUse:
-        """Taken once in a process, since what is done with it later, such as profiling, adds to it."""
+        """Measure a side's memory, once in a process: later work, such as profiling, adds to it."""
         if side not in self._memory:
             self._memory[side] = self.ask(Session.memory, side)
         return self._memory[side]
 
     def freeze(self) -> None:
-        """From now on it is stopped between requests, or its spinning thread pool would slow the others."""
+        """Stop the process between requests from now on, or its spinning threads would slow the others."""
         self._frozen = True
         self._signal(signal.SIGSTOP)
 
@@ -204,9 +226,15 @@ class Worker:
             link.signal(number)
 
 
+def _log_heartbeat(side: str, waited_s: float, doing: str, log: Path) -> None:
+    last = log_tail(log).strip().rpartition("\n")[2].strip()[:300] if log.is_file() else ""
+    printed = f"The last line of {log.name}: {last}" if last else "It has printed nothing."
+    logger.info("%s: no answer yet after %.0f s %s. %s", side, waited_s, doing, printed)
+
+
 @contextmanager
 def start_worker(side: Side, log: Path, limits: Limits) -> Iterator[Worker]:
-    """A fresh process with `side`'s interpreter and environment, or one for each rank. Nothing is loaded."""
+    """Start a process with `side`'s interpreter and environment, or one for each rank. It loads nothing."""
     # One that only starts programs runs under our own interpreter, deaf to the side's PYTHONPATH.
     python = [side.python] if side.launcher.holds_model else [sys.executable, "-E", "-u"]
     with ExitStack() as stack:

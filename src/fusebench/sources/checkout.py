@@ -45,7 +45,7 @@ def fetch_source(source: Source, ref: str | None = None) -> Snapshot:
     if not folder.is_dir():
         raise InputError(f"source.url: {folder} is not a folder. Give a repository, or unpack the archive.")
     for git_dir in (folder / ".git", folder):
-        if git_dir.is_file() or ((git_dir / "HEAD").is_file() and (git_dir / "objects").is_dir()):
+        if git_dir.is_file() or _is_git_dir(git_dir):
             return _local_commit(folder, git_dir, ref or source.ref)
     if ref:
         raise InputError(f"{folder} is not the top folder of a git repository, so it has no ref '{ref}'.")
@@ -54,15 +54,33 @@ def fetch_source(source: Source, ref: str | None = None) -> Snapshot:
     return Snapshot(folder, None)
 
 
+def working_tree_of(source: Source) -> Path | None:
+    """Return the folder with the user's own files, which a remote or bare repository lacks."""
+    if is_remote(source.url):
+        return None
+    folder = Path(source.url).resolve()
+    return None if _is_git_dir(folder) else folder
+
+
+def _is_git_dir(folder: Path) -> bool:
+    return (folder / "HEAD").is_file() and (folder / "objects").is_dir()
+
+
 def uncommitted_objects(folder: Path) -> Path:
-    """Holds the commits that were made of this repository's working tree, and refers to it for the rest."""
+    """Return the store of the commits made of this working tree. It refers to the repository for the rest."""
     return entry_folder("uncommitted", str(folder.resolve())) / "objects"
+
+
+def is_uncommitted(folder: Path, ref: str) -> bool:
+    """Tell whether `ref` is a commit that was made of this repository's working tree."""
+    is_hash = re.fullmatch("[0-9a-f]{40,64}", ref)
+    return bool(is_hash) and (uncommitted_objects(folder) / ref[:2] / ref[2:]).is_file()
 
 
 def _local_commit(folder: Path, git_dir: Path, ref: str) -> Snapshot:
     git = open_git(folder)
     git.update_environment(GIT_DIR=str(git_dir), GIT_OPTIONAL_LOCKS="0")
-    if re.fullmatch("[0-9a-f]{40,64}", ref) and (uncommitted_objects(folder) / ref[:2] / ref[2:]).is_file():
+    if is_uncommitted(folder, ref):
         return Snapshot(uncommitted_objects(folder), ref)
     # A clone has a local branch only for what has been checked out.
     for name in (ref, f"origin/{ref}"):

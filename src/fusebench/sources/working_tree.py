@@ -34,13 +34,13 @@ class ProposedChange:
 
 
 def top_folder(*places: Path) -> Path | None:
-    """Of the repository that the first of these folders lies in, or else the next."""
+    """Return the top folder of the first repository that one of these folders lies in."""
     tops = (open_git(place).rev_parse("--show-toplevel", with_exceptions=False) for place in places)
     return next((Path(top) for top in tops if top), None)
 
 
 def commit_at(path: Path) -> dict[str, str | bool] | None:
-    """The repository that tracks this file, or files in this folder, and the commit that it is at."""
+    """Return the repository that tracks this file, or files in this folder, and the commit that it is at."""
     if not (shutil.which("git") and path.exists()):
         return None
     git = open_git(path if path.is_dir() else path.parent)
@@ -55,7 +55,7 @@ def commit_at(path: Path) -> dict[str, str | bool] | None:
 
 
 def proposed_change(url: str, target: str) -> ProposedChange:
-    """What merging the working tree at `url` into `target` would bring."""
+    """Find what merging the working tree at `url` into `target` would bring."""
     folder = Path(url)
     if is_remote(url) or top_folder(folder) != folder.resolve():
         raise InputError(
@@ -77,16 +77,21 @@ def proposed_change(url: str, target: str) -> ProposedChange:
     return ProposedChange(folder, base, _commit_of_files(git, folder, head))
 
 
+def new_files(git: "Git", folder: Path) -> list[Path]:
+    """List the user's files that git neither tracks nor ignores."""
+    names = git.ls_files("-z", "--others", "--exclude-standard").split("\0")
+    # A name that ends in a slash is another repository.
+    names = [name for name in names if not (name.endswith("/") or (folder / name).is_relative_to(home()))]
+    return own_files(folder, names)
+
+
 def _commit_of_files(git: "Git", folder: Path, head: str) -> str:
-    """Tracked files as they are now, and those that are new and not ignored."""
+    """Commit the tracked files as they are now, with those that are new and not ignored."""
     objects = uncommitted_objects(folder)
     (objects / "info").mkdir(parents=True, exist_ok=True)
     theirs, index = (folder / git.rev_parse("--git-path", name) for name in ("objects", "index"))
     (objects / "info" / "alternates").write_bytes(os.fsencode(theirs) + b"\n")
-    names = git.ls_files("-z", "--others", "--exclude-standard").split("\0")
-    # A name that ends in a slash is another repository.
-    names = [name for name in names if not (name.endswith("/") or (folder / name).is_relative_to(home()))]
-    new = [os.fsencode(path.relative_to(folder)) for path in own_files(folder, names)]
+    new = [os.fsencode(path.relative_to(folder)) for path in new_files(git, folder)]
     with tempfile.TemporaryDirectory(prefix="fusebench-git-") as scratch, tempfile.TemporaryFile() as listing:
         # With its time, by which git tells which entries it must read again.
         copy = shutil.copy2(index, scratch) if index.is_file() else Path(scratch, "index")

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from fusebench import processes
 from fusebench.config.source import Patch, Source
 from fusebench.errors import FusebenchError, InputError
-from fusebench.sources.checkout import Snapshot, fetch_source, open_git
+from fusebench.sources.checkout import Snapshot, fetch_source, open_git, working_tree_of
 from fusebench.sources.patches import PatchError, apply_patch, patch_name
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 
 MAX_FOLDER_BYTES = 1 << 30
 _BUILD_LINES = 12
+_SUBMODULE_MODE = "160000"
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid sha256:([0-9a-f]{64})")
+_MOST_POINTER_BYTES = 1024
 
 
 class BuildError(PatchError):
@@ -42,6 +46,8 @@ class Workspace:
     """The files that the side's own patches changed, added or deleted."""
     tree: str = ""
     """Git's hash of all that it holds."""
+    files: tuple[str, ...] = ()
+    """All its files before the build, with those of its submodules."""
 
 
 def prepare_workspace(
@@ -66,8 +72,41 @@ def prepare_workspace(
             "-p", "--binary", clean, own, stdout_as_string=False, strip_newline_in_stdout=False
         )
         changed = git.diff_tree("-r", "-z", "--name-only", shared, own).split("\0")[:-1]
+        entries = [entry.split("\t", 1) for entry in git.ls_files("-z", "--stage").split("\0")[:-1]]
+    submodules = {
+        name: details.split()[1] for details, name in entries if details.startswith(_SUBMODULE_MODE)
+    }
+    files = [name for _, name in entries if name not in submodules]
+    if top := working_tree_of(source):
+        _link_large_files(top, root, files)
+        files += _check_out_submodules(top, root, submodules)
     _build(source, root)
-    return Workspace(root, snapshot.commit, diff.decode(errors="backslashreplace"), tuple(changed), own)
+    text = diff.decode(errors="backslashreplace")
+    return Workspace(root, snapshot.commit, text, tuple(changed), own, tuple(files))
+
+
+def _link_large_files(top: Path, root: Path, files: Sequence[str]) -> None:
+    """Replace each Git LFS pointer by a link to its contents, if the user's repository has them."""
+    if not (top / ".git").exists():
+        return
+    store = top / open_git(top).rev_parse("--git-common-dir") / "lfs" / "objects"
+    for path in (root / name for name in files if store.is_dir()):
+        is_small = path.is_file() and path.stat().st_size < _MOST_POINTER_BYTES
+        if is_small and (pointer := _LFS_POINTER.match(path.read_bytes())):
+            digest = pointer[1].decode()
+            if (contents := store / digest[:2] / digest[2:4] / digest).is_file():
+                path.unlink()
+                path.symlink_to(contents)
+
+
+def _check_out_submodules(top: Path, root: Path, commits: Mapping[str, str]) -> list[str]:
+    """Check out each submodule that the user has initialised, at its own commit. Returns their files."""
+    files: list[str] = []
+    for name, commit in commits.items():
+        if (top / name / ".git").exists():
+            made = prepare_workspace(Source(url=str(top / name)), root / name, ref=commit)
+            files += [f"{name}/{file}" for file in made.files]
+    return files
 
 
 def _build(source: Source, root: Path) -> None:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -19,6 +20,9 @@ from fusebench.config.sweep import point_name, points_of
 from fusebench.config.workload import merged
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, write_json
+from fusebench.suite.kept_cells import CellCheck
+
+logger = logging.getLogger(__name__)
 
 MAX_CELLS = 1000
 MODELS = "models.json"
@@ -177,18 +181,23 @@ def start_matrix(
     keep_inputs(
         [data for _, data in planned], run_dir, Path(config.earlier_run) if config.earlier_run else None
     )
-    matrix = Matrix(run_dir)
+    matrix, check = Matrix(run_dir), CellCheck(on_workers=bool(config.pool))
+    notes: list[str] = []
     for cell, data in planned:
         before = earlier.get(cell.name)
         cell = replace(cell, source=_commits(cell, earlier.values()))
         if config.resume and before and before.config_hash == cell.config_hash:
-            if before.is_done:
+            if before.is_done and not (change := check.change_since(Path(before.run_dir or ""), data)):
                 cell = replace(before, resumed=True)
+            elif before.is_done:
+                notes.append(f"{cell.name} is measured again, since {change}.")
+                logger.warning("%s", notes[-1])
             elif before.status in ("waiting", "running"):
                 # A cell that was sent to a worker may have gone on after its suite died.
                 cell = replace(cell, flow_run_id=before.flow_run_id)
         matrix.cells[cell.name], matrix.configs[cell.name] = cell, runnable(config, data)
     matrix.save()
+    runs.update_result(run_dir, notes=notes)
     return matrix
 
 

@@ -1,13 +1,18 @@
-"""What code a worker has really loaded."""
+"""The versions of the loaded packages, and stamps that tell whether a file has changed."""
 
 import hashlib
-import site
+import os
 import sys
-import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
+from .startup.fusebench_checkout import LIBRARY_FOLDERS
+
 _PACKAGES = ("numpy", "scipy", "torch", "torch_npu", "diffusers", "transformers", "tensorflow", "triton")
+# Larger files, such as weights, are told by their size and time.
+_MOST_HASHED_BYTES = 1 << 20
+_MOST_LISTED_FILES = 10_000
 
 
 def loaded_packages() -> dict[str, str | None]:
@@ -15,30 +20,26 @@ def loaded_packages() -> dict[str, str | None]:
     return {name: str(version) for name, version in versions.items() if isinstance(version, str)}
 
 
-def imported_sources(workspace: Path) -> dict[str, str]:
-    """The SHA-256 of each file that was imported from the workspace, by its path there."""
-    root = workspace.resolve()
-    paths = [path for file in _imported() if (path := Path(file).resolve()).is_relative_to(root)]
-    return {path.relative_to(root).as_posix(): digest for path in paths if (digest := stamp(path))}
-
-
-def software(workspace: Path | None, files: Iterable[Path]) -> dict[str, str | None]:
-    """The stamps of the folders of installed packages, and of the side's files from anywhere else."""
-    installed = [*site.getsitepackages(), site.getusersitepackages()]
-    known = [*installed, sysconfig.get_path("stdlib"), *([str(workspace)] if workspace else [])]
-    inside = tuple(f"{folder}/" for folder in known)
-    own = [path for path in (*_imported(), *map(str, files)) if not path.startswith(inside)]
-    return {path: stamp(Path(path)) for path in (*installed, *own)}
-
-
 def stamp(path: Path) -> str | None:
-    """It changes when the file does, or when a package is installed into the folder."""
-    if path.is_dir():
-        return hashlib.sha256(repr(sorted(one.name for one in path.glob("*-info"))).encode()).hexdigest()
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+    """Return a digest that changes with a file, with a folder's files, or with its installed packages."""
+    try:
+        if path.is_file() and path.stat().st_size <= _MOST_HASHED_BYTES:
+            return hashlib.sha256(path.read_bytes()).hexdigest()
+        if path.name in LIBRARY_FOLDERS and path.is_dir():
+            parts = list(path.glob("*-info"))
+        elif path.is_dir():
+            parts = list(islice(_files_below(path), _MOST_LISTED_FILES))
+        elif path.is_file():
+            parts = [path]
+        else:
+            return None
+        listing = [(part.name, part.stat().st_size, part.stat().st_mtime_ns) for part in sorted(parts)]
+    except OSError:
+        return None
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
-def _imported() -> set[str]:
-    # Through __dict__, since lazy modules import things when asked for an attribute.
-    files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-    return {str(Path(file).absolute()) for file in files if isinstance(file, str)}
+def _files_below(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if name not in (".git", "__pycache__"))
+        yield from filter(Path.exists, (Path(parent, name) for name in sorted(files)))

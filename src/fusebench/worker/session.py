@@ -10,15 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import fingerprint, outputs, precision, ranks, references, seeds
+from . import fingerprint, outputs, precision, ranks, seeds
 from .arm import Arm
 from .backends import create_backend
+from .children import watched_children
+from .completion import Completion
 from .errors import WorkloadError
 from .examining import Examiner
 from .glances import Lookout
 from .labels import labelled
 from .optimizations.plans import PlanStore
 from .protocol import Abilities, CallSpec, Examined, Glance, MemoryUse, Products, Prospect, Proved, SideSpec
+from .provenance import Provenance
 from .quality import score
 from .surveying import prospect_of
 from .workloads import build_workload
@@ -26,12 +29,14 @@ from .workloads.base import Request
 
 _PARALLEL_LOAD = 1.15
 _SHORTEST_TELLING_S = 0.001
+_SAMPLE_EVERY_S = 0.005
 
 
 class Session:
     def __init__(self) -> None:
         self._arms: dict[str, Arm] = {}
-        self._workspace: Path | None = None
+        self._provenance = Provenance()
+        self._completions: defaultdict[str, Completion] = defaultdict(Completion)
         self._busy_cores = 1.0
         self._examiners: dict[str, Examiner] = {}
         self._lookouts: dict[str, Lookout] = {}
@@ -44,16 +49,14 @@ class Session:
         """Make a side ready under its name: built anew, or on the model of the side named by `reuse`."""
         if reuse is None:
             seeds.seed_now_and_on_import()
-            if side["workspace"]:
-                self._workspace = Path(side["workspace"])
-                references.import_from(self._workspace)
+            own = self._provenance.enter(side)
             # A program that opens the device itself must find none of its memory taken by us.
             device = self._rank.device(side["device"])
             backend = create_backend(device if side["holds_model"] else "cpu")
             self._rank.join(device)
-            places = self._workspace, Path(side["scratch"])
+            places = self._provenance.workspace, Path(side["scratch"])
             request = Request(
-                device, side["params"], side["settings"], *places, backend.synchronize, self._rank
+                device, own["params"], own["settings"], *places, backend.synchronize, self._rank
             )
             workload = build_workload(side["kind"], request)
             _keep_diffusers_norm_decomposed()
@@ -92,14 +95,16 @@ class Session:
 
     def time(self, name: str, loops: int = 1) -> float:
         """Seconds a step, over `loops` steps, with the device idle before and after."""
-        arm = self._arms[name]
+        arm, wait = self._arms[name], self._completions[name].wait
+        self._provenance.stop_noting()
         with arm.active():
             self._rank.wait_for_all()
             arm.backend.synchronize()
             start_cpu, start = time.process_time(), time.perf_counter()
             for _ in range(loops - 1):
-                arm.step()
+                wait(arm.step())
             output = arm.step()
+            wait(output)
             arm.backend.synchronize()
             wall_s = time.perf_counter() - start
             busy_cores = (time.process_time() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
@@ -198,10 +203,12 @@ class Session:
         arm, backend = self._arms[name], self._arms[name].backend
         self._examiners.pop(name, None)
         backend.reset_peak_memory()
-        with arm.active():
-            arm.step()
+        with arm.active(), watched_children(_SAMPLE_EVERY_S) as children:
+            self._completions[name].wait(arm.step())
             backend.synchronize()
         peak = backend.peak_memory_bytes()
+        if peak and backend.device == "cpu":
+            peak += children.peak_bytes
         held, free = backend.memory_headroom() or (None, None)
         return {"peak_bytes": peak, "held_bytes": held, "free_bytes": free}
 
@@ -242,10 +249,10 @@ class Session:
         return {"python": platform.python_version(), **fingerprint.loaded_packages(), **described}
 
     def imported_sources(self, name: str) -> dict[str, str]:
-        return fingerprint.imported_sources(self._workspace) if self._workspace else {}
+        return self._provenance.imported_sources()
 
     def software(self, name: str) -> dict[str, str | None]:
-        return fingerprint.software(self._workspace, self._arms[name].workload.files)
+        return self._provenance.software(self._arms[name].workload.files)
 
 
 def _keep_diffusers_norm_decomposed() -> None:

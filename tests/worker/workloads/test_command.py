@@ -55,7 +55,7 @@ def test_arguments_reach_the_program_as_typed(workload, folder):
 
 @pytest.mark.parametrize(
     ("device", "visible", "seen"),
-    [("npu:0", "", "npu:0 "), ("npu:2", "", "npu:0 2"), ("npu:1", "4,6", "npu:0 6")],
+    [("npu:0", "", "npu:0 0"), ("npu:2", "", "npu:0 2"), ("npu:1", "4,6", "npu:0 6")],
 )
 def test_the_chosen_device_becomes_the_program_s_first(workload, folder, monkeypatch, device, visible, seen):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
@@ -264,10 +264,10 @@ def test_a_command_that_prints_without_end_is_stopped(workload, monkeypatch):
         ("npu:0", 2, None, "0,1"),
         ("npu:1", 2, "4,5,7,6", "5,7"),
         ("npu:0", 1, None, "0"),
-        ("npu:0", None, None, None),
+        ("npu:0", None, None, "0"),
     ],
 )
-def test_a_command_with_ranks_is_shown_only_the_locked_devices(folder, device, ranks, visible, shown):
+def test_a_command_is_shown_only_the_locked_devices(folder, device, ranks, visible, shown):
     env = {"ASCEND_RT_VISIBLE_DEVICES": visible} if visible else {}
     launch = prepare(
         {"command": ["x"]}, device=device, python="", workspace=None, output=folder, env=env, ranks=ranks

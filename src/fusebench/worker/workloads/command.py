@@ -20,8 +20,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..children import watched_children
 from ..errors import WorkloadError
+from ..provenance import environment_in
 from ..readings import PEAK_MEMORY
+from ..startup import fusebench_checkout
 from . import command_results as results
 from .base import Request, Workload
 from .command_output import read_output
@@ -31,6 +34,9 @@ from .command_printed import Printed, unnamed_files
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\{)?(output|device|python|source|config)\}(?(1)\})")
 _VISIBLE = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 _ABOVE_OURS = 1.05
+# Sampling its processes' memory competes with the command for the cores.
+_SAMPLE_EVERY_S = 0.1
+_SAMPLING_SHARE = 0.005
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
@@ -67,10 +73,10 @@ def prepare(
 ) -> Invocation:
     config = str(Path(params.get("config_dir") or ".").absolute())
     values = {"output": str(output), "device": device, "python": python, "config": config}
-    added = {}
+    added = environment_in(workspace, env)
     kind, _, index = device.partition(":")
     first = int(index or 0)
-    if first or (ranks and kind in _VISIBLE):
+    if kind in _VISIBLE:
         # An unchanged program takes its first devices, which must be the ones that the run has locked.
         visible, locked = env.get(_VISIBLE[kind]), range(first, first + (ranks or 1))
         added[_VISIBLE[kind]] = ",".join(
@@ -79,12 +85,13 @@ def prepare(
         values["device"] = f"{kind}:0"
     if workspace:
         values["source"] = str(workspace)
-        # An installed copy of the same package would otherwise hide this side's patches.
-        added["PYTHONPATH"] = os.pathsep.join(filter(None, [str(workspace), env.get("PYTHONPATH")]))
     cwd = Path(fill(params["cwd"], values) if params.get("cwd") else workspace or config)
     if not cwd.is_dir():
         raise WorkloadError(f"The command cannot start in {cwd}: there is no such folder.")
     command = [fill(argument, values) for argument in [*params["command"], *params.get("args", ())]]
+    if checkout := fusebench_checkout.load(workspace):
+        cwd = Path(checkout.counterpart(str(cwd)) or cwd)
+        command = list(map(checkout.redirected, command))
     return Invocation(command, cwd, added | {"PWD": str(cwd)}, values)
 
 
@@ -168,6 +175,7 @@ class _Program:
             printed.stdout.open("wb") as stdout,
             printed.stderr.open("wb") as stderr,
             printed.limited() as watched,
+            watched_children(_SAMPLE_EVERY_S, _SAMPLING_SHARE) as together,
         ):
             start = time.perf_counter()
             try:
@@ -184,8 +192,9 @@ class _Program:
                     f"Cannot start {launch.command[0]} in {launch.cwd}: {error.strerror}."
                 ) from None
             watched.append(program)
-            status, self.peak_bytes = _wait(program)
+            status, largest_bytes = _wait(program)
             wall_s = time.perf_counter() - start
+        self.peak_bytes = largest_bytes and max(largest_bytes, together.peak_bytes)
         if status or not self._has_run:
             print(f"{launch.cwd}$ {shlex.join(launch.command)}\n{printed.tail(200)}", flush=True)
         self._has_run = True
@@ -197,14 +206,13 @@ class _Program:
         return wall_s
 
     def files(self) -> list[Path]:
-        """The program, the scripts that it is given, the Python files beside those, and their packages."""
+        """List the program, its packages, and the files and folders that its arguments name."""
         with self._launch() as (launch, _):
-            scripts = [
-                launch.cwd / word for word in launch.command if re.fullmatch(r"\S{1,200}\.(py|sh)", word)
-            ]
             program = Path(shutil.which(launch.command[0]) or launch.cwd / launch.command[0])
-        beside = [other for script in scripts for other in script.parent.glob("*.py")]
-        return [program, *scripts, *beside, *program.parent.parent.glob("lib/python*/site-packages")]
+            words = (word.rpartition("=")[2] for word in launch.command[1:])
+            paths = [launch.cwd / word for word in words if any(map(str.isalnum, word))]
+        named = [path for path in paths if os.path.exists(path) and str(path) != launch.values["config"]]  # noqa: PTH110
+        return [program, *named, *program.parent.parent.glob("lib/python*/site-packages")]
 
     def step(self) -> None:
         metric = self._params["metric"]
@@ -235,7 +243,7 @@ class _Program:
 
 
 def _wait(program: subprocess.Popen[bytes]) -> tuple[int, int | None]:
-    """Its exit status, and the peak of its largest process."""
+    """Wait for a program, and return its exit status and the peak memory of its largest process."""
     try:
         _, status, usage = os.wait4(program.pid, 0)
     except ChildProcessError:
