@@ -1,5 +1,6 @@
 """Run folders: where they are made, and the one reader and writer of their result.json."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -9,13 +10,13 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pydantic import ValidationError
 
 from fusebench import __version__, secrets
 from fusebench.errors import InputError
-from fusebench.files import FULL_DISK, plain, read_json, safe_name, write_json
+from fusebench.files import FULL_DISK, atomic, plain, read_json, safe_name, write_json
 from fusebench.result import Result, RunStatus
 
 SCHEMA_VERSION = 1
@@ -23,13 +24,17 @@ RESULT = "result.json"
 CONFIG = "config.json"
 HTML = "report.html"
 XLSX = "report.xlsx"
+WORK = "work"
+KILLED = "The run's process was killed, or its machine went down."
 
 _STARTED: ContextVar[list[Path]] = ContextVar("started")
+_CLAIMS: dict[Path, IO[bytes]] = {}
+"""The locked file of each folder that this process is using."""
 
 
 @contextmanager
 def started_runs() -> Iterator[list[Path]]:
-    """The folders made inside the block, oldest first. A flow that raises cannot return its own."""
+    """Collect the folders made inside the block, oldest first. A flow that raises cannot return its own."""
     outer, token = _STARTED.get([]), _STARTED.set([])
     try:
         yield _STARTED.get()
@@ -39,12 +44,13 @@ def started_runs() -> Iterator[list[Path]]:
 
 
 def home() -> Path:
-    """The folder of all stored state."""
+    """Return the folder of all stored state."""
     return Path(os.environ.get("FUSEBENCH_HOME") or "~/.fusebench").expanduser().absolute()
 
 
 def start_run(flow: str, name: str, config: object, out: str | Path | None = None) -> Path:
     """Make a new folder below `out` (by default the home's `runs`) with the config and an empty result."""
+    clear_leftovers()
     now = datetime.now(timezone.utc)
     parent = Path(out).expanduser().absolute() if out else home() / "runs"
     run_dir = parent / f"{now:%Y%m%d-%H%M%S}-{safe_name(name)}-{os.urandom(3).hex()}"
@@ -70,14 +76,68 @@ def start_run(flow: str, name: str, config: object, out: str | Path | None = Non
     except OSError:
         shutil.rmtree(run_dir, ignore_errors=True)
         raise
+    claim(run_dir)
     if out:
         _remember_elsewhere(run_dir)
     _STARTED.get([]).append(run_dir)
     return run_dir
 
 
+def _claim_file(folder: Path) -> Path:
+    return home() / "active" / f"{folder.name}.claim"
+
+
+def claim(folder: Path) -> None:
+    """Mark a folder as in use until `release`. The kernel drops the mark however this process ends."""
+    marker = _claim_file(folder)
+    with suppress(OSError), atomic(marker) as draft:
+        file = _CLAIMS[marker] = draft.open("wb", buffering=0)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(os.fsencode(folder))
+
+
+def release(folder: Path) -> None:
+    if file := _CLAIMS.pop(_claim_file(folder), None):
+        _claim_file(folder).unlink(missing_ok=True)
+        file.close()
+
+
+def is_claimed(folder: Path) -> bool:
+    return _claim_file(folder).exists()
+
+
+def unpacking_folder() -> Path:
+    """Make a claimed folder for an archive's files."""
+    clear_leftovers()
+    folder = home() / "unpacked" / os.urandom(8).hex()
+    claim(folder)
+    folder.mkdir(mode=0o700, parents=True)
+    return folder
+
+
+def clear_leftovers() -> None:
+    """Mark the runs of dead processes as crashed, and delete their working files and unpacked archives."""
+    for marker in home().glob("active/*.claim"):
+        with suppress(OSError), marker.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(InputError):
+                end_dead_run(Path(os.fsdecode(file.read())))
+            marker.unlink()
+    for folder in home().glob("unpacked/*"):
+        if not is_claimed(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def end_dead_run(run_dir: Path, status: RunStatus = "crashed") -> None:
+    """Give a run whose process is gone its last status, unless it recorded one itself."""
+    if read_result(run_dir).get("status") == "running":
+        # First, since it may be what filled the disk.
+        shutil.rmtree(run_dir / WORK, ignore_errors=True)
+        finish_run(run_dir, status, KILLED)
+
+
 def _remember_elsewhere(run_dir: Path) -> None:
-    """So that the history can be rebuilt with the runs that lie outside the home."""
+    """Note a run outside the home, so that the history can be rebuilt with it."""
     with suppress(OSError):
         home().mkdir(parents=True, exist_ok=True)
         with (home() / "elsewhere.txt").open("a", encoding="utf-8", errors="surrogateescape") as file:
@@ -85,7 +145,7 @@ def _remember_elsewhere(run_dir: Path) -> None:
 
 
 def read_result(run_dir: Path) -> dict[str, Any]:
-    """The file unchecked, for the history, which indexes what it can of a damaged one."""
+    """Read result.json unchecked, for the history, which indexes what it can of a damaged one."""
     path = run_dir / RESULT
     result = read_json(path)
     if not isinstance(result, dict) or not isinstance(result.get("schema_version"), int):
@@ -124,6 +184,7 @@ def finish_run(run_dir: Path, status: RunStatus = "finished", error: str | None 
         if fault.errno not in FULL_DISK:
             raise
         _finish_in_place(run_dir, secrets.mask_data(ending))
+    release(run_dir)
 
 
 def _finish_in_place(run_dir: Path, ending: dict[str, Any]) -> None:
@@ -148,6 +209,7 @@ def direct_run(flow: str, name: str, config: object, out: Path | None) -> Iterat
         yield run_dir
     except InputError:
         shutil.rmtree(run_dir, ignore_errors=True)
+        release(run_dir)
         raise
     except BaseException as error:
         status: RunStatus = "failed" if isinstance(error, Exception) else "interrupted"

@@ -75,7 +75,7 @@ def test_names_as_windows_and_tar_write_them_stay_inside(tmp_path, name):
 def test_a_name_that_climbs_out_is_refused(tmp_path, home, pack, name):
     with pytest.raises(InputError, match="would land outside"):
         analyze(pack(tmp_path / name, {"kernel_details.csv": TABLE, "a/../../../x.csv": TABLE}))
-    assert [path.name for path in home.rglob("*")] == ["unpacked"]
+    assert sorted(path.name for path in home.rglob("*")) == ["active", "unpacked"]
 
 
 def test_links_are_neither_made_nor_followed(tmp_path):

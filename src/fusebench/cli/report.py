@@ -27,6 +27,7 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Draw a run's reports again, and print its result."""
+    runs.clear_leftovers()
     if index:
         page = runs.home() / "index.html"
         write_html(index_page(stored_runs(), page.parent), page)
@@ -51,7 +52,7 @@ def _latest() -> Path:
     if not (known := stored_runs()):
         raise InputError(f"{runs.home()} holds no run yet. Start one with `fusebench run`.")
     # A suite starts before its cells, and ends after them.
-    return max(known, key=lambda one: (one / runs.RESULT).stat().st_mtime_ns)
+    return max(known, key=lambda run_dir: (run_dir / runs.RESULT).stat().st_mtime_ns)
 
 
 def _open(page: Path) -> None:

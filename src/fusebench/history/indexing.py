@@ -62,6 +62,7 @@ def _add(store: Store, run: Run, operators: Operators, settings: HistorySettings
 
 def catch_up(store: Store, settings: HistorySettings) -> None:
     """Index the runs that no flow has recorded: those of `analyze` and its like, and those under way."""
+    runs.clear_leftovers()
     settled = {folder for _, folder, _, status in store.folders() if status != "running"}
     for why in _index(store, [path for path in _own_folders() if str(path) not in settled], settings)[1]:
         logger.warning("Left out of the history: %s", why)
@@ -102,7 +103,7 @@ def _index(store: Store, folders: Sequence[Path], settings: HistorySettings) -> 
             read[run.run_id] = run, operators
         except InputError as error:
             skipped.append(str(error))
-    ordered = sorted(read.values(), key=lambda one: (one[0].started_at, one[0].run_id))
+    ordered = sorted(read.values(), key=lambda entry: (entry[0].started_at, entry[0].run_id))
     for start in range(0, len(ordered), _RUNS_PER_TRANSACTION):
         with store.writing():
             for run, operators in ordered[start : start + _RUNS_PER_TRANSACTION]:

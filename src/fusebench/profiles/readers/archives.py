@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import tarfile
-import tempfile
 import weakref
 import zipfile
 import zlib
@@ -52,8 +51,7 @@ class Unpacked:
         """Archives within the archive."""
         self._members = self._bytes = 0
         try:
-            (parent := runs.home() / "unpacked").mkdir(parents=True, exist_ok=True)
-            own = Path(tempfile.mkdtemp(dir=parent))
+            own = runs.unpacking_folder()
         except OSError as error:
             raise InputError(
                 f"{runs.home()}: cannot unpack {archive.name} here ({error.strerror})."
@@ -171,3 +169,4 @@ def _remove(folder: Path, owner: int) -> None:
     # A forked reader has a copy of the object, and must leave the files to its parent.
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
+        runs.release(folder)
