@@ -5,6 +5,7 @@ from typing import Protocol
 
 from fusebench import runs
 from fusebench.errors import InputError
+from fusebench.history.disk import keep_within_bounds
 from fusebench.reports import (
     accuracy,
     analyze,
@@ -49,6 +50,7 @@ def outcome_of(run_dir: Path) -> Outcome:
 
 def write_reports(run_dir: Path) -> None:
     _views_of(run_dir).write_reports(run_dir)
+    keep_within_bounds(run_dir)
 
 
 def _views_of(run_dir: Path) -> Views:

@@ -63,7 +63,13 @@ class HistorySettings(Model):
     notify: list[Target] = Field(default_factory=list)
     """Where alerts go."""
     retention: Retention | None = None
-    """Unless this is set, nothing is ever deleted from a run's folder."""
+    """Also delete traces by their age."""
+    pages_gb: float = Field(1, gt=0)
+    """The most that the runs in the home keep of HTML pages. `fusebench report` draws a deleted one again."""
+    traces_gb: float = Field(20, gt=0)
+    """The most that the runs in the home keep of raw profiles. The oldest go first."""
+    cache_gb: float = Field(200, gt=0)
+    """Above this, downloads that have not been read for a week are deleted, the oldest first."""
     uploads_gb: float = Field(10, gt=0)
     """The most that a server keeps of the copies of reports that are uploaded to it. The oldest go first."""
 

@@ -104,6 +104,16 @@ def load_shifts(store: Store, *, name: str | None = None, setup: str | None = No
     return [_STORED.validate_python(stored) for stored in store.connection.scalars(query)]
 
 
+def evidence_runs(store: Store, name: str | None = None) -> set[str]:
+    """Find the ids of the runs on each side of every open regression."""
+    return {
+        run.run_id
+        for shift in load_shifts(store, name=name)
+        if shift.status == "open"
+        for run in store.runs(Filter(setup=shift.setup, until=shift.first.started_at), limit=2)
+    }
+
+
 def note_bisection(store: Store, run: Run) -> None:
     """Give a finished bisection to the shifts whose command it is."""
     asked = [run.facts.get(f"bisect.{key}", "") for key in ("find", "good", "bad", "variant")]
