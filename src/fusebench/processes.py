@@ -29,7 +29,6 @@ TELEMETRY_OFF = {
     "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
-_GUARDIAN = Path(__file__).with_name("_guardian.py")
 _REAPER = Path(__file__).with_name("_reaper.py")
 
 Command = Sequence[str | Path]
@@ -63,31 +62,6 @@ def describe_exit(returncode: int | None) -> str:
     if returncode < 0:
         return f"was killed by signal {-returncode} ({signal.strsignal(-returncode)})"
     return f"exited with status {returncode}"
-
-
-def _own_script(path: Path, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        [sys.executable, "-I", "-S", path, *arguments],
-        # Without the marks of outer guardians, which would kill it before it has acted.
-        env={key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"},
-        start_new_session=True,
-        **options,
-    )
-
-
-@contextmanager
-def guarded_descendants() -> Iterator[None]:
-    """Programs that libraries start inside this block are killed when it ends or this process dies."""
-    mark = f"FUSEBENCH_GUARD_{os.urandom(8).hex()}"
-    # It acts when its standard input is closed, as leaving this block does.
-    with _own_script(
-        _GUARDIAN, mark, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ):
-        os.environ[mark] = "1"
-        try:
-            yield
-        finally:
-            del os.environ[mark]
 
 
 class Spent(NamedTuple):
@@ -157,7 +131,16 @@ def spawn(
     link, theirs = socket.socketpair()
     with link, theirs, link.makefile("rb") as answers, ExitStack() as copying:
         printed = copying.enter_context(logs.pipe_to(log, log_limit_bytes)) if log else output
-        with _own_script(_REAPER, stdin=theirs, stdout=printed, stderr=printed, pass_fds=pass_fds):
+        with subprocess.Popen(
+            [sys.executable, "-I", "-S", _REAPER],
+            # The user's variables, such as LD_PRELOAD, are for the program.
+            env={key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"},
+            stdin=theirs,
+            stdout=printed,
+            stderr=printed,
+            pass_fds=pass_fds,
+            start_new_session=True,
+        ):
             theirs.close()
             program = None
             try:

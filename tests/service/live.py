@@ -97,7 +97,7 @@ def machine(folder, **env):
         "PREFECT_HOME": str(folder / "prefect"),
         "FUSEBENCH_LOCK_DIR": str(folder / "locks"),
         "PREFECT_WORKER_QUERY_SECONDS": "2",
-        "PREFECT_WORKER_HEARTBEAT_SECONDS": "3",
+        "PREFECT_WORKER_HEARTBEAT_SECONDS": "2",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
         **env,
     }

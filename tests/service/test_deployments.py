@@ -11,9 +11,10 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.states import Crashed, Running, Scheduled
 from starlette.testclient import TestClient
 
+from fusebench.errors import InputError
 from fusebench.service.deploying.catalog import read_catalog, read_deployment
 from fusebench.service.deploying.deployments import register
-from fusebench.service.hosting import recovery
+from fusebench.service.hosting import recovery, serving
 from fusebench.service.hosting.liveness import dead_processes, marked_alive
 from fusebench.service.hosting.server import beside
 from fusebench.service.tracking import announce_reports
@@ -71,6 +72,15 @@ def test_the_schedules_of_a_deleted_file_stop(client, tmp_path, pool, left):
     register(client, [], pool)
     stored = [client.read_deployment_by_name(f"benchmark/{file.stem}") for file in files]
     assert [sum(schedule.active for schedule in one.schedules) for one in stored] == left
+
+
+def test_a_plain_serve_refuses_a_server_that_holds_a_fleets_deployments(client, tmp_path):
+    (tmp_path / "file.yaml").write_text(FILE % "nightly", encoding="utf-8")
+    register(client, catalog := [read_deployment(tmp_path / "file.yaml")], "npu")
+    with pytest.raises(InputError, match=r"belongs to a fleet \(.*fusebench-npu"):
+        serving.host("local", catalog, serving.Listening("127.0.0.1", 0, None, None), print)
+    assert client.read_deployment_by_name("benchmark/nightly").work_pool_name == "fusebench-npu"
+    assert client.read_variable_by_name("fusebench_reports") is None
 
 
 def test_the_links_of_earlier_runs_follow_the_server_to_another_port(client):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 
@@ -15,14 +16,15 @@ from tests.service.live import MODEL, files_holding, held_at, is_gone, machine, 
 pytestmark = pytest.mark.slow
 
 CANARY = "canary-Zq81-xW4n7-Lp03-vB6k"
+SHORT = "Kp9x2Lm"
 # It prints the secret alone, at the end of a line that is cut, and in its error.
 LEAKY = f"""{MODEL}
 
 def leaky(device, **params):
     secret = os.environ["PASSED_ON"]
-    print(secret, "x" * 20000 + secret, sep="\\n", flush=True)
+    print(secret, "x" * 20000 + secret, os.environ["MY_PASSWORD"], sep="\\n", flush=True)
     if params.get("broken"):
-        raise RuntimeError(f"refused {{secret}}")
+        raise RuntimeError(f"refused {{secret}} \\x1b[31m {{os.environ['MY_PASSWORD']}}")
     return build(device, **params)
 """
 
@@ -45,7 +47,7 @@ def company(tmp_path_factory, proxy):
     own = machine(
         folder / "home", HTTP_PROXY=address, HTTPS_PROXY=address, PREFECT_API_URL="", ORDINARY=CANARY
     )
-    return folder, inherited | own
+    return folder, inherited | own | {"MY_PASSWORD": SHORT}
 
 
 @pytest.fixture
@@ -88,6 +90,8 @@ def test_a_run_gives_its_verdict_behind_a_proxy_and_after_its_server_is_killed(
     running = start_leaky(start, tmp_path)
     held_at(tmp_path)
     assert files_holding(CANARY, company[0]) == []
+    (port,) = (link.laddr.port for link in running.net_connections() if link.status == psutil.CONN_LISTEN)
+    assert httpx.post(f"http://127.0.0.1:{port}/api/flow_runs/filter", trust_env=False).status_code == 401
     kill_server(running)
     (tmp_path / "open").touch()
     printed, log = running.communicate(timeout=150)
@@ -96,8 +100,8 @@ def test_a_run_gives_its_verdict_behind_a_proxy_and_after_its_server_is_killed(
     assert "refused ***" in raises["reason"]
     assert "was started again" in log
     assert "Traceback" not in log
-    assert CANARY not in log
-    assert files_holding(CANARY, company[0]) == []
+    assert not any(text in log for text in (CANARY, SHORT, "\x1b"))
+    assert files_holding(CANARY, company[0]) == files_holding(SHORT, company[0]) == []
     with pytest.raises(BlockingIOError):
         proxy.accept()
 

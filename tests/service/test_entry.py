@@ -9,7 +9,7 @@ from prefect import flow
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter, LogFilter
 from prefect.flow_engine import run_flow
-from prefect.states import Cancelling, Crashed
+from prefect.states import Cancelling, Crashed, Scheduled
 
 from fusebench import runs
 from fusebench.config.loading import load_config
@@ -121,7 +121,9 @@ def judging(verdict):
     @flow
     def real(config, out):
         with recorded_run("benchmark", config, out) as run_dir:
-            runs.update_result(run_dir, comparisons=[{"variant": "a", "verdict": verdict, "reason": ""}])
+            runs.update_result(
+                run_dir, comparisons=[{"variant": "a", "verdict": verdict, "reason": "the cause"}]
+            )
         return str(run_dir)
 
     return real
@@ -130,6 +132,23 @@ def judging(verdict):
 def test_a_copy_of_a_run_keeps_its_owners_tags_and_only_its_own_verdicts(submit, execute):
     ended = execute(judging("wrong"), submit({}, tags=["faster", "team-a"]))
     assert (ended.state_name, sorted(ended.tags)) == ("Completed", ["team-a", "wrong"])
+
+
+def test_a_copy_that_cannot_start_has_no_verdict(submit, execute, told):
+    ended = execute(judging("wrong"), submit({"set": ["measure.budgets=1"]}, tags=["faster"]))
+    assert (ended.state_name, ended.tags) == ("Failed", [])
+
+
+def test_a_retry_shows_only_its_own_verdict_under_a_key_of_its_own_and_a_failure_names_its_variant(
+    client, submit, execute
+):
+    first = execute(judging("failed"), submit({"name": "模型甲"}))
+    assert "1 of 1 failed. a: the cause" in first.state.message
+    client.set_flow_run_state(first.id, Scheduled(), force=True)
+    execute(judging("wrong"), client.read_flow_run(first.id))
+    (verdict,) = (item for item in client.read_artifacts() if item.flow_run_id == first.id and item.key)
+    assert verdict.description == "wrong"
+    assert re.fullmatch("[0-9a-f]{8}-verdict", verdict.key)
 
 
 def test_no_error_of_a_task_or_a_flow_takes_a_secret_into_prefect(client, tmp_path, monkeypatch):

@@ -21,16 +21,17 @@ sizes:
 
 
 @pytest.mark.timeout(1200)
-def test_two_workers_share_a_suite_that_is_resumed_after_one_is_killed(tmp_path, cli):
+def test_two_workers_share_a_suite_that_finishes_although_one_is_killed(tmp_path, cli):
     write_tiny(tmp_path)
     (tmp_path / "sweep.yaml").write_text(SUITE.format(gate=tmp_path))
     with postgres() as database, ExitStack() as stack:
         shared = {"FUSEBENCH_HISTORY_URL": database}
         env = machine(tmp_path / "head", PREFECT_SERVER_DATABASE_CONNECTION_URL=database, **shared)
         head = stack.enter_context(serving(env, "--head", "--port", 0))
-        api = Api(head.url)
         shared["PREFECT_API_URL"] = f"{head.url}/api"
         on_head = machine(head.home, **shared)
+        shared["PREFECT_API_AUTH_STRING"] = (head.home / "password").read_text().strip()
+        api = Api(head.url, shared["PREFECT_API_AUTH_STRING"])
         workers = [
             stack.enter_context(serving(machine(tmp_path / name, **shared), "--pool", "cpu")) for name in "ab"
         ]
@@ -54,18 +55,12 @@ def test_two_workers_share_a_suite_that_is_resumed_after_one_is_killed(tmp_path,
         victim.process.kill()
         until(lambda: all(map(is_gone, doomed)), "the killed worker's processes to end")
 
-        assert api.ended(suite)["state_type"] == "FAILED"
-        first = head.result_of(suite)
-        assert [cell["status"] for cell in first["cells"]] == ["crashed", "finished", "finished"]
-        assert "stopped sending heartbeats" in first["cells"][0]["error"]
-        assert len(api.runs(parent_flow_run_id={"any_": [suite["id"]]})) == 3
-
         (tmp_path / "open").touch()
-        resumed = cli("rerun", first["run_id"], "--resume", "--json", env=on_head)
-        assert resumed.returncode == 0, resumed.stderr
-        cells = json.loads(resumed.stdout)["comparisons"]
-        assert [cell["status"] for cell in cells] == ["finished"] * 3
-        assert [cell["run_dir"] for cell in cells[1:]] == [cell["run_dir"] for cell in first["cells"][1:]]
+        assert api.ended(suite)["state_type"] == "COMPLETED"
+        first = head.result_of(suite)
+        assert [cell["status"] for cell in first["cells"]] == ["finished"] * 3
+        (lost,) = api.runs(parent_flow_run_id={"any_": [suite["id"]]}, state={"type": {"any_": ["CRASHED"]}})
+        assert "stopped sending heartbeats" in lost["state"]["message"]
         assert sum(len(worker.results()) for worker in workers) == 4
 
         # A search shares its trials with the worker that is left.
@@ -89,7 +84,7 @@ def test_two_workers_share_a_suite_that_is_resumed_after_one_is_killed(tmp_path,
             assert xlsx.content.startswith(b"PK")
 
         history = json.loads(cli("history", "--json", env=on_head).stdout)["runs"]
-        assert {run["name"] for run in history} >= {"sweep", *(cell["cell"] for cell in cells)}
+        assert {run["name"] for run in history} >= {"sweep", *(cell["name"] for cell in first["cells"])}
         assert not list(tmp_path.glob("*/history.db")) + list(tmp_path.glob("*/prefect/prefect.db"))
         files = [path for path in tmp_path.rglob("*") if path.is_file() and "ui" not in path.parts]
         assert [path for path in files if b"database-password" in path.read_bytes()] == []

@@ -5,7 +5,8 @@ from fusebench.config.presets import presets
 from fusebench.errors import InputError
 from fusebench.files import plain, to_json
 from fusebench.jobs import JOBS
-from fusebench.service.deploying.form import BLANKS, form_of, portable, submitted_config
+from fusebench.service.deploying.catalog import read_catalog
+from fusebench.service.deploying.form import BLANKS, form_of, portable, submitted_config, unused_fields
 
 
 def preset(name, *overrides):
@@ -40,7 +41,7 @@ def test_every_field_has_a_label_and_a_description(flow):
 
 
 def test_model_device_steps_and_variants_come_first():
-    first = list(form_of(portable(preset("sana-video"))).schema["properties"])[:7]
+    first = list(form_of(portable(preset("sana-video"))).schema["properties"])[:8]
     assert {"device", "workload.model", "workload.params.steps", "variants"} <= set(first)
 
 
@@ -75,7 +76,36 @@ def test_set_reaches_what_has_no_field():
 
 def test_another_kind_of_model_drops_the_old_kinds_parameters():
     workload = submit(preset("sana-video"), {"workload.kind": "hub", "workload.model": "some/model"}).workload
-    assert (workload.kind, workload.model, workload.params) == ("hub", "some/model", {})
+    assert (workload.kind, workload.model) == ("hub", "some/model")
+    assert "frames" not in workload.params
+
+
+def test_another_kind_keeps_what_the_form_still_shows_and_the_run_lists_no_more():
+    workload = {"kind": "hub", "model": "some/model", "params": {"dtype": "bf16"}}
+    hub = config_from_data(
+        {"name": "a", "workload": workload, "variants": [{"name": "c"}]}, check_files=False
+    )
+    changed = submit(hub, {"workload.kind": "generate"}).workload
+    assert (changed.kind, changed.model, changed.params["dtype"]) == ("generate", "some/model", "bf16")
+    sana = submit(hub, {"workload.kind": "sana-video"})
+    shown = form_of(portable(hub)).values
+    assert "workload.model" in unused_fields(shown, sana)
+    assert unused_fields(shown, hub) == []
+
+
+def test_every_form_gives_a_config_with_what_it_shows_unless_it_needs_the_users_files():
+    refused = set()
+    for deployment in read_catalog():
+        try:
+            submitted_config(deployment.config, form_of(deployment.config).values, check_files=False)
+        except InputError:
+            refused.add(deployment.name)
+    assert refused == {"accuracy", "analyze", "autofuse", "bisect", "compare", "suite"}
+
+
+def test_one_choice_in_a_configs_form_tunes_it():
+    tuned = submit(preset("two-ranks"), {"flow": "tune"}, ["tune.budget_s=30"])
+    assert (tuned.flow, tuned.tune.budget_s, tuned.workload) == ("tune", 30, preset("two-ranks").workload)
 
 
 def test_a_users_parameters_survive_whatever_their_keys_and_values():
@@ -108,7 +138,7 @@ def test_any_server_accepts_a_blank_form_whose_values_come_through_set(flow):
 
 
 def test_a_pasted_path_loses_its_line_end(tmp_path):
-    values = {"baseline": f"{tmp_path}\n", "variant": f"{tmp_path}\r\n"}
+    values = {"baseline": f"{tmp_path} \n", "variant": f"{tmp_path}\r\n"}
     config = submitted_config({"flow": "compare", "name": "compare"}, values)
     assert config.baseline == config.variant == str(tmp_path)
 

@@ -1,4 +1,4 @@
-"""One real `fusebench serve`, with a password, used as people use it."""
+"""One real `fusebench serve`, with the password that it makes up, used as people use it."""
 
 import io
 import json
@@ -31,7 +31,6 @@ from tests.service.live import Api, files_holding, held_at, is_gone, machine, se
 
 pytestmark = pytest.mark.slow
 
-AUTH = "engineer:a-long-password"
 SECRET = "typed-Into-the-form-7"
 DEPLOYMENT_FILE = """
 config: ../tiny.yaml
@@ -52,10 +51,11 @@ def site(tmp_path_factory):
     tiny = write_tiny(folder)
     (folder / "deployments").mkdir()
     (folder / "deployments" / "timed.yaml").write_text(DEPLOYMENT_FILE)
-    env = machine(folder / "home", PREFECT_SERVER_API_AUTH_STRING=AUTH)
+    env = machine(folder / "home")
     with serving(env, "tiny.yaml", "--port", 0, cwd=folder) as serve:
+        url, auth = serve.url, (serve.home / "password").read_text().strip()
         yield SimpleNamespace(
-            serve=serve, api=Api(serve.url, AUTH), tiny=plain(load_config(tiny)), folder=folder
+            serve=serve, api=Api(url, auth), auth=auth, tiny=plain(load_config(tiny)), folder=folder
         )
 
 
@@ -64,7 +64,7 @@ def prefect(site, *arguments):
         **os.environ,
         **site.serve.env,
         "PREFECT_API_URL": f"{site.api.url}/api",
-        "PREFECT_API_AUTH_STRING": AUTH,
+        "PREFECT_API_AUTH_STRING": site.auth,
     }
     command = [sys.executable, "-m", "prefect", "--no-prompt", *map(str, arguments)]
     done = subprocess.run(command, env=env, cwd=site.folder, capture_output=True, text=True, timeout=300)
@@ -97,6 +97,38 @@ def test_every_flow_and_preset_is_deployed(site):
     assert names >= {*JOBS, *presets(), "tiny", "timed"}
     assert "demo" in sorted(names)[:10]
     assert site.api.url.startswith("http://127.0.0.1:")
+
+
+def test_a_stranger_starts_no_run_and_the_owners_commands_need_no_password(site, cli, tmp_path):
+    path = f"/api/deployments/{site.api.deployment('job/local')['id']}/create_flow_run"
+    body = {"parameters": {"config": "sana-video"}}
+    assert httpx.post(site.api.url + path, json=body, trust_env=False).status_code == 401
+    # It gets as far as finding that the server has another `serve`.
+    own = cli("serve", "--port", 0, env=site.serve.env, server=f"{site.api.url}/api", cwd=tmp_path)
+    assert (own.returncode, "belongs to another `fusebench serve`" in own.stderr) == (2, True), own.stderr
+
+
+def test_a_copied_run_has_no_verdict_and_a_duplicated_deployment_can_run(site):
+    original = site.api.deployment("benchmark/tiny")
+    sent_by_the_ui = ("flow_id", "parameters", "parameter_openapi_schema", "work_pool_name")
+    copy = site.api.call(
+        "POST", "/deployments/", {key: original[key] for key in sent_by_the_ui} | {"name": "b"}
+    )
+    assert copy["entrypoint"] == original["entrypoint"]
+    never_due = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    body = {"tags": ["faster", "team-a"], "state": never_due}
+    assert site.api.call("POST", f"/deployments/{copy['id']}/create_flow_run", body)["tags"] == ["team-a"]
+
+
+def test_a_secret_typed_into_job_variables_or_an_edit_is_refused(site):
+    path = f"{site.api.url}/api/deployments/{site.api.deployment('benchmark/tiny')['id']}"
+    typed = {"parameters": {"workload.env": {"DB_PASSWORD": "x7!k"}}}
+    answers = [
+        site.api.http.post(f"{path}/create_flow_run", json={"job_variables": {"env": {"MY_TOKEN": SECRET}}}),
+        site.api.http.patch(path, json=typed),
+        site.api.http.post(f"{path}/schedules", json=[typed | {"schedule": {"interval": 9999}}]),
+    ]
+    assert [answer.status_code for answer in answers] == [409] * 3
 
 
 def test_a_value_out_of_range_is_refused_before_a_run_exists(site):
@@ -156,16 +188,13 @@ def test_a_run_submitted_while_the_database_is_locked_is_created_once(site):
 )
 def test_a_run_from_the_form_changes_one_value_and_its_reports_open(site):
     require(shutil.which("chromium"), "Chromium is not installed")
-    user, password = AUTH.split(":")
     with sync_playwright() as playwright:
         flags = ["--no-sandbox", "--disable-gpu", "--disable-background-networking"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        context = browser.new_context(http_credentials={"username": user, "password": password})
+        context = browser.new_context()
         context.set_default_timeout(120_000)
         page = context.new_page()
-        page.goto(site.api.url)
-        page.locator("input[type=password]").fill(AUTH)
-        page.keyboard.press("Enter")
+        page.goto(site.serve.said(r"To log in, open (\S+)")[1], wait_until="commit")
         page.wait_for_url("**/dashboard*")
         ui = page.url.partition("/dashboard")[0]
 
@@ -197,6 +226,7 @@ def test_a_run_from_the_form_changes_one_value_and_its_reports_open(site):
         page.goto(page.get_by_role("link", name="HTML report").get_attribute("href"))
         expect(page.locator("h1")).to_contain_text("tiny")
         expect(page.locator(".js-plotly-plot").first).to_be_visible(timeout=120_000)
+        assert context.request.put(page.url, data="overwritten").status == 401
 
     links = site.api.links(flow_run)
     assert [httpx.get(link, trust_env=False).status_code for link in links] == [401, 401]
@@ -220,6 +250,7 @@ def test_cancel_stops_every_process_of_a_run_started_by_prefects_command(site, t
     until(lambda: all(map(is_gone, processes)), "the workload to end")
     until(lambda: site.serve.result_of(flow_run)["status"] == "interrupted", "the folder to say so")
     until(lambda: "CANCELLED" in task_states(site, flow_run), "the task to say so")
+    assert "Starting" not in [item["description"] for item in site.api.of_run("artifacts", flow_run)]
     assert not [log for log in site.api.of_run("logs", flow_run) if "Crash" in log["message"]]
 
 
@@ -379,11 +410,12 @@ def test_the_shipped_prefect_yaml_deploys(site):
     assert nightly["schedules"][0]["schedule"]["timezone"] == "Asia/Shanghai"
 
 
-def test_stopping_leaves_no_process_and_the_password_is_stored_nowhere(site):
+def test_stopping_leaves_no_process_and_the_password_is_stored_nowhere_else(site):
     processes = site.serve.process.children(recursive=True)
     site.serve.stop()
     assert site.serve.process.returncode == 0
     until(lambda: all(map(is_gone, processes)), "every process to end")
     assert "running" not in {result["status"] for result in site.serve.results()}
     files = [path for path in site.serve.home.rglob("*") if path.is_file() and "ui" not in path.parts]
-    assert [path for path in files if AUTH.split(":")[1].encode() in path.read_bytes()] == []
+    holding = {path.name for path in files if site.auth.split(":")[1].encode() in path.read_bytes()}
+    assert holding == {"password", "login.html"}

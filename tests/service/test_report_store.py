@@ -1,8 +1,12 @@
+from contextlib import nullcontext
+
 import pytest
 from starlette.testclient import TestClient
 
+from fusebench import runs
 from fusebench.service.hosting import report_store
-from fusebench.service.hosting.access import auth_header, for_this_machine_only, has_password
+from fusebench.service.hosting.access import auth_header, for_this_machine_only
+from fusebench.service.hosting.password import is_let_in
 
 RUN = "20260101-000000-模型-abc123"
 AUTH = "user:password"
@@ -10,8 +14,8 @@ AUTH = "user:password"
 
 @pytest.fixture
 def client():
-    async def allowed(header):
-        return has_password(header, AUTH)
+    async def allowed(request):
+        return is_let_in(request, AUTH)
 
     return TestClient(report_store.build_app(allowed), "http://localhost:4200", headers=auth_header(AUTH))
 
@@ -83,3 +87,17 @@ def test_with_no_password_only_this_machines_own_pages_are_answered(client, head
         for_this_machine_only(client.app), "http://localhost:4200", headers=auth_header(AUTH)
     )
     assert guarded.get(f"/reports/{RUN}/report.html", headers=headers).status_code == status
+
+
+def test_a_page_that_was_deleted_to_save_room_is_drawn_when_it_is_asked_for(client):
+    runs.finish_run(run_dir := runs.start_run("benchmark", "pruned", {}))
+    assert "<h1>pruned</h1>" in client.get(report_store.link("", run_dir.name, runs.HTML)).text
+
+
+def test_a_recipe_from_another_machine_can_be_downloaded(client, tmp_path, monkeypatch):
+    (run_dir := tmp_path / RUN).mkdir()
+    (run_dir / "recipe.zip").write_bytes(b"PK the recipe")
+    monkeypatch.setattr(report_store.httpx, "Client", lambda **_: nullcontext(client))
+    report_store.upload(run_dir, "", {})
+    assert report_store.views(run_dir) == [run_dir / "recipe.zip"]
+    assert client.get(report_store.link("", RUN, "recipe.zip")).content == b"PK the recipe"

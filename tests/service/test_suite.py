@@ -1,6 +1,7 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import openpyxl
 import pytest
@@ -11,6 +12,8 @@ from fusebench.config.loading import config_from_data, load_config
 from fusebench.config.stored import rerun_config
 from fusebench.config.validation import check_files
 from fusebench.errors import InputError
+from fusebench.service import cells
+from fusebench.service.remote_runs import Update
 from fusebench.suite.matrix import load_models, plan_cells, start_matrix
 from tests.service.live import write_tiny
 
@@ -205,3 +208,26 @@ def test_cells_that_no_worker_takes_are_given_up(tmp_path, prefect_server):
         (cell,) = runs.read_result(tmp_path / summary["run_dir"])["cells"]
         assert client.read_flow_run(UUID(cell["flow_run_id"])).state.is_cancelled()
     assert "No worker took it" in summary["comparisons"][0]["reason"]
+
+
+def test_on_a_fleet_a_models_cells_wait_for_the_first_ones_commit_and_a_lost_cell_is_sent_again(monkeypatch):
+    sent = {}
+
+    class Fleet:
+        def submit(self, config, kind, name):
+            sent[flow_run_id := uuid4()] = config["source"]["ref"]
+            return flow_run_id
+
+        def updates(self, idle_s):
+            yield Update(list(sent)[-1], "crashed", "Its worker was killed.")
+            for _ in range(2):
+                yield Update(list(sent)[-1], "finished", result={"source": {"commit": "c" * 40}})
+
+    monkeypatch.setattr(cells, "remote_runs", lambda: nullcontext(Fleet()))
+    changes = {"source.url": "https://host.invalid/r.git", "source.ref": "main"}
+    matrix = start(
+        suite(models=["sana-video"], dtypes=["fp32", "bf16"], variants=[{"name": "a"}], changes=changes)
+    )
+    cells.run_cells_on_workers(matrix, "cpu", 60)
+    assert list(sent.values()) == ["main", "main", "c" * 40]
+    assert matrix.unfinished() == []

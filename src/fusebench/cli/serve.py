@@ -68,4 +68,4 @@ def serve(
         serving.join(kind)
     else:
         listening = serving.Listening(host, port, url, next(filter(None, database_urls), None))
-        serving.host(kind, catalog, listening, lambda address: typer.echo(f"Prefect UI: {address}"))
+        serving.host(kind, catalog, listening, typer.echo)

@@ -17,7 +17,7 @@ from fusebench.errors import FusebenchError, InputError
 from fusebench.files import plain
 from fusebench.history import alerts, webhooks
 from fusebench.history.alerts import Alert
-from fusebench.history.indexing import index_run
+from fusebench.history.indexing import catch_up, index_run
 from fusebench.history.records import Run, read_run
 from fusebench.history.retention import prune
 from fusebench.history.store import Store, open_outbox, open_store
@@ -66,7 +66,7 @@ def _run(store: Store | None, run_dir: Path, settings: HistorySettings) -> Run:
 
 
 def _tell(find: Callable[[Store | None, HistorySettings], list[Alert]]) -> None:
-    """Through the index; without it, through this machine's outbox; on a full disk, from memory."""
+    """Send alerts through the index, or else this machine's outbox, or on a full disk from memory."""
     outbox = runs.home() / _OUTBOX
     with tolerated("The history was not brought up to date, and nobody was told of the run"):
         settings = load_settings()
@@ -76,6 +76,8 @@ def _tell(find: Callable[[Store | None, HistorySettings], list[Alert]]) -> None:
         ):
             raised = find(store, settings)
             if outbox.exists():
+                # The runs that ended while the index was out of reach.
+                catch_up(store, settings)
                 with (
                     tolerated("The alerts that wait on this machine were not sent"),
                     open_outbox(outbox) as spare,

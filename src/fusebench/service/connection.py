@@ -12,6 +12,7 @@ from filelock import FileLock
 from prefect.client.orchestration import get_client
 from prefect.exceptions import PrefectHTTPStatusError
 from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
     PREFECT_CLIENT_MAX_RETRIES,
     get_current_settings,
@@ -20,8 +21,10 @@ from prefect.settings import (
 
 from fusebench.errors import FusebenchError
 from fusebench.service.faults import tolerated
+from fusebench.service.hosting import password
 from fusebench.service.hosting.server import EMBEDDED
-from fusebench.service.hosting.server_process import Server
+from fusebench.service.hosting.server_process import Server, requiring
+from fusebench.service.tracking import client_auth
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +34,13 @@ _RETRIES = 2
 @contextmanager
 def connected() -> Iterator[None]:
     if url := get_current_settings().api.url:
-        check_server(url)
-        yield
+        with logged_in(url):
+            yield
         return
-    server = _embedded_server()
+    server, auth = _embedded_server()
+    address = {PREFECT_API_URL: f"{server.url}/api", PREFECT_API_AUTH_STRING: auth}
     # A request waits for a restart by itself, so more retries would only wait for a server that is lost.
-    with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}, {PREFECT_CLIENT_MAX_RETRIES: _RETRIES}):
+    with temporary_settings(address, {PREFECT_CLIENT_MAX_RETRIES: _RETRIES}):
         try:
             yield
         finally:
@@ -44,7 +48,16 @@ def connected() -> Iterator[None]:
                 server.raise_if_lost()
 
 
-def check_server(url: str) -> None:
+@contextmanager
+def logged_in(url: str) -> Iterator[None]:
+    """Check the configured server. If it is this home's own, its generated password is supplied."""
+    auth = None if client_auth() else password.auth_for(url)
+    with temporary_settings({PREFECT_API_AUTH_STRING: auth} if auth else {}):
+        _check_server(url)
+        yield
+
+
+def _check_server(url: str) -> None:
     try:
         with get_client(sync_client=True) as client:
             client.hello()
@@ -54,7 +67,7 @@ def check_server(url: str) -> None:
             and error.response.status_code == httpx.codes.UNAUTHORIZED
         )
         fix = (
-            "Set PREFECT_API_AUTH_STRING"
+            "Set PREFECT_API_AUTH_STRING to its user:password, by default in FUSEBENCH_HOME/password there"
             if refused
             else "Start it, or unset PREFECT_API_URL to use the embedded one"
         )
@@ -85,12 +98,17 @@ def server_faults() -> Iterator[None]:
 
 
 @cache
-def _embedded_server() -> Server:
-    """Not Prefect's own, which dies of a Ctrl-C before it is recorded, and is silent about its faults."""
+def _embedded_server() -> tuple[Server, str]:
+    """Start a server, and return it with a password that only this process knows.
+
+    Prefect's own dies of a Ctrl-C before that is recorded, is silent about its faults, and lets anyone in.
+    """
     settings = get_current_settings()
     first = not (settings.home / "prefect.db").exists()
     logger.info("Starting Prefect's embedded server%s", " (the first start takes about 20 s)" * first)
-    server = Server("127.0.0.1", 0, settings.to_environment_variables(exclude_unset=True), EMBEDDED)
+    auth = password.new_auth()
+    env = settings.to_environment_variables(exclude_unset=True) | requiring(auth)
+    server = Server("127.0.0.1", 0, env, EMBEDDED)
     atexit.register(server.stop)
     # The lock keeps two runs from migrating one database at once.
     with FileLock(settings.home / "start.lock"):
@@ -101,4 +119,4 @@ def _embedded_server() -> Server:
                 f"{error} If its database in {settings.home} is damaged, move the files prefect.db* away. "
                 "Results and the history are not in it."
             ) from None
-    return server
+    return server, auth

@@ -11,7 +11,7 @@ from pathlib import Path
 from uuid import UUID
 
 import httpx
-from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound, Pause
@@ -83,11 +83,17 @@ def current_run() -> tuple[SyncPrefectClient, FlowRun]:
 
 
 def report(run_dir: Path) -> None:
+    # The run's own client, which waits for a server that it has once reached. A new one gives up at once.
+    client, flow_run = current_run()
     try:
         jobs.write_reports(run_dir)
+        if flow_run.deployment_id and runs.load_result(run_dir).status == "finished":
+            # A worker that is cut off from the server is cut off from the shared history too.
+            with suppress(httpx.HTTPError):
+                client.hello()
     finally:
         record_run(run_dir)
-    with tolerated("Could not show the verdict in Prefect"), get_client(sync_client=True) as client:
+    with tolerated("Could not show the verdict in Prefect"):
         tracking.publish_verdict(client, run_dir)
 
 

@@ -24,14 +24,14 @@ def configure_prefect() -> None:
 
 
 def configure_service() -> None:
-    """As `configure_prefect`, for a process that takes runs from a server."""
+    """Configure Prefect for a process that takes runs from a server."""
     configure_prefect()
     defaults = {
         "PREFECT_WORKER_QUERY_SECONDS": "5",
         # A run that is not due yet must not keep a due one from the only place. Up to 3.8.0, Prefect takes
         # 0 for unset when it is given as an argument.
         "PREFECT_WORKER_PREFETCH_SECONDS": "0",
-        # Six missed heartbeats mark a worker's runs crashed.
+        # Twelve missed heartbeats mark a worker's runs crashed.
         "PREFECT_WORKER_HEARTBEAT_SECONDS": "10",
     }
     for key, value in defaults.items():

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from datetime import datetime
@@ -19,7 +19,7 @@ from prefect.artifacts import create_progress_artifact, create_table_artifact
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, TaskRunFilter
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import Artifact, FlowRun
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogHandler
 from prefect.settings import get_current_settings
@@ -28,6 +28,8 @@ from prefect.variables import Variable
 from fusebench import jobs, runs
 from fusebench.config.base import JobConfig
 from fusebench.errors import FusebenchError
+from fusebench.history.records import digest
+from fusebench.render.document import printable
 from fusebench.render.markdown import escape, to_markdown
 from fusebench.result import VERDICTS
 from fusebench.secrets import mask, storable_config
@@ -42,6 +44,7 @@ CELL_RESULT = "Result for the suite"
 _REPORTS_VARIABLE = "fusebench_reports"
 _REPORT_LINK = re.compile(rf"(?<=\]\()https?://[^)\s]*?(?={report_store.PREFIX}/\d{{8}}-\d{{6}}-)")
 _PROGRESS_EVERY_S = 2
+_NO_RECIPE = "no_recipe"
 
 
 class FailedVerdict(FusebenchError):
@@ -51,17 +54,41 @@ class FailedVerdict(FusebenchError):
 def raise_if_failed(run_dir: Path) -> None:
     verdicts = jobs.outcome_of(run_dir).verdicts
     if failed := verdicts.count("failed"):
-        raise FailedVerdict(f"{failed} of {len(verdicts)} failed. See the run's artifact.")
+        trials = [trial for trial in runs.load_result(run_dir).comparisons if trial.verdict == "failed"]
+        causes = [f"{trial.variant}: {trial.reason[:300]}" for trial in trials[:3]]
+        raise FailedVerdict(" ".join([f"{failed} of {len(verdicts)} failed.", *causes, "See its artifact."]))
 
 
-def folder_of(flow: Flow[..., Any], config: JobConfig, out: str | None) -> Path:
+def flow_like(model: Flow[..., Any], function: Callable[..., Any]) -> Flow[..., Any]:
+    """Make a flow of `function` with the name, retries, time limit and hooks of `model`."""
+    return Flow(
+        function,
+        name=model.name,
+        version=model.version,
+        description=model.description,
+        retries=model.retries,
+        retry_delay_seconds=model.retry_delay_seconds,
+        timeout_seconds=model.timeout_seconds,
+        task_runner=model.task_runner,
+        validate_parameters=False,
+        on_running=model.on_running_hooks,
+        on_completion=model.on_completion_hooks,
+        on_failure=model.on_failure_hooks,
+        on_cancellation=model.on_cancellation_hooks,
+        on_crashed=model.on_crashed_hooks,
+    )
+
+
+def folder_of(flow: Flow[..., Any], job: JobConfig, out: str | None) -> Path:
     """Call a flow, and return the folder of a run that finished, whatever its state in Prefect."""
-    flow = flow.with_options()
-    # Prefect stores and shows a run's parameters, which may hold a typed secret.
-    flow.serialize_parameters = storable_config  # type: ignore[method-assign,assignment]
+
+    def run(config: object, out: str | None) -> object:
+        """Prefect stores a flow's parameters, so `config` is only a copy of the job without its secrets."""
+        return flow.fn(job, out)
+
     with runs.started_runs() as started:
         try:
-            flow(config, out)
+            flow_like(flow, run)(storable_config(job), out)
         except FailedVerdict:
             pass
         except (httpx.HTTPError, ObjectNotFound) as error:
@@ -76,10 +103,32 @@ def client_auth() -> str | None:
     return secret.get_secret_value() if secret else None
 
 
+def without_verdicts(tags: Iterable[str]) -> list[str]:
+    return sorted(set(tags).difference(VERDICTS, [_NO_RECIPE]))
+
+
+def clear_verdict(client: SyncPrefectClient, flow_run: FlowRun) -> None:
+    """Remove the tags and artifacts that a copy or a retry has from an earlier attempt."""
+    if (tags := without_verdicts(flow_run.tags)) != sorted(flow_run.tags):
+        client.update_flow_run(flow_run.id, tags=tags)
+    for artifact in _artifacts(client, flow_run.id):
+        client.delete_artifact(artifact.id)
+
+
+def _artifacts(client: SyncPrefectClient, flow_run_id: UUID) -> list[Artifact]:
+    of_run = ArtifactFilter.model_validate({"flow_run_id": {"any_": [flow_run_id]}})
+    return client.read_artifacts(artifact_filter=of_run)
+
+
+def end_progress(client: SyncPrefectClient, flow_run_id: UUID, status: str) -> None:
+    """Leave the bar of a run that did not finish where it is, with how the run ended."""
+    for artifact in _artifacts(client, flow_run_id):
+        if artifact.type == "progress":
+            client.update_artifact(artifact.id, ArtifactUpdate(description=status.capitalize()))
+
+
 def label_run(client: SyncPrefectClient, flow_run: FlowRun, name: str) -> None:
-    """A name that a person may have typed is kept, after the job's. A copy or a retry loses its verdicts."""
-    if not set(flow_run.tags).isdisjoint(VERDICTS):
-        client.update_flow_run(flow_run.id, tags=sorted(set(flow_run.tags).difference(VERDICTS)))
+    """Name a run after its job. A name that a person may have typed is kept, after the job's."""
     if flow_run.parent_task_run_id:
         client.set_flow_run_name(flow_run.id, name)
     elif flow_run.auto_scheduled or not flow_run.deployment_id:
@@ -100,7 +149,7 @@ class LiveView(APILogHandler):
         self._context = copy_context()
 
     def format(self, record: logging.LogRecord) -> str:
-        return mask(super().format(record))
+        return printable(mask(super().format(record)))
 
     def emit(self, record: logging.LogRecord) -> None:
         # Set here because a thread that the library starts has neither our run nor our settings.
@@ -138,7 +187,7 @@ def live_view(client: SyncPrefectClient, flow_run_id: UUID) -> Iterator[LiveView
 def announce_reports(client: SyncPrefectClient, url: str, beside_api: bool) -> None:
     """Tell runs where their reports go. If that has changed, the links of earlier runs follow."""
     if _report_server(client)[0] not in (None, url):
-        verdicts = ArtifactFilter.model_validate({"key": {"like_": "-verdict"}})
+        verdicts = ArtifactFilter.model_validate({"key": {"like_": "verdict"}})
         for offset in count(0, 200):
             page = client.read_artifacts(artifact_filter=verdicts, limit=200, offset=offset)
             for artifact in page:
@@ -150,7 +199,7 @@ def announce_reports(client: SyncPrefectClient, url: str, beside_api: bool) -> N
 
 
 def _report_server(client: SyncPrefectClient) -> tuple[str, str] | tuple[None, None]:
-    """The address for links and the address for uploads, as `fusebench serve` last announced them."""
+    """Return the address for links and the address for uploads, as `fusebench serve` last announced them."""
     variable = client.read_variable_by_name(_REPORTS_VARIABLE)
     if variable is None or not isinstance(variable.value, dict):
         return None, None
@@ -171,7 +220,12 @@ def publish_verdict(client: SyncPrefectClient, run_dir: Path) -> None:
     served = None
     with tolerated("Could not send the reports to the server"):
         if upload_url:
-            report_store.upload(run_dir, upload_url, auth_header(client_auth()))
+            try:
+                report_store.upload(run_dir, upload_url, auth_header(client_auth()))
+            except httpx.TransportError:
+                # Prefect's client waits for a server that is out of reach.
+                client.hello()
+                report_store.upload(run_dir, upload_url, auth_header(client_auth()))
             served = url
 
     def link(label: str, name: str | None) -> str:
@@ -182,9 +236,10 @@ def publish_verdict(client: SyncPrefectClient, run_dir: Path) -> None:
         for path in report_store.views(run_dir)
     ] + [link("Log", result.log)]
     failures = [
-        f"**{escape(one.variant)}** failed in the stage **{one.failed_stage}**. {link('Its log', one.log)}"
-        for one in result.comparisons
-        if one.failed_stage and one.verdict == "failed"
+        f"**{escape(trial.variant)}** failed in the stage **{trial.failed_stage}**. "
+        + link("Its log", trial.log)
+        for trial in result.comparisons
+        if trial.failed_stage and trial.verdict == "failed"
     ]
     title, _, body = to_markdown(outcome.brief).partition("\n")
     where = f"Run {escape(run_dir.name)} on {escape(result.host)}"
@@ -197,6 +252,10 @@ def publish_verdict(client: SyncPrefectClient, run_dir: Path) -> None:
         flow_run_id=flow_run.id,
     )
     client.create_artifact(artifact)
+    if result.status != "finished":
+        end_progress(client, flow_run.id, result.status)
+    elif result.flow == "tune" and not outcome.summary["recipe"]:
+        verdicts.append(_NO_RECIPE)
     if verdicts:
         client.update_flow_run(flow_run.id, tags=sorted({*flow_run.tags, *verdicts}))
 
@@ -217,4 +276,5 @@ def end_tasks(client: SyncPrefectClient, flow_run_id: UUID, state: State[Any]) -
 
 def _key(name: str) -> str:
     """Artifacts with one key form a series in the UI. Keys take only lower case, digits and dashes."""
-    return re.sub("[^a-z0-9]+", "-", f"{name}-verdict".lower()).strip("-")
+    distinct = name if name.isascii() else f"{name}-{digest(name)[:8]}"
+    return re.sub("[^a-z0-9]+", "-", f"{distinct}-verdict".lower()).strip("-")

@@ -20,6 +20,8 @@ from fusebench.service.deploying.form import form_of, portable, submitted_config
 
 _FOLDER = "deployments"
 _DEMO = "sana-video"
+# So that a blank form runs as it is shown.
+_STARTERS = {"benchmark": {"variants": [{"name": "control"}]}}
 _FORBIDDEN_IN_NAMES = "/%&><"
 
 
@@ -34,7 +36,7 @@ class Timer:
 @dataclass(frozen=True)
 class Deployment:
     config: dict[str, Any]
-    """Whole for a preset or a file; only `flow` and `name` for a flow's blank form."""
+    """Whole for a preset or a file; little but `flow` and `name` for a flow's blank form."""
     timers: Sequence[Timer] = field(default_factory=tuple)
     file: Path | None = field(default=None, compare=False)
     """The user's deployment file."""
@@ -51,7 +53,7 @@ class Deployment:
 
 def read_catalog(configs: Sequence[str] = (), schedules: Path | None = None) -> list[Deployment]:
     """Of two with one flow and name, a file replaces a preset, and a deployment file replaces both."""
-    found = [Deployment({"flow": flow, "name": flow}) for flow in CONFIGS]
+    found = [Deployment({"flow": flow, "name": flow, **_STARTERS.get(flow, {})}) for flow in CONFIGS]
     found += [Deployment(portable(load_config(path, check_files=False))) for path in presets().values()]
     # The UI lists ten deployments a page, by name.
     found += [replace(entry, alias="demo") for entry in found if entry.name == _DEMO]

@@ -3,7 +3,7 @@
 import logging
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import count
@@ -22,13 +22,15 @@ from prefect.workers.process import ProcessWorker
 from fusebench import __version__
 from fusebench.service.deploying.catalog import Deployment, Timer
 from fusebench.service.deploying.form import DEPLOYED, SCHEDULED, SET_FIELD, form_of
-from fusebench.service.deploying.pools import LOCAL, SUITES, pool_kind, pool_name
+from fusebench.service.deploying.pools import DEVICE_KINDS, LOCAL, SUITES, pool_kind, pool_name
 
 logger = logging.getLogger(__name__)
 
 ANY_JOB = "job"
 
-_ENTRYPOINT = "fusebench.flows.deployed.job"
+ENTRYPOINT = "fusebench.flows.deployed.job"
+# The key of a form's schema that marks a duplicate, which no file deploys.
+MADE_IN_UI = "x-fusebench-duplicate"
 _OUR_SCHEDULES = "fusebench-"
 # The key of a form's schema that holds the host and the path of its deployment file.
 _FILE = "x-fusebench-file"
@@ -53,19 +55,33 @@ def register(client: SyncPrefectClient, catalog: Sequence[Deployment], default: 
     for kind in sorted({default, *(pool_kind(deployment.config, default) for deployment in catalog)}):
         ensure_pool(client, kind)
     registered = [_register(client, deployment, default) for deployment in catalog]
+    for stored in _stored_deployments(client):
+        if _is_withdrawn(stored, catalog, default):
+            _stop_schedules(client, stored)
+    return registered
+
+
+def _stored_deployments(client: SyncPrefectClient) -> Iterator[DeploymentResponse]:
     for offset in count(0, 200):
         if not (page := client.read_deployments(limit=200, offset=offset)):
-            break
-        for stored in page:
-            if _is_withdrawn(stored, catalog, default):
-                _stop_schedules(client, stored)
-    return registered
+            return
+        yield from page
+
+
+def fleet_pools(client: SyncPrefectClient) -> list[str]:
+    """Name the pools on which `fusebench deploy` has registered jobs."""
+    pools = {
+        stored.work_pool_name
+        for stored in _stored_deployments(client)
+        if {DEPLOYED, MADE_IN_UI} & (stored.parameter_openapi_schema or {}).keys() == {DEPLOYED}
+    }
+    return [pool for pool in map(pool_name, (*DEVICE_KINDS, SUITES)) if pool in pools]
 
 
 def _is_withdrawn(stored: DeploymentResponse, catalog: Sequence[Deployment], default: str) -> bool:
     schema = stored.parameter_openapi_schema or {}
     names = {(entry.flow, entry.name) for entry in catalog}
-    if DEPLOYED not in schema or (schema[DEPLOYED]["flow"], stored.name) in names:
+    if DEPLOYED not in schema or MADE_IN_UI in schema or (schema[DEPLOYED]["flow"], stored.name) in names:
         return False
     if default == LOCAL:
         return stored.work_pool_name == pool_name(LOCAL)
@@ -86,7 +102,7 @@ def _stop_schedules(client: SyncPrefectClient, stored: DeploymentResponse) -> No
 
 
 def ensure_pool(client: SyncPrefectClient, kind: str) -> None:
-    """The pool, with the deployment that runs any config on it. An existing pool keeps its settings."""
+    """Create the pool, with the deployment that runs any config on it. An existing one keeps its settings."""
     template = ProcessWorker.get_default_base_job_template()
     with suppress(ObjectAlreadyExists):
         client.create_work_pool(
@@ -105,7 +121,7 @@ def ensure_pool(client: SyncPrefectClient, kind: str) -> None:
 def _placement(kind: str) -> dict[str, Any]:
     return {
         "version": __version__,
-        "entrypoint": _ENTRYPOINT,
+        "entrypoint": ENTRYPOINT,
         "work_pool_name": pool_name(kind),
         "work_queue_name": "default",
         "enforce_parameter_schema": True,

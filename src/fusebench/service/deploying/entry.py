@@ -16,14 +16,16 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.objects import FlowRun
 
 from fusebench import runs
+from fusebench.config.base import JobConfig
 from fusebench.config.stored import rerun_config
 from fusebench.errors import InputError
 from fusebench.service.alerts import notify_crashed
 from fusebench.service.deploying.deployments import ANY_JOB
+from fusebench.service.deploying.form import unused_fields
 from fusebench.service.deploying.parameters import config_of_run, job_name
 from fusebench.service.faults import masked_errors
 from fusebench.service.recording import current_run
-from fusebench.service.tracking import raise_if_failed
+from fusebench.service.tracking import clear_verdict, flow_like, raise_if_failed
 
 Flows = Mapping[str, Flow[..., Any]]
 
@@ -41,7 +43,7 @@ class _Field(Parameter):
 
 
 def as_configured_flow(flows: Flows) -> Callable[[Callable[..., str]], Flow[..., Any]]:
-    """In a run's own process: its config's flow, with all its options, entered through the function."""
+    """Make the function a flow which, in a run's own process, has the options of its config's flow."""
 
     def after_death(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
         """A worker loads the entry point once for all its runs, and calls their last hooks itself."""
@@ -56,22 +58,19 @@ def as_configured_flow(flows: Flows) -> Callable[[Callable[..., str]], Flow[...,
         if prefect.runtime.flow_run.id:
             with get_client(sync_client=True) as client:
                 flow_run = client.read_flow_run(UUID(prefect.runtime.flow_run.id))
-        # Prefect refuses any parameter that a signature does not name, and each form is different.
+        # Prefect's engine refuses any parameter that a signature does not name, even with **fields, and it
+        # merges parameters only at the top level. So each dotted field has to be in the signature.
         own = {name: part for name, part in signature(function).parameters.items() if name != "fields"}
         fields = [_Field(key) for key in (flow_run.parameters if flow_run else ()) if key not in own]
         function.__signature__ = Signature([*own.values(), *fields])  # type: ignore[attr-defined]
         real = (flow_run and _flow_of(flow_run, flows)) or Flow(function, ANY_JOB, validate_parameters=False)
-        entered = real.with_options(
-            validate_parameters=False, on_crashed=[after_death], on_cancellation=[after_death]
-        )
-        entered.fn = function
-        return entered
+        return flow_like(real, function).with_options(on_crashed=[after_death], on_cancellation=[after_death])
 
     return decorate
 
 
 def _flow_of(flow_run: FlowRun, flows: Flows) -> Flow[..., Any] | None:
-    """None for a faulty config, which the run itself reports."""
+    """Find a run's flow, or None for a faulty config, which the run itself reports."""
     with suppress(InputError):
         return flows[config_of_run(flow_run, check_files=False).model_dump()["flow"]]
     return None
@@ -85,7 +84,9 @@ def run_configured(flows: Flows) -> str:
         return str(paused)
     with runs.started_runs() as started, masked_errors():
         try:
+            clear_verdict(client, flow_run)
             config = config_of_run(flow_run)
+            _list_what_runs(client, flow_run, config)
             if paused:
                 # A job that cannot be resumed starts again.
                 with suppress(InputError):
@@ -99,10 +100,18 @@ def run_configured(flows: Flows) -> str:
             raise
 
 
+def _list_what_runs(client: SyncPrefectClient, flow_run: FlowRun, config: JobConfig) -> None:
+    if unused := unused_fields(flow_run.parameters, config):
+        used = {key: value for key, value in flow_run.parameters.items() if key not in unused}
+        client.update_flow_run(flow_run.id, parameters=used)
+
+
 def _paused_folder(client: SyncPrefectClient, flow_run: FlowRun) -> Path | None:
-    """Where this run had got to, if it is being resumed on the machine where it was paused."""
+    """Find where this run had got to, if it is being resumed on the machine where it was paused."""
     states = sorted(client.read_flow_run_states(flow_run.id), key=lambda state: state.timestamp)
-    stops = [one for one in states if one.is_paused() or one.is_final() or one.name == "AwaitingRetry"]
+    stops = [
+        state for state in states if state.is_paused() or state.is_final() or state.name == "AwaitingRetry"
+    ]
     if stops and stops[-1].is_paused():
         for run_dir in sorted(runs.home().glob("runs/*"), reverse=True):
             with suppress(InputError):

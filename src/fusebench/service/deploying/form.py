@@ -5,8 +5,10 @@ parameter of its own, named as `--set` names it, and overriding one cannot distu
 """
 
 import copy
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,8 @@ from fusebench.config.base import JobConfig, Model
 from fusebench.config.loading import CONFIGS, config_from_data, set_value
 from fusebench.config.presets import presets_folder, with_folder_replaced
 from fusebench.config.workload import PARAMS, merged, params_kind_of
+from fusebench.errors import InputError
+from fusebench.files import plain
 from fusebench.secrets import storable_config
 
 Schema = dict[str, Any]
@@ -30,11 +34,18 @@ SET_FIELD: Schema = {
     "title": "Other changes (set)",
     "description": "KEY=VALUE, as for `fusebench run --set`. These are applied last.",
 }
+_FLOW_FIELD: Schema = {
+    "type": "string",
+    "enum": ["benchmark", "tune"],
+    "default": "benchmark",
+    "description": "benchmark compares the variants. tune searches for a recipe, with tune.* under 'set'.",
+}
 # Stands for the folder of the presets' own files, which differs from worker to worker.
 _PRESETS = "{presets}"
 _KIND, _PARAMS = "workload.kind", "workload.params"
 # What people change most comes first, in this order.
 _FIRST = (
+    "flow",
     "device",
     _KIND,
     "workload.model",
@@ -56,9 +67,12 @@ class Form:
 
 
 def form_of(data: Mapping[str, Any]) -> Form:
-    """The form of a config's data, which may still lack required keys."""
-    schema = _schema(CONFIGS[data.get("flow", "benchmark")])
+    """Build the form of a config's data, which may still lack required keys."""
+    flow = data.get("flow", "benchmark")
+    schema = _schema(CONFIGS[flow])
     del schema["properties"]["flow"]
+    if flow == "benchmark":
+        schema["properties"]["flow"] = _FLOW_FIELD
     fields = sorted(_fields(schema, data, ""), key=lambda field: _rank(field[0]))
     properties = {key: field | {"title": _title(key)} for key, field, *_ in fields} | {"set": SET_FIELD}
     # Prefect refuses a run without a required field, even if `set` gives its value. An empty one passes.
@@ -100,13 +114,33 @@ def submitted_config(
     *,
     check_files: bool = True,
 ) -> JobConfig:
-    """`deployed` with those of a form's values that differ from what the form first showed."""
+    """Apply to `deployed` those of a form's values that differ from what the form first showed."""
     shown = form_of(deployed).values
-    changes = {key: pasted(value) for key, value in values.items() if value != shown.get(key)}
+    changes = {key: pasted(value, key) for key, value in values.items() if value != shown.get(key)}
+    if _KIND not in shown:
+        return _changed(deployed, shown, changes, overrides, check_files)
+    # A blank form shows a workload that consists of defaults.
+    workload = deployed.get("workload", {})
+    if _KIND not in changes:
+        return _changed({**deployed, "workload": workload}, shown, changes, overrides, check_files)
+    # What the form still shows goes on to the new kind, as far as that has a use for it.
+    fields = form_of({**deployed, "workload": {"kind": changes[_KIND]}}).schema["properties"]
+    changes = {key: shown[key] for key in fields if key in shown and key.startswith(_PARAMS)} | changes
+    workload = workload | {"params": {}}
+    with suppress(InputError):
+        bare = workload | {"model": None, "factory": None}
+        return _changed({**deployed, "workload": bare}, shown, changes, overrides, check_files)
+    return _changed({**deployed, "workload": workload}, shown, changes, overrides, check_files)
+
+
+def _changed(
+    deployed: Mapping[str, Any],
+    shown: Mapping[str, Any],
+    changes: Mapping[str, Any],
+    overrides: Sequence[str],
+    check_files: bool,
+) -> JobConfig:
     data = copy.deepcopy(dict(deployed))
-    if _KIND in changes:
-        # The other keys of one kind mean nothing to another.
-        data["workload"] = {"env": data.get("workload", {}).get("env", {})}
     for key, value in changes.items():
         if key not in shown and value in ("", [], {}):
             continue
@@ -117,15 +151,25 @@ def submitted_config(
     return config_from_data(data, overrides, origin="parameters", check_files=check_files)
 
 
-def pasted(value: Any) -> Any:
-    """The form's text boxes keep the line end of what is pasted into them."""
+def pasted(value: Any, key: str = "") -> Any:
+    """Drop the line end, or the spaces, that were pasted with a value. A prompt keeps its spaces."""
     if isinstance(value, list):
-        return [pasted(item) for item in value]
-    return value.strip("\r\n") if isinstance(value, str) else value
+        return [item.strip("\r\n") if isinstance(item, str) else item for item in value]
+    if not isinstance(value, str):
+        return value
+    is_free_text = key.startswith((_PARAMS, "workload.env")) and not os.path.lexists(value.strip())
+    return value.strip("\r\n") if is_free_text else value.strip()
+
+
+def unused_fields(values: Mapping[str, Any], config: JobConfig) -> list[str]:
+    """Name the workload's fields that a form showed, and that the submitted kind had no use for."""
+    used = form_of(plain(config)).values
+    sections = {key.rpartition(".")[0] for key in used}
+    return [key for key in values if key.startswith("workload.") and key not in {*used, *sections}]
 
 
 def portable(config: object) -> dict[str, Any]:
-    """A config as the server may keep it: with no secret, and no path of this installation."""
+    """Return a config as the server may keep it: with no secret, and no path of this installation."""
     data: dict[str, Any] = with_folder_replaced(storable_config(config), str(presets_folder()), _PRESETS)
     return data
 
@@ -137,7 +181,7 @@ def _value_at(data: Any, key: str) -> Any:
 
 
 def _fields(schema: Schema, data: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Schema, Any, bool]]:
-    """Each field's key, schema and value, and whether a config needs it."""
+    """Yield each field's key, schema and value, and whether a config needs it."""
     for name, field in schema["properties"].items():
         key, value = prefix + name, data.get(name, field.get("default"))
         field = {word: rule for word, rule in field.items() if word != "default"}
@@ -157,7 +201,7 @@ def _has_plain_keys(mapping: Mapping[str, Any]) -> bool:
 
 
 def _guessed(value: object, parent: Schema) -> Schema:
-    """The field for one entry of a free mapping, such as a factory's parameters."""
+    """Make up the field for one entry of a free mapping, such as a factory's parameters."""
     kind = _JSON_TYPES.get(type(value), "string")
     return {"type": kind, "description": parent.get("description", "")}
 
@@ -169,7 +213,7 @@ def _schema(model: type[Model]) -> Schema:
 
 
 def _shallow(node: Any, definitions: Schema) -> Any:
-    """Without references, and with "X or null" as X: the UI draws each union as a row of tabs."""
+    """Inline references, and turn "X or null" into X: the UI draws each union as a row of tabs."""
     if isinstance(node, list):
         return [_shallow(item, definitions) for item in node]
     if not isinstance(node, dict):

@@ -27,13 +27,13 @@ def check_binding(host: str, auth: str | None) -> None:
         raise InputError("PREFECT_SERVER_API_AUTH_STRING must have the form user:password.")
     if auth is None and not is_loopback(host):
         raise InputError(
-            f"--host {host}: whoever reaches the server can run code here, so it needs a password. "
+            f"--host {host}: whoever reaches the server can run code here, so choose its password. "
             "Set PREFECT_SERVER_API_AUTH_STRING=user:password, or leave --host out and use an SSH tunnel."
         )
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """For port 0, on any free one."""
+    """Open the server's socket. Port 0 takes any free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=1024)
@@ -45,13 +45,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def local_url(host: str, port: int) -> str:
-    """The address for clients on this machine."""
+    """Return the address for clients on this machine."""
     host = _EVERY_ADDRESS.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def public_url(host: str, port: int, given: str | None) -> str:
-    """The address for links."""
+    """Return the address for links."""
     if given is None:
         return local_url(socket.gethostname() if host in _EVERY_ADDRESS else host, port)
     if not given.startswith(("http://", "https://")) or set(given) & set("@?# ()<>"):
@@ -63,14 +63,12 @@ def auth_header(auth: str | None) -> dict[str, str]:
     return {"Authorization": f"Basic {base64.b64encode(auth.encode()).decode()}"} if auth else {}
 
 
-def has_password(header: str | None, auth: str | None) -> bool:
-    return not auth or hmac.compare_digest(
-        (header or "").encode(), auth_header(auth)["Authorization"].encode()
-    )
+def has_password(header: str | None, auth: str) -> bool:
+    return hmac.compare_digest((header or "").encode(), auth_header(auth)["Authorization"].encode())
 
 
 def for_this_machine_only(app: ASGIApp) -> ASGIApp:
-    """For a server with no password: refuse what a page from another site sends through a local browser."""
+    """Where there is no password, refuse what a page from another site sends through a local browser."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or _is_local(Headers(scope=scope)):

@@ -1,37 +1,36 @@
 """Finding runs whose process is gone, marking them crashed, and dropping a backlog of scheduled runs."""
 
 import logging
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
-from uuid import UUID, uuid5
+from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import FlowRun, State, StateDetails
-from prefect.client.schemas.responses import SetStateStatus
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed
 
 from fusebench import jobs, runs
-from fusebench.benchmark.bench import WORK
 from fusebench.errors import FusebenchError
 from fusebench.service.alerts import notify_crashed, record_run
 from fusebench.service.deploying.parameters import job_name
 from fusebench.service.deploying.pools import pool_name
 from fusebench.service.faults import tolerated
 from fusebench.service.hosting.liveness import dead_processes
-from fusebench.service.tracking import end_tasks, publish_verdict
+from fusebench.service.tracking import end_progress, end_tasks, publish_verdict
 
 logger = logging.getLogger(__name__)
 
 OURS = pool_name("")
-MISSED_HEARTBEATS = 6
+MISSED_HEARTBEATS = 12
+"""Two minutes by default, so that a worker that is cut off for one keeps its run."""
+_WORKER_LOST = "Its worker"
 _WORKER_LABEL = "prefect.worker.name"
 
 
@@ -59,13 +58,13 @@ class Sweeper:
             raise
 
     def _end_local_run(self, facts: dict[str, Any]) -> None:
-        run_dir, reason = Path(facts["run_dir"]), "The run's process was killed, or its machine went down."
+        run_dir, reason = Path(facts["run_dir"]), runs.KILLED
         flow_run = None
         with suppress(ObjectNotFound):
             flow_run = self._client.read_flow_run(UUID(facts["flow_run_id"]))
         state = flow_run.state if flow_run else None
         cancelled = bool(state and (state.is_cancelling() or state.is_cancelled()))
-        lost = _close_folder(run_dir, cancelled, reason)
+        lost = _close_folder(run_dir, cancelled)
         record_run(run_dir)
         if flow_run and lost:
             with tolerated(f"Could not show the report of {run_dir.name} in Prefect"):
@@ -74,12 +73,12 @@ class Sweeper:
         if flow_run and state and not state.is_final():
             untold = self._crash(flow_run, reason)
         else:
-            untold = not (flow_run and state and state.state_details.transition_id == _transition(flow_run))
+            untold = not (state and _is_swept(state))
         if lost and untold and not cancelled:
             notify_crashed(name=facts["name"], key=facts["flow_run_id"], reason=reason, run_dir=run_dir)
 
     def _end_runs_of(self, worker: str, pool: str, fate: str) -> None:
-        reason = f"Its worker {worker} {fate}."
+        reason = f"{_WORKER_LOST} {worker} {fate}."
         for flow_run in self._unended():
             # A cell carries the label of its suite's worker until a worker of its own pool takes it.
             is_its = flow_run.labels.get(_WORKER_LABEL) == worker and flow_run.work_pool_name in (pool, None)
@@ -88,24 +87,22 @@ class Sweeper:
                 notify_crashed(name=job_name(flow_run), key=str(flow_run.id), reason=reason)
 
     def _crash(self, flow_run: FlowRun, reason: str) -> bool:
-        """True if it is for this caller to tell of the crash."""
+        """Mark a run crashed. Return True if it is for this caller to tell of that."""
         if flow_run.state and flow_run.state.is_cancelling():
             self._client.set_flow_run_state(flow_run.id, Cancelled(message=reason), force=True)
+            end_progress(self._client, flow_run.id, "cancelled")
             return False
-        logger.warning("%s crashed. %s", flow_run.name, reason)
-        # The client gives each request a transition of its own; the server refuses a repeat of ours.
-        state: State[Any] = Crashed(
-            message=reason, state_details=StateDetails(transition_id=_transition(flow_run))
-        )
-        body = state.model_dump(mode="json", include={"type", "name", "message", "state_details"})
-        answer = self._client.request(
-            "POST", "/flow_runs/{id}/set_state", path_params={"id": flow_run.id}, json={"state": body}
-        )
-        if answer.json()["status"] == SetStateStatus.ACCEPT.value:
-            return True
-        # Prefect's worker may have been quicker, and it tells nobody.
         now = self._client.read_flow_run(flow_run.id).state
-        return bool(now and now.is_crashed() and now.state_details.transition_id != _transition(flow_run))
+        if now and now.is_final():
+            # Prefect's worker may have been quicker, and it tells nobody.
+            return now.is_crashed() and not _is_swept(now)
+        logger.warning("%s crashed. %s", flow_run.name, reason)
+        marked = self._client.set_flow_run_state(flow_run.id, Crashed(message=reason)).state
+        end_progress(self._client, flow_run.id, "crashed")
+        # Of two sweepers that got this far together, the first tells.
+        states = sorted(self._client.read_flow_run_states(flow_run.id), key=lambda state: state.timestamp)
+        swept = [state for state in states if _is_swept(state) and now and state.timestamp >= now.timestamp]
+        return bool(marked and swept and swept[0].id == marked.id)
 
     def _silent_workers(self) -> Iterator[tuple[str, str]]:
         busy = {(str(run.labels.get(_WORKER_LABEL)), run.work_pool_name) for run in self._unended()}
@@ -158,20 +155,19 @@ class Sweeper:
         )
 
 
-def _transition(flow_run: FlowRun) -> UUID:
-    return uuid5(flow_run.id, f"crashed {flow_run.run_count}")
+def _is_swept(state: State[Any]) -> bool:
+    return state.is_crashed() and (state.message or "").startswith((runs.KILLED, _WORKER_LOST))
 
 
-def _close_folder(run_dir: Path, cancelled: bool, reason: str) -> bool:
-    """Give a dead run its final status and reports. False if it had recorded its own end."""
+def _close_folder(run_dir: Path, cancelled: bool) -> bool:
+    """Give a dead run its final status and reports. Return False if it had recorded its own end."""
     try:
-        if (status := runs.load_result(run_dir).status) != "running":
-            # An earlier sweep may have got this far and then lost the server.
-            return bool(status == "crashed")
-        runs.finish_run(run_dir, "interrupted" if cancelled else "crashed", reason)
+        runs.end_dead_run(run_dir, "interrupted" if cancelled else "crashed")
+        # Another command, or an earlier sweep that then lost the server, may have found it first.
+        if runs.load_result(run_dir).error != runs.KILLED:
+            return False
     except (FusebenchError, OSError):
         return False
-    shutil.rmtree(run_dir / WORK, ignore_errors=True)
     with tolerated(f"No report for {run_dir}"):
         jobs.write_reports(run_dir)
     return True

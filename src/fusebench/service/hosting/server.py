@@ -9,10 +9,11 @@ import sys
 import httpx
 import uvicorn
 from prefect.settings import get_current_settings
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fusebench.service.hosting import report_store
-from fusebench.service.hosting.access import for_this_machine_only, has_password
+from fusebench.service.hosting import password, report_store
+from fusebench.service.hosting.access import for_this_machine_only
 from fusebench.service.hosting.lock_retries import retrying_while_locked
 from fusebench.service.hosting.submissions import checking_submissions
 
@@ -24,24 +25,29 @@ def with_prefect(embedded: bool) -> ASGIApp:
     from prefect.server.api.server import create_app
 
     secret = get_current_settings().server.api.auth_string
-    auth = secret.get_secret_value() if secret else None
+    assert secret, "our server always has a password"
+    auth = secret.get_secret_value()
 
-    async def allowed(header: str | None) -> bool:
-        return has_password(header, auth)
+    async def allowed(request: Request) -> bool:
+        return password.is_let_in(request, auth)
 
-    prefect = checking_submissions(retrying_while_locked(create_app(ephemeral=embedded, final=True)))
+    prefect = checking_submissions(retrying_while_locked(create_app(ephemeral=embedded, final=True)), auth)
     reports = report_store.build_app(allowed)
 
-    async def both(scope: Scope, receive: Receive, send: Send) -> None:
-        ours = scope["type"] == "http" and scope["path"].startswith(f"{report_store.PREFIX}/")
-        await (reports if ours else prefect)(scope, receive, send)
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"] if scope["type"] == "http" else ""
+        app = reports if path.startswith(f"{report_store.PREFIX}/") else prefect
+        if path == password.LOGIN:
+            app = password.log_in(Request(scope), auth)
+        await app(scope, receive, send)
 
-    return both if auth else for_this_machine_only(both)
+    return route
 
 
 def beside(api_url: str, has_auth: bool) -> ASGIApp:
-    async def allowed(header: str | None) -> bool:
-        """Whoever that server lets in."""
+    async def allowed(request: Request) -> bool:
+        """Let in whoever that server lets in."""
+        header = request.headers.get("Authorization")
         try:
             async with httpx.AsyncClient(headers={"Authorization": header} if header else {}) as client:
                 return (await client.get(f"{api_url.rstrip('/')}/admin/version")).is_success

@@ -121,7 +121,12 @@ class Server:
         return True
 
 
-def prefect_server_environment(auth: str | None, database_url: str | None) -> dict[str, str]:
+def requiring(auth: str) -> dict[str, str]:
+    """Return the variables that make a server want this password. Its own services are clients too."""
+    return {"PREFECT_SERVER_API_AUTH_STRING": auth, "PREFECT_API_AUTH_STRING": auth}
+
+
+def prefect_server_environment(auth: str, database_url: str | None) -> dict[str, str]:
     defaults = {
         # Relative, so that the UI works under whatever name a browser knows this machine by.
         "PREFECT_SERVER_UI_API_URL": "/api",
@@ -132,8 +137,7 @@ def prefect_server_environment(auth: str | None, database_url: str | None) -> di
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     }
     env = {key: os.environ.get(key, value) for key, value in defaults.items()} | {"PREFECT_API_URL": ""}
-    if auth:
-        env |= {"PREFECT_SERVER_API_AUTH_STRING": auth, "PREFECT_API_AUTH_STRING": auth}
+    env |= requiring(auth)
     if database_url:
         scheme, _, rest = database_url.partition("://")
         # Prefect takes only this driver, and the history takes any, so one URL serves both.

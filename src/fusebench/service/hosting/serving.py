@@ -1,8 +1,9 @@
 """The roles of `fusebench serve`: one machine, the head of a fleet, or one of its workers."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +17,11 @@ from prefect.settings import (
 
 from fusebench.errors import InputError
 from fusebench.secrets import mask
-from fusebench.service.connection import check_server
+from fusebench.service.connection import logged_in
 from fusebench.service.deploying.catalog import Deployment
-from fusebench.service.deploying.deployments import ensure_pool, register
+from fusebench.service.deploying.deployments import ensure_pool, fleet_pools, register
 from fusebench.service.deploying.pools import LOCAL, pool_name
-from fusebench.service.hosting import access, server_process
+from fusebench.service.hosting import access, password, server_process
 from fusebench.service.hosting.working import work
 from fusebench.service.tracking import announce_reports, client_auth
 
@@ -38,51 +39,63 @@ class Listening:
     database_url: str | None
 
 
-def configured_api() -> str:
-    """The address of the server that the user configured, checked."""
+@contextmanager
+def _configured_server() -> Iterator[str]:
+    """Log in to the server that the user configured, and yield its address."""
     api_url = get_current_settings().api.url
     if not api_url:
         raise InputError(
             "No Prefect server is configured. Start one with `fusebench serve --head`, "
             "and set PREFECT_API_URL to its address, such as http://127.0.0.1:4200/api."
         )
-    check_server(api_url)
-    return api_url
+    with logged_in(api_url):
+        yield api_url
 
 
 def deploy_fleet(default: str, catalog: Sequence[Deployment]) -> list[dict[str, Any]]:
-    configured_api()
-    with get_client(sync_client=True) as client:
+    with _configured_server(), get_client(sync_client=True) as client:
         return register(client, catalog, default)
 
 
 def join(kind: str) -> None:
     """Be a worker of one pool of a fleet."""
-    api_url = configured_api()
-    with get_client(sync_client=True) as client:
-        ensure_pool(client, kind)
-    logger.info("Working for %s at %s. Stop with Ctrl-C.", pool_name(kind), mask(api_url))
-    work(kind, lambda: None)
+    with _configured_server() as api_url:
+        with get_client(sync_client=True) as client:
+            ensure_pool(client, kind)
+        logger.info("Working for %s at %s. Stop with Ctrl-C.", pool_name(kind), mask(api_url))
+        work(kind, lambda: None)
 
 
-def host(
-    kind: str, catalog: Sequence[Deployment], listening: Listening, ready: Callable[[str], None]
-) -> None:
-    """Serve the UI and the reports, and work for the pool `kind`. `ready` gets the UI's address."""
+def host(kind: str, catalog: Sequence[Deployment], listening: Listening, echo: Callable[[str], None]) -> None:
+    """Serve the UI and the reports, and work for the pool `kind`. `echo` is told how to reach the UI."""
     with ExitStack() as stack:
         api_url = get_current_settings().api.url
-        if api_url and not _is_ours_to_start(api_url, listening):
-            server, ui_url = _use_configured_server(stack, listening)
-        else:
-            server, ui_url = _start_own_server(stack, listening)
+        is_own = not api_url or _is_ours_to_start(api_url, listening)
+        start = _start_own_server if is_own else _use_configured_server
+        server, directions = start(stack, listening, kind)
         with get_client(sync_client=True) as client:
             ensure_pool(client, kind)
             for deployment in register(client, catalog, LOCAL) if kind == LOCAL else ():
                 for schedule in deployment["schedules"]:
                     state = "on" if schedule["active"] else "off"
                     logger.info("Schedule %s of %s is %s.", schedule["name"], deployment["name"], state)
-        ready(ui_url)
+        echo(directions)
         work(kind, server.raise_if_lost if server else lambda: None)
+
+
+def _refuse_takeover(kind: str, is_led: bool) -> None:
+    """Stop a plain `serve` before it moves a fleet's deployments, or takes another `serve`'s runs."""
+    if kind != LOCAL:
+        return
+    with get_client(sync_client=True) as client:
+        pools = fleet_pools(client)
+    if pools or is_led:
+        owner = f"a fleet ({', '.join(pools)})" if pools else "another `fusebench serve`"
+        raise InputError(
+            f"This Prefect server belongs to {owner}, whose deployments a plain `serve` would take over. "
+            "Work for it with `serve --pool KIND`, add jobs with `deploy`, or lead it with `serve --head`. "
+            "For a server of your own, unset PREFECT_API_URL and use another FUSEBENCH_HOME."
+        )
 
 
 def _is_ours_to_start(api_url: str, listening: Listening) -> bool:
@@ -101,37 +114,52 @@ def _is_ours_to_start(api_url: str, listening: Listening) -> bool:
         return False
 
 
-def _start_own_server(stack: ExitStack, listening: Listening) -> tuple[server_process.Server, str]:
+def _start_own_server(
+    stack: ExitStack, listening: Listening, kind: str
+) -> tuple[server_process.Server | None, str]:
     secret = get_current_settings().server.api.auth_string
-    auth = secret.get_secret_value() if secret else client_auth()
+    chosen = secret.get_secret_value() if secret else client_auth()
+    access.check_binding(listening.host, chosen)
+    auth = chosen or password.home_auth()
     env = server_process.prefect_server_environment(auth, listening.database_url)
-    server, url = _listen(stack, listening, _PREFECT_PORT, auth, env)
+    server, url = _listen(stack, listening, _PREFECT_PORT, env)
     # The worker hands these on to each run.
     stack.enter_context(
         temporary_settings({PREFECT_API_URL: f"{server.url}/api", PREFECT_API_AUTH_STRING: auth})
     )
+    _refuse_takeover(kind, is_led=False)
     with get_client(sync_client=True) as client:
         announce_reports(client, url, beside_api=True)
-    return server, url
+    if chosen:
+        return server, f"Prefect UI: {url}"
+    stack.enter_context(password.offered_at(server.port))
+    password.write_login_file(url, auth)
+    # Output that goes to a file or a journal must not hold the password.
+    link = password.login_link(url, auth) if sys.stdout.isatty() else password.login_file().as_uri()
+    return server, f"Prefect UI: {url}\nTo log in, open {link}\nThe password is in {password.password_file()}"
 
 
 def _use_configured_server(
-    stack: ExitStack, listening: Listening
+    stack: ExitStack, listening: Listening, kind: str
 ) -> tuple[server_process.Server | None, str]:
-    api_url, server = configured_api(), None
-    if not server_process.serves_reports(api_url):
+    api_url, server = stack.enter_context(_configured_server()), None
+    is_led = server_process.serves_reports(api_url)
+    _refuse_takeover(kind, is_led)
+    if not is_led:
         auth = client_auth() if server_process.has_auth(api_url) else None
-        server, url = _listen(stack, listening, _PREFECT_PORT + 1, auth, {})
+        access.check_binding(listening.host, auth)
+        if not auth:
+            logger.warning("That server has no password, so whoever reaches it can run code here.")
+        server, url = _listen(stack, listening, _PREFECT_PORT + 1, {})
         with get_client(sync_client=True) as client:
             announce_reports(client, url, beside_api=False)
         logger.info("Reports are served at %s.", url)
-    return server, mask(get_current_settings().ui_url or api_url)
+    return server, f"Prefect UI: {mask(get_current_settings().ui_url or api_url)}"
 
 
 def _listen(
-    stack: ExitStack, listening: Listening, usual_port: int, auth: str | None, env: dict[str, str]
+    stack: ExitStack, listening: Listening, usual_port: int, env: dict[str, str]
 ) -> tuple[server_process.Server, str]:
-    access.check_binding(listening.host, auth)
     server = server_process.Server(
         listening.host, usual_port if listening.port is None else listening.port, env
     )
