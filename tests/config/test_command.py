@@ -62,7 +62,7 @@ def test_a_profile_starts_beside_its_file(tmp_path):
         ("command: [sh]\nmetric: {unit: s}", "either 'pattern'"),
         ("command: [sh]\nmetric: {pattern: 'took', unit: s}", "one pair of brackets"),
         ("command: [sh]\nmetric: {pattern: '(', unit: s}", "not a regular expression"),
-        ("command: [sh]\nmetric: {regex: '(.)', unit: s}", "Did you mean 'pattern'"),
+        ("command: [sh]\nmetric: {regex: '(.)', unit: s}", "Valid here: pattern"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(load, workload, message):

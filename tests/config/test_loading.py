@@ -159,6 +159,17 @@ def test_a_config_past_the_limits_is_refused(write, text):
         load_config(write(text))
 
 
+@pytest.mark.parametrize("values", ["[" + "1," * 400_000 + "]", "\n- 1" * 200_000], ids=["flow", "block"])
+def test_too_many_values_are_refused_before_they_are_parsed(write, values, monkeypatch):
+    monkeypatch.setattr("fusebench.config.yaml.YAML", None)
+    with pytest.raises(InputError, match="more than 100,000 values"):
+        load_config(write(f"a: {values}"))
+
+
+def test_commas_within_a_text_are_no_values():
+    assert len(parse_yaml("a: '" + "," * 100_001 + "'", "").data["a"]) == 100_001
+
+
 def test_a_damaged_config_is_loaded_or_refused_but_never_crashes(write):
     rng = random.Random(0)
     refused = 0

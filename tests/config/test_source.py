@@ -35,7 +35,7 @@ def test_paths_start_at_the_config_and_a_name_alone_is_a_diff(tmp_path):
         ("source.url=--upload-pack=x", "expected a repository's URL"),
         ("source.url=https://me:secret@example.invalid/a.git", "credential helper"),
         ("source.ref=--all", "not a commit hash, tag or branch"),
-        ("source.commit=abc", "Did you mean 'ref'"),
+        ("source.commit=abc", "Valid here: url, ref"),
         ("source.patches=[{}]", "exactly one of"),
         ("source.patches=[{code: x, target: m.py}]", "name the function"),
         ("source.patches=[{overlay: ., target: ../up}]", "inside the repository"),

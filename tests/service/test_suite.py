@@ -180,11 +180,10 @@ def test_a_failed_cell_stops_no_other_and_resuming_does_only_that_one(tmp_path, 
     assert states == ["Failed", "Failed", "Completed"]
     assert (subflow.name, bool(subflow.parent_task_run_id)) == ("tiny-good-control", True)
 
-    (tmp_path / "model.py").write_text((tmp_path / "model.py").read_text().replace("if broken:", "if False:"))
-    mended, kept = jobs.outcome_of(api.run_flow(rerun_config(run_dir, resume=True), None)).summary[
+    again, kept = jobs.outcome_of(api.run_flow(rerun_config(run_dir, resume=True), None)).summary[
         "comparisons"
     ]
-    assert (mended["accuracy"], kept) == ("passed", good)
+    assert (again["verdict"], kept) == ("failed", good) and again["run_dir"] != bad["run_dir"]
     assert len(list(home.glob("runs/*"))) == 5
 
 

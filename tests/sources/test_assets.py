@@ -24,18 +24,13 @@ WEIGHTS = bytes(range(256)) * 40
 SHARDS = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
 NEEDED = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json", *SHARDS]
 SPARE = ["README.md", "pytorch_model.bin", "tf_model.h5", "onnx/config.json", "../escaped.json"]
-PIPELINE = ["model_index.json", "unet/config.json", "unet/diffusion_pytorch_model.safetensors"]
-PIPELINE += ["scheduler/scheduler_config.json", "tokenizer/merges.txt", "text_encoder/model.safetensors"]
+ODD_SHARDS = ["config.json", "model.safetensors.index.json", "model-00000-of-00001.safetensors"]
+ODD_SHARDS += ["model.safetensors-00001-of-00001.safetensors"]
 REPOSITORIES = {
     "Efficient-Large-Model/SANA-Video_2B_480p": ["checkpoints/SANA_Video_2B_480p.pth", "vae/Wan2.1_VAE.pth"],
     "Efficient-Large-Model/gemma-2-2b-it": NEEDED + SPARE,
     "owner/model": NEEDED + SPARE,
-    "owner/pipeline": [
-        *PIPELINE,
-        "whole.safetensors",
-        "unet/diffusion_pytorch_model.bin",
-        "unet/diffusion_pytorch_model.fp16.safetensors",
-    ],
+    "owner/odd": [*ODD_SHARDS, "consolidated.safetensors", "original/model.safetensors"],
 }
 
 
@@ -125,13 +120,23 @@ def test_a_broken_download_is_not_taken_as_whole_and_is_resumed(hub, ranges):
     assert hub.requests[2][:2] == ("/storage", "bytes=4000-")
 
 
-def test_a_pipeline_comes_with_each_component_in_one_format(hub):
-    folder = Path(fetch_assets("pipeline", {}, "owner/pipeline")[1])
-    assert {str(one.relative_to(folder)) for one in folder.rglob("*") if one.is_file()} == set(PIPELINE)
-    hub.requests.clear()
-    assert fetch_assets("pipeline", {}, "owner/pipeline")[1] == str(folder) and not hub.requests
-    with pytest.raises(InputError, match="no diffusers pipeline"):
-        fetch_assets("pipeline", {}, "owner/model")
+def test_shards_are_fetched_whatever_their_index_calls_them(hub):
+    assert sorted(path.name for path in fetch_model("owner/odd").iterdir()) == sorted(ODD_SHARDS)
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_whatever_diffusers_finds_by_that_name(hub, tmp_path, monkeypatch):
+    cached = tmp_path / "hf" / "models--owner--flat"
+    snapshot = cached / "snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(COMMIT)
+    (snapshot / "model_index.json").write_text('{"_class_name": "DDPMPipeline"}')
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert fetch_assets("pipeline", {}, "owner/flat")[1] == str(snapshot)
+    assert fetch_assets("pipeline", {}, "owner/flat", python="false")[1] == str(snapshot)
+    with pytest.raises(FetchError, match="could not fetch it"):
+        fetch_assets("pipeline", {}, "owner/other", python="false")
 
 
 def test_the_token_goes_to_the_hub_and_not_to_its_storage(hub):
@@ -169,7 +174,7 @@ def test_the_hubs_own_cache_is_used_only_when_whole(hub, tmp_path):
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(COMMIT)
     for name in NEEDED:
-        (snapshot / name).touch()
+        (snapshot / name).write_text(json.dumps({"weight_map": dict(enumerate(SHARDS))}))
     assert (fetch_model("owner/model"), hub.requests) == (snapshot, [])
     (snapshot / SHARDS[1]).unlink()
     assert fetch_model("owner/model") != snapshot

@@ -53,7 +53,7 @@ def prepare(bench: Bench, variant: Variant, baseline: Side | None = None) -> Sid
         if factory and side.workspace:
             factory = in_checkout(side.workspace, config.source, factory)
     params = complete_params(workload.params_kind, merged(workload.params, variant.params))
-    params, model = fetch_assets(workload.kind, params, workload.model)
+    params, model = fetch_assets(workload.kind, params, workload.model, config.python)
     side = replace(side, params=params, settings={"factory": factory, "model": model})
     return with_conditions(side, config.measure)
 

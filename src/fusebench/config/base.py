@@ -35,7 +35,7 @@ class Model(BaseModel):
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
     misspellings: ClassVar[dict[str, str]] = {}
-    """Wrong keys in circulation that are too far from the right one to be guessed."""
+    """The vendor's own names for these keys, where they are too far from ours to be guessed."""
 
     @model_validator(mode="before")
     @classmethod

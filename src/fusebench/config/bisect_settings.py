@@ -1,6 +1,6 @@
 """What `bisect` looks for, between which commits, and for how long."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -23,5 +23,3 @@ class BisectSettings(Model):
     """How often an unclear probe is measured, each time with twice the budget and processes."""
     on_regression: bool = False
     """When a deployed benchmark's run reveals a regression, start its bisection on the same pool."""
-
-    misspellings: ClassVar[dict[str, str]] = {"auto": "on_regression", "old": "good", "new": "bad"}

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
@@ -137,14 +137,6 @@ class Metric(Model):
     pick: Literal["last", "median", "mean"] = "last"
     """Which value counts when one run gives several."""
 
-    misspellings: ClassVar[dict[str, str]] = {
-        "regex": "pattern",
-        "path": "file",
-        "json": "file",
-        "name": "key",
-        "higher_is_better": "unit",
-    }
-
     @model_validator(mode="after")
     def _check_one_way(self) -> "Metric":
         if (self.pattern is None) == (self.key is None):
@@ -167,8 +159,6 @@ class CommandParams(Model):
     """Read the output as raw numbers of this type."""
     config_dir: InputPath | None = None
     """What {config} stands for. It is filled in with this file's folder."""
-
-    misspellings: ClassVar[dict[str, str]] = {"cmd": "command", "workdir": "cwd", "working_dir": "cwd"}
 
     @model_validator(mode="before")
     @classmethod

@@ -11,8 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fusebench.config import migrations
 from fusebench.config.presets import presets_folder, with_folder_replaced
-from fusebench.files import read_json, to_json, write_json
+from fusebench.files import read_json, write_json
 from fusebench.secrets import mask
 
 # A suite's cells share their patches.
@@ -39,7 +40,7 @@ def keep_inputs(configs: Sequence[dict[str, Any]], run_dir: Path, earlier: Path 
 
 
 def as_stored(config: dict[str, Any], run_dir: Path) -> dict[str, Any]:
-    """With this installation's presets, and the run's own copy of each patch that has changed since."""
+    """Point a config at this installation's presets, and at the run's copy of each changed patch."""
     data = copy.deepcopy(config)
     for patch, key, path in _patch_files(data):
         kept = _copy_of(path, run_dir)
@@ -54,14 +55,9 @@ def as_stored(config: dict[str, Any], run_dir: Path) -> dict[str, Any]:
 
 
 def _earlier_folders(run_dir: Path, configs: object) -> list[str]:
-    """Where the presets were. In a run of the first release, only their paths tell."""
-    if (run_dir / _INSTALLED).is_file():
-        return list(read_json(run_dir / _INSTALLED)["presets"])
-    scripts = "|".join(re.escape(path.name) for path in presets_folder().glob("[!_]*.py"))
-    found = re.findall(
-        rf'"(/[^"]*/fusebench/configs(?=["/])|/[^"]*/configs(?=/(?:{scripts})))', to_json(configs)
-    )
-    return [folder for folder in set(found) if not Path(folder).exists()]
+    """Return the folders in which the presets were when the run was made."""
+    stored = run_dir / _INSTALLED
+    return list((read_json(stored) if stored.is_file() else migrations.installed_record(configs))["presets"])
 
 
 def _patch_files(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Path]]:
@@ -77,7 +73,7 @@ def _copy_of(path: Path, run_dir: Path) -> Path:
 
 
 def _contents(path: Path) -> dict[Path, bytes]:
-    """Of a file, or of the files in a folder. Empty for what is missing or too large to keep."""
+    """Read a file, or the files in a folder. Nothing is read if it is missing or too large to keep."""
     names = [file.relative_to(path) for file in (path, *path.rglob("*")) if file.is_file()]
     names = [name for name in names if not {".git", "__pycache__"} & set(name.parts)]
     if sum((path / name).stat().st_size for name in names) > MAX_COPY_BYTES:

@@ -84,8 +84,6 @@ class ProfileConfig(JobConfig):
     device_options: DeviceOptions = Field(default_factory=DeviceOptions)
     """How the device is set up and watched."""
 
-    misspellings: ClassVar[dict[str, str]] = {"application": "command", "cmd": "command", "workdir": "cwd"}
-
     @model_validator(mode="before")
     @classmethod
     def _start_beside_the_file(cls, data: Any, info: ValidationInfo) -> Any:

@@ -1,7 +1,7 @@
 """A deployment file: a config, and when it runs by itself."""
 
 from datetime import datetime
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 from zoneinfo import available_timezones
 
 from cronsim import CronSim, CronSimError
@@ -70,8 +70,6 @@ class Schedule(Model):
     """Whether it fires. Left out, it starts switched on and then follows its switch in the UI."""
     set: Changes = Field(default_factory=dict)
     """Settings that differ in this schedule's runs."""
-
-    misspellings: ClassVar[dict[str, str]] = {"slug": "name", "parameters": "set", "tz": "timezone"}
 
     @model_validator(mode="after")
     def _check_timing(self) -> "Schedule":

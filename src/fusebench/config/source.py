@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
@@ -63,8 +63,6 @@ class Patch(Model):
     target: Annotated[Text, AfterValidator(_target)] | None = None
     """A path in the repository for an overlay; `path/file.py:Class.method` for a function."""
 
-    misspellings: ClassVar[dict[str, str]] = {"patch": "diff", "to": "target", "replace": "target"}
-
     @model_validator(mode="after")
     def _check_kind(self) -> "Patch":
         given = [key for key in ("diff", "overlay", "function", "code") if getattr(self, key)]
@@ -103,12 +101,3 @@ class Source(Model):
     """The longest that one attempt to download may take."""
     retries: int = Field(2, ge=0, le=20)
     """Further rounds through `url` and `mirrors` after a network failure."""
-
-    misspellings: ClassVar[dict[str, str]] = {
-        "repo": "url",
-        "path": "url",
-        "commit": "ref",
-        "branch": "ref",
-        "tag": "ref",
-        "revision": "ref",
-    }

@@ -22,6 +22,8 @@ _TAG = "tag:yaml.org,2002:"
 _MERGE = _TAG + "merge"
 _NUMBERS = (_TAG + "int", _TAG + "float")
 _INDENT = re.compile("^[ \t\u00a0\u3000]+", re.MULTILINE)
+_QUOTED_OR_COMMENT = re.compile(r""""[^"\n]*"|'[^'\n]*'|\s#.*""")
+_SEPARATOR = re.compile(r",|^ *- |^ *[^\s:]+:\s", re.MULTILINE)
 
 
 class TypedInt(int):
@@ -53,7 +55,7 @@ class _Constructor(SafeConstructor):
         merges = [pair for pair in node.value if pair[0].tag == _MERGE]
         if merges[1:]:
             listed = [
-                one for _, value in merges for one in (value.value if value.id == "sequence" else [value])
+                item for _, value in merges for item in (value.value if value.id == "sequence" else [value])
             ]
             own = [pair for pair in node.value if pair not in merges]
             node.value = [(merges[0][0], SequenceNode(_TAG + "seq", listed)), *own]
@@ -79,14 +81,14 @@ class Parsed:
     lines: dict[Place, int] = field(default_factory=dict)
 
     def line_of(self, place: Place) -> int | None:
-        """The line of `place`, or of the nearest key above it."""
+        """Return the line of `place`, or of the nearest key above it."""
         return next(
             (self.lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self.lines), None
         )
 
 
 def parse_yaml(text: str, origin: str) -> Parsed:
-    """YAML 1.2, so `1e-3` is a number and `no` is text. Duplicate keys are refused."""
+    """Read YAML 1.2, so `1e-3` is a number and `no` is text. Duplicate keys are refused."""
     parsed = Parsed(origin)
     try:
         if root := _compose(text, origin):
@@ -106,12 +108,14 @@ def parse_yaml(text: str, origin: str) -> Parsed:
 
 
 def _compose(text: str, origin: str) -> Any:
-    # The parser takes seconds to find this out.
+    # The parser takes seconds to find out that a text is too deep or too long.
     if (
         max(accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", text)), default=0)
         > 4 * MAX_DEPTH
     ):
         raise RecursionError
+    if len(_SEPARATOR.findall(_QUOTED_OR_COMMENT.sub("", text))) > MAX_VALUES:
+        raise InputError(f"{origin}: more than {MAX_VALUES:,} values.")
     # Valid YAML is taken as it is, since a tab may be part of a value. Pasted spaces would parse wrongly.
     if not re.search("^ *[\u00a0\u3000]|[:-]\u00a0|\u00a0$", text, re.MULTILINE):
         with suppress(MarkedYAMLError):
@@ -120,7 +124,7 @@ def _compose(text: str, origin: str) -> Any:
 
 
 def _with_plain_indents(text: str, origin: str) -> str:
-    """Tabs, and the wide and no-break spaces that come with pasting, as the spaces that YAML wants."""
+    """Replace tabs, and the wide and no-break spaces that come with pasting, by plain spaces."""
     text = re.sub("(?<=[:-])[\t\u00a0]+", " ", text)
     text = re.sub("[ \t\u00a0]+$", "", text, flags=re.MULTILINE)
     indents = _INDENT.findall(re.sub(r"^\s*#.*", "", text, flags=re.MULTILINE))
@@ -163,7 +167,7 @@ def _survey(node: Node, place: Place, parsed: Parsed, seen: Iterator[int]) -> No
 
 
 def _is_one_number(before: Node, key: Node, value: Node) -> bool:
-    """`{n: 1,000}` and `[1,000]`. But `[1,200]` may well be two numbers."""
+    """Tell whether a comma has cut a number, as in `{n: 1,000}`. `[1,200]` may well be two numbers."""
     touching = key.start_mark.index == before.end_mark.index + 1 and before.tag in _NUMBERS
     rest = r"0\d\d" if key is value else r"\d[\d.eE+-]*"
     return bool(touching and re.fullmatch(rest, str(key.value)) and (key is value or value.value == ""))

@@ -100,7 +100,7 @@ def _progress(cells: list[CellRecord]) -> str:
 
 
 def _remarks(result: Result, cells: list[CellRecord]) -> list[Block]:
-    remarks: list[Block] = [*unfinished.notice(result)]
+    remarks: list[Block] = [*unfinished.notice(result), *map(Text, result.notes)]
     remarks += [
         Text(_comparison(cell)["reason"], "bad", f"{cell.name}:")
         for cell in cells

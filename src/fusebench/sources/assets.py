@@ -1,18 +1,22 @@
 """The files that a workload needs, made ready ahead of it so that its workers read only local ones."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fusebench.config.upstream import HUB_PREFIX, SOURCE_PREFIX
 from fusebench.errors import InputError
 from fusebench.files import read_text
-from fusebench.sources.hub import fetch_file, fetch_model, fetch_pipeline
+from fusebench.sources.hub import fetch_file, fetch_model
+from fusebench.sources.pipelines import fetch_pipeline
 
 
-def fetch_assets(kind: str, params: dict[str, Any], model: str | None) -> tuple[dict[str, Any], str | None]:
-    """`params`, which must be complete, and `model`, with local paths in place of names on the hub."""
+def fetch_assets(
+    kind: str, params: dict[str, Any], model: str | None, python: str | None = None
+) -> tuple[dict[str, Any], str | None]:
+    """Return `params`, which must be complete, and `model`, with local paths for names on the hub."""
     if model and not Path(model).is_dir():
-        fetch = fetch_pipeline if kind == "pipeline" else fetch_model
+        fetch = partial(fetch_pipeline, python=python) if kind == "pipeline" else fetch_model
         return params, str(fetch(model.removeprefix(HUB_PREFIX), params.get("revision")))
     if kind == "sana-video-upstream":
         params = params | {"prompts": _prompts(params)}
@@ -21,7 +25,7 @@ def fetch_assets(kind: str, params: dict[str, Any], model: str | None) -> tuple[
 
 
 def weight_keys(kind: str, params: dict[str, Any]) -> list[str]:
-    """The parameters that name weights which this run loads."""
+    """List the parameters that name weights which this run loads."""
     if kind != "sana-video-upstream":
         return []
     keys = ["checkpoint", "text_encoder", *(["vae"] if params["save_video"] else [])]

@@ -16,8 +16,17 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import httpx
+from tenacity import (
+    Retrying,
+    retry_if_exception,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_fixed,
+    wait_incrementing,
+)
 
 from fusebench.errors import InputError, suggest
+from fusebench.files import read_json
 from fusebench.sources.cache import FetchError, entry_folder, locked, recall, remember
 
 RETRIES = 4
@@ -31,9 +40,10 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "diffusion_pytorch_model.bin",
 )
-_PIPELINE_INDEX = "model_index.json"
+_SHARD = re.compile(r"(?!consolidated|training_args)(?!.*\.(fp16|bf16|fp32)[.-])[^/]+")
+_REFUSALS = (401, 403, 404)
 _SETTINGS = r"(?!.*\.index\.json$)[^/]+\.(json|txt|model|jinja|tiktoken|spm|codes)"
-_ADVICE = "Set HF_ENDPOINT to a mirror, or give a local path in place of the name."
+ADVICE = "Set HF_ENDPOINT to a mirror, or give a local path in place of the name."
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +66,7 @@ def fetch_file(repository: str, name: str, revision: str | None = None) -> Path:
 
 
 def fetch_model(repository: str, revision: str | None = None) -> Path:
-    """A folder with a model's settings, its tokenizer or preprocessor, and weights in one format."""
+    """Return a folder with a model's settings, its tokenizer or preprocessor, and weights in one format."""
 
     def choose(names: Collection[str]) -> list[str]:
         weights = _weights(names)
@@ -70,39 +80,30 @@ def fetch_model(repository: str, revision: str | None = None) -> Path:
     return _fetch(repository, revision, "", choose)
 
 
-def fetch_pipeline(repository: str, revision: str | None = None) -> Path:
-    """A folder with a diffusers pipeline: its index, and each component with weights in one format."""
-
-    def choose(names: Collection[str]) -> list[str]:
-        if _PIPELINE_INDEX not in names:
-            raise InputError(f"{repository} has no {_PIPELINE_INDEX}, so it is no diffusers pipeline.")
-        chosen = []
-        for folder in sorted({name.partition("/")[0] for name in names if name.count("/") == 1}):
-            own = [name.removeprefix(f"{folder}/") for name in names if name.startswith(f"{folder}/")]
-            files = [name for name in own if re.fullmatch(_SETTINGS, name)] + _weights(own)
-            chosen += [f"{folder}/{name}" for name in files]
-        # Last, since it marks the folder as whole.
-        return [*chosen, _PIPELINE_INDEX]
-
-    return _fetch(repository, revision, _PIPELINE_INDEX, choose)
-
-
 def _weights(names: Collection[str]) -> list[str]:
-    for index in _WEIGHTS:
-        if index in names:
-            return [index]
-        pattern = index.replace(".", r"-\d+-of-\d+\.")
-        shards = [name for name in names if re.fullmatch(pattern, name)]
-        if shards and f"{index}.index.json" in names and f"-of-{len(shards):05}." in shards[0]:
-            return [f"{index}.index.json", *shards]
-    return []
+    """Choose the weights in one format. An index may name its shards in any way."""
+    for whole in _WEIGHTS:
+        if whole in names:
+            return [whole]
+        if f"{whole}.index.json" in names:
+            suffix = PurePosixPath(whole).suffix
+            shards = [name for name in names if name.endswith(suffix) and _SHARD.fullmatch(name)]
+            return [f"{whole}.index.json", *shards]
+    # config.json then names the file.
+    return [name for name in names if name.endswith(".safetensors") and "/" not in name]
 
 
 def _looks_whole(folder: Path) -> bool:
-    """Other programs fill the hub's own cache file by file, with just what they need."""
+    """Tell whether a folder of the hub's own cache is complete. Other programs fetch just what they need."""
     names = {file.name for file in folder.iterdir() if file.exists()}
     inputs = ({"tokenizer_config.json", "tokenizer.json"}, {"preprocessor_config.json"})
-    return bool(_weights(names)) and any(needed <= names for needed in inputs)
+    weights = _weights(names)
+    if weights and weights[0].endswith(".index.json"):
+        try:
+            weights = list(read_json(folder / weights[0])["weight_map"].values())
+        except (InputError, LookupError, TypeError):
+            return False
+    return bool(weights) and names >= set(weights) and any(needed <= names for needed in inputs)
 
 
 def _in_hub_cache(repository: str, name: str, revision: str | None) -> Path | None:
@@ -149,22 +150,28 @@ def _list(repository: str, revision: str | None) -> tuple[str, dict[str, _File]]
     from huggingface_hub.errors import OfflineModeIsEnabled
 
     api = HfApi()
-    for attempt in range(RETRIES + 1):
-        try:
-            info = api.model_info(repository, revision=revision, files_metadata=True, timeout=30)
-            break
-        # The library's errors are those of whichever HTTP client its release uses.
-        except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                raise _refused(f"{repository}{f' at {revision}' if revision else ''}", status) from None
-            if attempt == RETRIES // 2 or isinstance(error, OfflineModeIsEnabled):
-                raise FetchError(
-                    f"{repository} is not cached, and {api.endpoint} did not answer ({error}). {_ADVICE}"
-                ) from None
-            time.sleep(RETRY_PAUSE_S * (attempt + 1))
+    retrying = Retrying(
+        stop=stop_after_attempt(1 + RETRIES // 2),
+        wait=wait_incrementing(RETRY_PAUSE_S, RETRY_PAUSE_S),
+        retry=retry_if_exception(
+            lambda error: (
+                isinstance(error, Exception)
+                and not (_status_of(error) in _REFUSALS or isinstance(error, OfflineModeIsEnabled))
+            )
+        ),
+        reraise=True,
+    )
+    try:
+        info = retrying(api.model_info, repository, revision=revision, files_metadata=True, timeout=30)
+    # The library's errors are those of whichever HTTP client its release uses.
+    except Exception as error:
+        if (status := _status_of(error)) in _REFUSALS:
+            raise _refused(f"{repository}{f' at {revision}' if revision else ''}", status) from None
+        raise FetchError(
+            f"{repository} is not cached, and {api.endpoint} did not answer ({error}). {ADVICE}"
+        ) from None
     if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
-        raise FetchError(f"{api.endpoint} named no commit for {repository}. {_ADVICE}")
+        raise FetchError(f"{api.endpoint} named no commit for {repository}. {ADVICE}")
     files = {
         file.rfilename: _File(file.rfilename, file.size, file.lfs.sha256 if file.lfs else None)
         for file in info.siblings or ()
@@ -173,10 +180,14 @@ def _list(repository: str, revision: str | None) -> tuple[str, dict[str, _File]]
     return str(info.sha), files
 
 
+def _status_of(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
 def _refused(what: str, status: int) -> InputError:
     return InputError(
         f"The hub does not serve {what} (HTTP {status}). Check the name; a private or gated model needs "
-        f"HF_TOKEN. {_ADVICE}"
+        f"HF_TOKEN. {ADVICE}"
     )
 
 
@@ -189,28 +200,27 @@ def _download(repository: str, commit: str, file: _File, path: Path) -> None:
     missing = (file.size or 0) - partial.stat().st_size
     if missing > shutil.disk_usage(partial).free:
         raise FetchError(f"{path.parent} has no room for {missing / 1e9:.1f} GB. Move FUSEBENCH_HOME.")
-    failures = 0
-    most = partial.stat().st_size
-    log.info("Fetching %s/%s%s", repository, file.name, f", from {most / 1e6:,.0f} MB on" if most else "")
-    while True:
-        try:
-            _append_rest(
-                hf_hub_url(repository, file.name, revision=commit), f"{repository}/{file.name}", file, partial
-            )
-            break
-        except (OSError, httpx.HTTPError) as error:
-            # A slow line may break any number of times, as long as each try gets further.
-            failures = 0 if partial.stat().st_size > most else failures + 1
-            most = max(most, partial.stat().st_size)
-            if failures > RETRIES:
-                raise FetchError(
-                    f"{repository}/{file.name}: the download failed ({error}). Run again to resume. {_ADVICE}"
-                ) from None
-            log.info("%s: %s. Trying again.", file.name, error)
-            time.sleep(RETRY_PAUSE_S * failures)
+    sizes = [partial.stat().st_size]
+    log.info(
+        "Fetching %s/%s%s", repository, file.name, f", from {sizes[0] / 1e6:,.0f} MB on" * bool(sizes[0])
+    )
+    retrying = Retrying(
+        retry=retry_if_exception_type((OSError, httpx.HTTPError)),
+        after=lambda _: sizes.append(max(*sizes, partial.stat().st_size)),
+        # A slow line may break any number of times, as long as it gets further.
+        stop=lambda _: sizes.count(sizes[-1]) > RETRIES + 1,
+        wait=wait_fixed(RETRY_PAUSE_S),
+        before_sleep=lambda _: log.info("%s: the download broke off. Trying again.", file.name),
+        reraise=True,
+    )
+    url, what = hf_hub_url(repository, file.name, revision=commit), f"{repository}/{file.name}"
+    try:
+        retrying(_append_rest, url, what, file, partial)
+    except (OSError, httpx.HTTPError) as error:
+        raise FetchError(f"{what}: the download failed ({error}). Run again to resume. {ADVICE}") from None
     if file.size not in (None, partial.stat().st_size) or (file.sha256 and file.sha256 != _sha256(partial)):
         partial.unlink()
-        raise FetchError(f"{repository}/{file.name} arrived damaged and was deleted. Run again. {_ADVICE}")
+        raise FetchError(f"{repository}/{file.name} arrived damaged and was deleted. Run again. {ADVICE}")
     partial.replace(path)
 
 
@@ -230,7 +240,7 @@ def _append_rest(url: str, what: str, file: _File, partial: Path) -> None:
     ) as response:
         if not response.is_success:
             status = response.status_code
-            raise _refused(what, status) if status in (401, 403, 404) else ConnectionError(f"HTTP {status}")
+            raise _refused(what, status) if status in _REFUSALS else ConnectionError(f"HTTP {status}")
         with partial.open("ab" if response.status_code == 206 else "wb") as output:
             reported = time.monotonic()
             for chunk in response.iter_bytes():

@@ -9,9 +9,12 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_incrementing
 
 from fusebench import processes
 from fusebench.config.source import Source
@@ -32,11 +35,13 @@ _ALL_REFS = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
 _NO_SHALLOW = re.compile("unadvertised object|not our ref|does not support shallow|find remote ref")
 _PROGRESS = re.compile(r"(remote: )?(Enumerating|Counting|Compressing|Receiving|Resolving|Total) ")
 
+T = TypeVar("T")
+
 log = logging.getLogger(__name__)
 
 
 def fetch_commit(source: Source, ref: str) -> tuple[Path, str]:
-    """The cached repository that holds `ref`, and its commit. A cached hash needs no network."""
+    """Return the cached repository that holds `ref`, and its commit. A cached hash needs no network."""
     entry = entry_folder("git", source.url)
     commit = _cached(entry, ref)
     if not (commit and _is_hash_of(ref, commit)):
@@ -49,21 +54,39 @@ def fetch_commit(source: Source, ref: str) -> tuple[Path, str]:
 
 
 def fetch_history(source: Source, scratch: Path, refs: Sequence[str]) -> Path:
-    """A repository in `scratch` with every branch and tag, and with commits but no files."""
-    faults = {}
-    for attempt in range(source.retries + 1):
-        time.sleep(RETRY_PAUSE_S * attempt)
+    """Make a repository in `scratch` with every branch and tag, and with commits but no files."""
+
+    def try_each_url() -> Path:
+        faults = {}
         for url in (source.url, *source.mirrors):
             log.info("Fetching the list of commits of %s", url)
             try:
                 return _Remote(url, scratch, source.timeout_s).history(refs)
             except FetchError as fault:
                 faults[url] = fault
-    reasons = "".join(f"\n  {url}: {fault}" for url, fault in faults.items())
-    raise FetchError(
-        f"Could not fetch the history in {source.retries + 1} attempt(s):{reasons}\n"
-        "Add source.mirrors, raise source.timeout_s, or set source.url to a local clone."
+        raise FetchError(_listed(faults))
+
+    return _retried(source, "the history", try_each_url)
+
+
+def _retried(source: Source, what: str, attempt: Callable[[], T]) -> T:
+    retrying = Retrying(
+        stop=stop_after_attempt(source.retries + 1),
+        wait=wait_incrementing(RETRY_PAUSE_S, RETRY_PAUSE_S),
+        retry=retry_if_exception_type(FetchError),
+        reraise=True,
     )
+    try:
+        return retrying(attempt)
+    except FetchError as reasons:
+        raise FetchError(
+            f"Could not fetch {what} in {source.retries + 1} attempt(s):{reasons}\n"
+            "Add source.mirrors, raise source.timeout_s, or set source.url to a local clone."
+        ) from None
+
+
+def _listed(faults: Mapping[str, Exception]) -> str:
+    return "".join(f"\n  {url}: {fault}" for url, fault in faults.items())
 
 
 def _is_hash_of(ref: str, commit: str) -> bool:
@@ -84,12 +107,12 @@ def _cached(entry: Path, ref: str) -> str | None:
 
 
 def _update(source: Source, ref: str, entry: Path, cached: str | None) -> str:
-    urls = [source.url, *source.mirrors]
     faults: dict[str, Exception] = {}
     moved = False
-    for attempt in range(source.retries + 1):
-        time.sleep(RETRY_PAUSE_S * attempt)
-        for url in urls:
+
+    def try_each_url() -> str:
+        nonlocal moved
+        for url in (source.url, *source.mirrors):
             if isinstance(faults.get(url), InputError):
                 continue
             try:
@@ -105,16 +128,14 @@ def _update(source: Source, ref: str, entry: Path, cached: str | None) -> str:
                 log.info("%s: %s", url, fault)
             finally:
                 shutil.rmtree(entry / "partial", ignore_errors=True)
-        reasons = "".join(f"\n  {url}: {fault}" for url, fault in faults.items())
         if all(isinstance(fault, InputError) for fault in faults.values()):
-            raise InputError(f"The source has no ref '{ref}':{reasons}")
+            raise InputError(f"The source has no ref '{ref}':{_listed(faults)}")
         if cached and not moved and not isinstance(faults[source.url], InputError):
             log.warning("The source is out of reach. Using '%s' as last fetched: %s", ref, cached[:12])
             return cached
-    raise FetchError(
-        f"Could not fetch '{ref}' in {source.retries + 1} attempt(s):{reasons}\n"
-        "Add source.mirrors, raise source.timeout_s, or set source.url to a local copy."
-    )
+        raise FetchError(_listed(faults))
+
+    return _retried(source, f"'{ref}'", try_each_url)
 
 
 class _Remote:

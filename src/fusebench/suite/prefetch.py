@@ -61,7 +61,7 @@ def _weights(config: BenchmarkConfig) -> list[FetchedWeights]:
         # Whoever downloads the checkpoint may want the mp4 later, when the network is gone.
         if workload.kind == "sana-video-upstream" and (params["checkpoint"] or "").startswith(HUB_PREFIX):
             params["save_video"] = True
-        local, model = fetch_assets(workload.kind, params, workload.model)
+        local, model = fetch_assets(workload.kind, params, workload.model, config.python)
         fetched += [FetchedWeights(params[key], local[key]) for key in weight_keys(workload.kind, params)]
         if workload.model and model:
             fetched.append(FetchedWeights(workload.model, model))
