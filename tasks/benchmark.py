@@ -33,7 +33,7 @@ STAGES = Stages(
     inspect=inspect,
     check_accuracy=as_task(PLAIN.check_accuracy, "check accuracy of {seen.side.name}"),
     measure=as_task(PLAIN.measure, "measure {seen.side.name}"),
-    parse_take=as_task(PLAIN.parse_take, "parse a profile of {take.side}", retries=2),
+    parse_takes=as_task(PLAIN.parse_takes, "parse the profiles of {side.name}", retries=2),
     explain=as_task(PLAIN.explain, "explain {seen.side.name}"),
     conclude=as_task(PLAIN.conclude, "conclude {seen.side.name}"),
 )

@@ -1,90 +1,120 @@
-"""A whole `fusebench run` on `device: npu:0`, against the strict stand-ins."""
+"""Whole runs on the real torch_npu, through the command line."""
 
+import csv
 import json
+import os
+import sys
+from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from fusebench.benchmark.bench import open_bench
+from fusebench.config.loading import load_config
+from fusebench.config.measure import Limits
+from fusebench.errors import InputError
 from fusebench.history.records import read_run
-from fusebench.worker import self_test_model
-from tests import standins
-from tests.devices import tables
+from fusebench.measure.side import Side
+from fusebench.measure.worker import start_worker
+from fusebench.runs import create_run
+from tests import hollow
 
 pytestmark = pytest.mark.slow
 
-CONFIG = f"""
-device: npu:0
-workload: {{kind: python, factory: "{self_test_model.__file__}:build", params: {{dtype: float16}}}}
-variants: [{{name: fused+1, optimizations: [fused_rms_norm]}}]
-measure: {{budget_s: 1, max_processes: 3}}
-profile: {{steps: 1, warmup_steps: 1, aic_metrics: PipeUtilization}}
-"""
+TINY = ["depth=1", "head_dim=16", "frames=2", "height=4", "width=4", "steps=3"]
+SETTINGS = ["device=npu:1", *(f"workload.params.{setting}" for setting in TINY)]
+# The norms of one block, and the caption's.
+NORMS = 4 + 1
+
+
+def fusebench(folder, server, *arguments, settings=(), **env):
+    env |= {"FUSEBENCH_HOME": folder / "home", "FUSEBENCH_LOCK_DIR": folder / "locks"}
+    env |= {"PREFECT_API_URL": server, "HOLLOW_LOG": folder / "kernels.log"}
+    options = (word for setting in settings for word in ("--set", setting))
+    printed = hollow.run(sys.executable, "-m", "fusebench", *arguments, *options, "--json", env=env)
+    run_dir = Path(json.loads(printed)["run_dir"])
+    return run_dir, json.loads((run_dir / "result.json").read_text())
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, corpus, cli, prefect_server):
-    """On the host's card 6, which is hot and shared, and whose profiles parse at the second try.
-
-    It is an A3, of which npu-smi's table names only the family.
-    """
+def run(tmp_path_factory, prefect_server):
+    """The demo, on a hot A3 at the second level of the task queue."""
     folder = tmp_path_factory.mktemp("ascend")
-    env = standins.ascend_machine(folder, corpus)
-    (folder / "info.txt").write_text(
-        tables.a2(card=6, temperature=92, pids=[9_000_001]).replace("910B4", "Ascend910")
-    )
-    (folder / "npu.yaml").write_text(CONFIG)
-    env |= {"ASCEND_RT_VISIBLE_DEVICES": "6", "STANDIN_FAULT": "parse_fails_once"}
-    env |= {"STANDIN_SOC_NAME": "Ascend910_9382", "TASK_QUEUE_ENABLE": "2"}
-    env |= {"FUSEBENCH_HOME": str(folder / "home"), "FUSEBENCH_LOCK_DIR": str(folder / "locks")}
-    finished = cli("run", folder / "npu.yaml", "--json", env=env, server=prefect_server)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    run_dir = Path(json.loads(finished.stdout)["run_dir"])
-    return folder, run_dir, json.loads((run_dir / "result.json").read_text())
+    settings = [*SETTINGS, "measure.budget_s=1", "measure.max_processes=3", "profile.steps=1"]
+    env = {"HOLLOW_SOC": "Ascend910_9382", "HOLLOW_TEMPERATURE_C": 92, "TASK_QUEUE_ENABLE": 2}
+    return folder, *fusebench(folder, prefect_server, "run", "sana-video", settings=settings, **env)
 
 
-def test_the_variant_alone_calls_npu_rms_norm_and_gets_a_verdict(run):
-    folder, _, result = run
-    (comparison,) = result["comparisons"]
-    assert [call["fused_calls"] for call in standins.calls(folder, "profile")] == [
-        [0, 0],
-        [1, 1],
-        [1, 1],
-        [0, 0],
-        [0, 0],
-        [1, 1],
-    ]
-    assert (comparison["accuracy"], comparison["proofs"][0]["calls_per_step"]) == ("passed", 1)
-    assert comparison["verdict"] in ("faster", "slower", "equivalent", "inconclusive")
-    assert comparison["baseline_latency_s"] > 0
-    assert comparison["variant_peak_memory_bytes"] > 0
-
-
-def test_each_profile_is_parsed_in_another_process_and_retried(run):
-    folder, _, result = run
-    parses, profiles = standins.calls(folder, "analyse"), standins.calls(folder, "profile")
-    assert [call["failed"] for call in parses] == [True, False] * 6
-    assert not {call["pid"] for call in parses} & {call["pid"] for call in profiles}
-    # Both sides replay one real capture, whose 187 kernels and 4 collectives cancel.
-    ops = result["comparisons"][0]["explanation"]["ops"]
-    assert sum(op["baseline_count"] for op in ops) == 191
-    assert {op["delta_us"] for op in ops} == {0}
-
-
-def test_the_hosts_card_is_locked_fingerprinted_and_watched(run):
+def test_the_demo_passes_and_only_the_variant_launches_the_fused_norm(run):
     folder, run_dir, result = run
-    assert [path.name for path in (folder / "locks").iterdir()] == ["npu-6.lock"]
+    (comparison,) = result["comparisons"]
+    assert (comparison["accuracy"], comparison["proofs"][0]["calls_per_step"]) == ("passed", NORMS)
+    assert comparison["variant_peak_memory_bytes"] > 0
+    launched = {}
+    for side in ("baseline", "fused-rms-norm"):
+        (table,) = run_dir.glob(f"profiles/**/{side}/**/kernel_details.csv")
+        launched[side] = Counter(row["Name"] for row in csv.DictReader(table.read_text().splitlines()))
+    assert (launched["baseline"]["aclnnRmsNorm"], launched["baseline"]["aclnnRsqrt"]) == (0, NORMS)
+    assert (launched["fused-rms-norm"]["aclnnRmsNorm"], launched["fused-rms-norm"]["aclnnRsqrt"]) == (
+        NORMS,
+        0,
+    )
+    events = hollow.read_log(folder / "kernels.log")
+    assert {event.device for event in events} == {"npu:1"}
+    assert not [event for event in events if event.name.startswith("aclop:")]
+
+
+def test_the_explanation_counts_the_kernels_that_came_and_went(run):
+    ops = run[2]["comparisons"][0]["explanation"]["ops"]
+    counts = {op["op_type"]: (op["baseline_count"], op["variant_count"]) for op in ops}
+    assert (counts["RmsNorm"], counts["Rsqrt"]) == ((0, NORMS), (NORMS, 0))
+
+
+def test_the_card_is_locked_fingerprinted_and_watched(run):
+    folder, run_dir, result = run
+    assert [path.name for path in (folder / "locks").iterdir()] == ["npu-1.lock"]
     expected = {
         "device_name": "Ascend910_9382",
         "driver": "25.2.1",
-        "cann": "9.2.0",
+        "cann": "9.1.0",
         "TASK_QUEUE_ENABLE": "2",
     }
     assert expected.items() <= result["fingerprint"].items()
-    assert (result["health"]["shared"], result["health"]["hot"]) == (True, True)
-    page = (run_dir / "report.html").read_text()
-    assert all(words in page for words in ("npu:0 was shared", "npu:0 reached 92"))
+    assert "npu:1 reached 92" in (run_dir / "report.html").read_text()
 
 
 def test_history_keys_the_series_by_the_part_and_keeps_the_launch_settings(run):
     recorded, _ = read_run(run[1])
     assert (recorded.device, recorded.facts["TASK_QUEUE_ENABLE"]) == ("Ascend910_9382", "2")
+
+
+def train_two_live_sides():
+    folder = Path(os.environ["HOLLOW_LOG"]).parent
+    settings = {"factory": f"{hollow.ROOT}/configs/small_training.py:build"}
+    side = Side("side", "train", folder, "npu:0", {"width": 16, "batch": 4}, settings, ranks=2)
+    with ExitStack() as stack:
+        for name in ("first", "second"):
+            worker = stack.enter_context(start_worker(side, folder / f"{name}.log", Limits()))
+            worker.load(side)
+            worker.step("side")
+
+
+def test_two_sides_each_hold_an_hccl_group_on_the_same_cards(tmp_path):
+    hollow.call(train_two_live_sides, env={"HOLLOW_LOG": tmp_path / "kernels.log"})
+    events = hollow.read_log(tmp_path / "kernels.log")
+    reducing = {(event.pid, event.device) for event in events if event.name == "HcclAllReduce"}
+    assert sorted(device for _, device in reducing) == ["npu:0", "npu:0", "npu:1", "npu:1"]
+    assert {(event.pid, event.device) for event in events} == reducing
+
+
+def test_before_the_a2_only_one_side_is_alive_at_a_time(ascend_host, monkeypatch):
+    monkeypatch.setattr("fusebench.devices.discovery.why_unusable", lambda *_: None)
+
+    def opened(*settings):
+        config = load_config("two-ranks", ["device=npu:0", *settings])
+        return open_bench(config, create_run(config)).config.measure
+
+    assert (opened().layout, opened().reuse_processes) == ("in_turn", False)
+    with pytest.raises(InputError, match="only one HCCL group"):
+        opened("measure.layout=separate")

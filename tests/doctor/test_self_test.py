@@ -1,4 +1,5 @@
 import json
+import shutil
 import sqlite3
 import sys
 import zipfile
@@ -7,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from fusebench.config.device import DeviceOptions
+from fusebench.devices.discovery import resolve_device
 from fusebench.doctor import archive
 from fusebench.doctor.checks import DeviceChecks
 from fusebench.doctor.self_test import with_self_test
 from fusebench.doctor.survey import survey
 from fusebench.doctor.views import doctor_document
-from tests import standins
+from tests import hollow, standins
 from tests.autofuse import ge_standins
-from tests.capture import msprof_standin
 from tests.custom_kernels import msprof_op_standin
 from tests.devices import tables
 
@@ -32,72 +34,53 @@ def members(path):
         return {name: opened.read(name) for name in opened.namelist()}
 
 
-def only(monkeypatch, *titles):
-    listed = DeviceChecks.listed
-    monkeypatch.setattr(
-        DeviceChecks, "listed", lambda self: [one for one in listed(self) if one.title in titles]
-    )
-
-
-def install_msprof(cann, corpus):
-    """One program for both stand-ins, as in CANN."""
-    msprof_op_standin.install(cann, corpus)
-    (cann / "tools" / "simulator" / "Ascend910A").mkdir()
-    capture = next((corpus / "msprof" / "addcmul-runs-2024").rglob("op_summary*.csv")).parents[1]
-    msprof_standin.install(cann / "plain", capture)
-    program = cann / "bin" / "msprof"
-    plain = f'[ "$1" = op ] || exec {cann}/plain/msprof "$@"\nexec '
-    program.write_text(program.read_text().replace("exec ", plain, 1))
-
-
-def test_on_an_ascend_host_a_crash_hides_no_other_check_and_the_archive_has_the_evidence(
-    ascend_host, corpus, cli
-):
-    install_msprof(ascend_host / "cann", corpus)
-    # The pair that goes with this CANN, whichever torch runs the tests.
-    standins.installed(ascend_host / "site", torch="2.13.0", torch_npu="2.13.0")
-    env = {"ASCEND_RT_VISIBLE_DEVICES": "2,5", "STANDIN_FAULT": "conv_crashes", "LOGNAME": "zhangsan"}
-    env |= {"HF_TOKEN": SECRET, "ASCEND_WORK_PATH": f"/data/zhangsan/{SECRET}", "UNRELATED": "private"}
-    out = ascend_host / "out"
-    finished = cli("doctor", "--self-test", "--device", "npu:1", "--json", "--out", out, env=env)
-    findings = json.loads(finished.stdout)
+def test_on_an_ascend_host_a_crash_hides_no_other_check_and_the_archive_has_the_evidence(tmp_path):
+    env = {"HOLLOW_FAULT": "aclnnConvolution", "HOLLOW_LOG": tmp_path / "kernels.log", "LOGNAME": "zhangsan"}
+    env |= {"HF_TOKEN": SECRET, "ASCEND_WORK_PATH": f"{tmp_path}/zhangsan/{SECRET}", "UNRELATED": "private"}
+    command = [
+        sys.executable,
+        "-m",
+        "fusebench",
+        "doctor",
+        "--self-test",
+        "--json",
+        "--out",
+        tmp_path / "out",
+    ]
+    findings = json.loads(hollow.run(*command, env=env, status=1))
     found = statuses(findings)
     assert {name: status for name, status in found.items() if status != "passed"} == {
-        "convolution, 2-D": "failed",
-        "1x1 convolution as matmul": "failed",
-        "GE replay": "skipped",
+        **dict.fromkeys(("convolution, 2-D", "convolution, 3-D", "1x1 convolution as matmul"), "failed"),
+        **dict.fromkeys(("compile", "profile as a database", "GE replay"), "skipped"),
+        **dict.fromkeys(("msprof op", "msprof op simulator"), "skipped"),
     }, findings["self_test"]
-    assert (finished.returncode, len(found)) == (1, 22)
-    assert standins.calls(ascend_host, "register_inductor_npu")
-    assert [device["temperature_c"] for device in findings["devices"]] == [None, 34, 33]
-    assert (findings["cann"]["version"], findings["pairing"]["status"]) == ("9.2.0", "matched")
-    assert findings["tools"]["msprof"] == str(ascend_host / "cann" / "bin" / "msprof")
+    assert {"two groups of ranks", "fused RMSNorm, bfloat16", "Profiler", "msprof"} <= set(found)
+    assert [device["temperature_c"] for device in findings["devices"]] == [None, 40, 40]
+    assert findings["cann"]["version"] == "9.1.0"
     assert findings["archive"] in doctor_document(findings).sections[-1].blocks[-1].text
     assert {"worker.log", "msprof.log"} <= set(json.loads(Path(findings["report"]).read_text())["logs"])
 
     files = members(findings["archive"])
     assert statuses(json.loads(files["report.json"])) == found
-    assert b"start_operator_compiler" in files["worker.log"]
     assert b"SideFault" in files["tracebacks/convolution_2-D.txt"]
     assert b"--task-time=l1" in files["commands.txt"]
-    assert (ascend_host / "info.txt").read_bytes() in files["machine/npu-smi_info.txt"]
-    assert json.loads(files["machine/packages.json"])["decorator"] == "5.1.0"
-    assert "epsilon=1e-06" in json.loads(files["machine/signatures.json"])[0]["torch_npu:npu_rms_norm"]
+    assert b"910B4" in files["machine/npu-smi_info.txt"]
+    assert json.loads(files["machine/packages.json"])["torch_npu"] == "2.13.0"
+    assert "device=None" in json.loads(files["machine/signatures.json"])[0]["torch_npu.npu.synchronize"]
     environment = json.loads(files["machine/environment.json"])
-    assert (environment["ASCEND_WORK_PATH"], "UNRELATED" in environment) == ("/data/xxx/***", False)
-    for ending in ("stars_soc.data", "kernel_details.csv", ".db", "ascend_toolkit_install.info"):
+    assert environment["ASCEND_WORK_PATH"].endswith("/xxx/***") and "UNRELATED" not in environment
+    for ending in ("kernels.log", "kernel_details.csv", "ascend_toolkit_install.info"):
         assert any(name.endswith(ending) for name in files), ending
     assert not any(word in data for data in files.values() for word in (SECRET.encode(), b"zhangsan"))
 
 
-@pytest.mark.parametrize(("numpy", "status"), [("2.1.0", "failed"), ("1.26.4", "passed")])
-def test_the_convolution_starts_canns_compiler(tmp_path, corpus, export, monkeypatch, numpy, status):
-    export(standins.ascend_machine(tmp_path, corpus, "8.2.RC1"))
-    standins.installed(tmp_path / "site", numpy=numpy)
-    only(monkeypatch, "load", "step", "convolution, 2-D")
-    monkeypatch.setattr("fusebench.doctor.self_test.describe_machine", lambda *_: None)
-    findings = with_self_test({"python": sys.executable}, "npu:0", tmp_path / "out")
-    assert list(statuses(findings).values()) == ["passed", "passed", status]
+def test_msprof_op_and_its_simulator_are_tried_and_read(ascend_host, corpus):
+    msprof_op_standin.install(ascend_host / "cann", corpus)
+    (ascend_host / "cann" / "tools" / "simulator" / "Ascend910A").mkdir()
+    device = resolve_device("npu:1", DeviceOptions(), needs_torch=False)
+    # An interpreter that does nothing, since the stand-in replays a real capture.
+    checks = DeviceChecks(device, shutil.which("true"), ascend_host)
+    assert checks.kernel().startswith("read ") and checks.kernel(simulated=True).startswith("read ")
 
 
 def test_the_ge_replay_is_tried_even_where_torch_cannot_load(tmp_path, corpus, export):

@@ -17,13 +17,13 @@ class Event(NamedTuple):
     name: str
 
 
-def run(*command, env=None, cwd=ROOT):
-    """Runs a command on the card, and returns what it printed. It must succeed."""
+def run(*command, env=None, cwd=ROOT, status=0):
+    """Runs a command on the card, and returns what it printed. It must end with `status`."""
     env = {**os.environ, "HOLLOW_PYTHON": sys.executable, **(env or {})}
     finished = subprocess.run(
         [WITH_NPU, *command], env={k: str(v) for k, v in env.items()}, cwd=cwd, capture_output=True, text=True
     )
-    assert finished.returncode == 0, (finished.stdout + finished.stderr)[-20_000:]
+    assert finished.returncode == status, (finished.stdout + finished.stderr)[-20_000:]
     return finished.stdout
 
 

@@ -16,7 +16,8 @@ HOME = Path(os.environ.get("HOLLOW_HOME", HERE.parents[1] / "build" / "hollow"))
 TORCH_NPU = "2.13.0"
 CANN_VERSION = "9.1.0"
 # torch_npu links or opens these. One library serves as all of them.
-LIBRARIES = ("hccl", "opapi", "graph", "ge_runner", "acl_op_compiler", "acl_tdt_channel", "msprofiler")
+LIBRARIES = ("hccl", "opapi", "graph", "ge_runner", "acl_op_compiler", "acl_tdt_channel")
+LIBRARIES += ("msprofiler", "ascend_hal")
 # The function names that torch_npu links or looks up.
 FUNCTION = re.compile(rb"(?<!\w)(?:acl[a-zA-Z]|Hccl|Msprof|rt[A-Z])\w+(?=\0)")
 SET_ENV = """\

@@ -12,7 +12,6 @@ import pytest
 import fusebench
 from fusebench import FusebenchError, InputError
 from fusebench.profiler.session import Profiler
-from tests.standins import ascend_machine, calls
 
 DOCS = Path(__file__).parents[2] / "docs" / "python-api.md"
 
@@ -193,23 +192,3 @@ def test_code_without_torch_gets_its_time_markers_and_memory_and_loads_neither_t
     assert "freed" in {
         event["name"] for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     }
-
-
-def test_on_an_npu_it_asks_for_level_1_and_reports_the_kernels(tmp_path, corpus):
-    env = ascend_machine(tmp_path, corpus)
-    home = env["ASCEND_TOOLKIT_HOME"]
-    env |= {"ASCEND_HOME_PATH": home, "ASCEND_OPP_PATH": f"{home}/opp", "LD_LIBRARY_PATH": f"{home}/lib64"}
-    printed = python(
-        "import torch, torch_npu, fusebench\n"
-        "with fusebench.Profiler(mode='memory') as profiler:\n"
-        "    profiler.mark('here')\n"
-        "profiler.report(); profiler.save_timeline('t.json')\n"
-        "print('kernels', profiler._findings().devices[0].kernel_count)",
-        tmp_path,
-        env,
-    )
-    (call,) = calls(tmp_path, "profile")
-    assert call["config"]["experimental_config"]["_profiler_level"] == "Level1"
-    assert call["config"]["common_config"]["profile_memory"]
-    assert "Kernels by device time" in printed and "kernels 187" in printed
-    assert json.loads((tmp_path / "t.json").read_text())

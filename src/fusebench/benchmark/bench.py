@@ -12,7 +12,8 @@ from fusebench import runs, secrets
 from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.workload import complete_params
 from fusebench.devices import health, lock
-from fusebench.devices.discovery import Device, devices_after, resolve_device
+from fusebench.devices.discovery import Device, devices_after, resolve_device, shares_collectives
+from fusebench.errors import InputError
 from fusebench.files import safe_name
 from fusebench.measure.pool import Pool
 from fusebench.result import WorkloadInfo
@@ -68,9 +69,19 @@ def open_bench(config: BenchmarkConfig, run_dir: Path) -> Bench:
         needs_torch=workload.launcher.holds_model,
     )
     others = devices_after(device, workload.ranks or 1, secrets.resolve_env(workload.env))
+    if others and workload.launcher.holds_model and not shares_collectives(device):
+        config = _with_one_side_alive(config)
     runs.update_result(run_dir, device=device.name, fingerprint=device.fingerprint, source=None)
     logger.info("Device: %s (%s)", device.name, device.fingerprint.get("device_name"))
     return Bench(config, run_dir, device, Pool(run_dir / "logs", config.limits), others)
+
+
+def _with_one_side_alive(config: BenchmarkConfig) -> BenchmarkConfig:
+    layout = config.measure.layout
+    if layout == "separate":
+        raise InputError("measure.layout: this NPU holds only one HCCL group at a time. Use in_turn.")
+    changes = {"layout": "in_turn" if layout == "auto" else layout, "reuse_processes": False}
+    return config.model_copy(update={"measure": config.measure.model_copy(update=changes)})
 
 
 @contextmanager

@@ -124,8 +124,10 @@ def lost(error: FusebenchError) -> str:
     return warning
 
 
-def parse_take(bench: Bench, side: Side, take: Take) -> Take:
-    """Turn an NPU's raw profiler data into tables, in a process that holds no model."""
-    with start_worker(side, bench.log_of(side.name), bench.config.limits) as worker:
-        worker.ask(Session.parse_profile, side.name, side.device, str(bench.run_dir / take.folder))
-    return replace(take, raw=False)
+def parse_takes(bench: Bench, side: Side, *takes: Take) -> list[Take]:
+    """Turns a trial's raw NPU profiles, of both sides and all ranks, into tables in one new process."""
+    with start_worker(replace(side, ranks=None), bench.log_of(side.name), bench.config.limits) as worker:
+        # One request each, since the time limit is for one profile.
+        for take in takes:
+            worker.ask(Session.parse_profiles, side.name, str(bench.run_dir / take.folder))
+    return [replace(take, raw=False) for take in takes]

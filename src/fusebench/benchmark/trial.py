@@ -63,7 +63,7 @@ class Stages:
     inspect: Callable[[Bench, Side, Inspection], Inspection] = reuse.inspect
     check_accuracy: Callable[[Bench, Inspection, Inspection], Checked] = check_accuracy
     measure: Callable[[Bench, Inspection, Inspection, Checked], Timed] = measure
-    parse_take: Callable[[Bench, Side, Take], Take] = profiling.parse_take
+    parse_takes: Callable[..., list[Take]] = profiling.parse_takes
     explain: Callable[..., Explained] = explain
     conclude: Callable[[Inspection, Inspection, Checked, Timed, Explained, float], Comparison] = (
         conclusion.conclude
@@ -105,8 +105,9 @@ def _trial(bench: Bench, reference: Inspection, side: Side, stages: Stages, time
     finally:
         bench.pool.allow(side.name, 0)
     try:
-        raw = [] if done.explained else timed.takes
-        takes = [stages.parse_take(bench, side, one) if one.raw else one for one in raw]
+        takes = [] if done.explained else timed.takes
+        if any(take.raw for take in takes):
+            takes = stages.parse_takes(bench, side, *takes)
         explained = done.explained or stages.explain(bench, reference, seen, checked, timed, *takes)
     except SideFault as fault:
         explained = Explained(warnings=[profiling.lost(fault)])

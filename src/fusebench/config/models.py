@@ -39,6 +39,8 @@ class SanaVideoParams(Model):
     """The shift of the flow-matching schedule."""
     dtype: Dtype = "fp32"
     """The model's precision."""
+    decomposed_norm: bool = False
+    """On an NPU, switch off diffusers' own fused RMSNorm, so that there is something to fuse."""
     seed: int = Field(0, ge=0)
     """Draws every parameter, the prompt and the noise."""
 

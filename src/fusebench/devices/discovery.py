@@ -21,6 +21,7 @@ from fusebench.worker.backends.npu import launch_settings
 logger = logging.getLogger(__name__)
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_A2_OR_LATER = re.compile(r"Ascend(910B\d|910_9|910C|95)")
 
 
 class Vendor(Protocol):
@@ -99,6 +100,11 @@ def devices_after(first: Device, ranks: int, env: Mapping[str, str] = {}) -> lis
         )
         for at, card in enumerate(cards[start + 1 : start + ranks], start + 1)
     ]
+
+
+def shares_collectives(device: Device) -> bool:
+    """Tells whether two groups of ranks can be alive on it. Before the Atlas A2, HCCL's ports are fixed."""
+    return device.kind != "npu" or bool(_A2_OR_LATER.match(device.fingerprint.get("device_name") or ""))
 
 
 def visible_devices(kind: str, env: Mapping[str, str] = {}) -> list[Card]:

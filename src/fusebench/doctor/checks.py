@@ -16,12 +16,15 @@ from fusebench.accuracy.metrics import compare_tensors
 from fusebench.autofuse.ge_check import check_replay
 from fusebench.autofuse.ge_library import NoLibrary
 from fusebench.capture.command import profile_side
+from fusebench.capture.msprof import find_msprof
 from fusebench.config.device import Profiling
 from fusebench.config.kernel import KernelConfig
 from fusebench.config.measure import Limits
 from fusebench.custom_kernels.launch import launch
 from fusebench.custom_kernels.reading import read_launches
-from fusebench.devices.discovery import VENDORS, Device
+from fusebench.devices.discovery import VENDORS, Device, devices_after, shares_collectives
+from fusebench.devices.interpreter import package_versions
+from fusebench.devices.lock import hold
 from fusebench.errors import FusebenchError
 from fusebench.files import write_json
 from fusebench.logs import log_tail
@@ -34,6 +37,7 @@ from fusebench.worker.session import Session
 _MODEL = Path(__file__).parents[1] / "worker" / "self_test_model.py"
 _PROFILER_SCRIPT = Path(__file__).with_name("profiler_script.py")
 _LIMIT_S = 300
+_LIMITS = Limits(load_s=_LIMIT_S, stage_s=_LIMIT_S)
 # A few roundings of each type. A kernel that ignores the weight or epsilon is off by 0.07 or more.
 _MAX_RELATIVE_L2 = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 # Devices multiply float32 in narrower types by default, such as HF32, TF32 or float16.
@@ -79,6 +83,7 @@ class DeviceChecks:
             DeviceCheck("1x1 convolution as matmul", partial(self.changed, "conv1x1_as_matmul", "conv2d")),
             DeviceCheck("autocast", self.autocast),
             DeviceCheck("compile", self.compile),
+            *([DeviceCheck("two groups of ranks", self.ranks)] if kind in VENDORS else []),
             DeviceCheck("profile", self.profile),
         ]
         if kind != "npu":
@@ -106,9 +111,8 @@ class DeviceChecks:
 
     def _running(self) -> Worker:
         if self._worker is None:
-            limits = Limits(load_s=_LIMIT_S, stage_s=_LIMIT_S)
             self._worker = self._workers.enter_context(
-                start_worker(self._plain, self.folder / "worker.log", limits)
+                start_worker(self._plain, self.folder / "worker.log", _LIMITS)
             )
         return self._worker
 
@@ -189,11 +193,32 @@ class DeviceChecks:
     def compile(self) -> str:
         try:
             return self.changed("torch_compile")
-        except SideFault as fault:
-            if self.device.kind == "npu" and "No module named 'triton" in fault.reason:
+        except SideFault:
+            triton = package_versions(["triton-ascend"], self._plain.python, self.device.env)["triton-ascend"]
+            if self.device.kind == "npu" and not triton:
                 self.end_worker()
                 raise NotApplicable("Ascend's Triton is not installed (pip install triton-ascend)") from None
             raise
+
+    def ranks(self) -> str:
+        """Keeps two groups alive on this card and the next, as the two sides of a trial do."""
+        self.end_worker()
+        if not shares_collectives(self.device):
+            raise NotApplicable("this card holds one group at a time, so sides are timed in turn")
+        with ExitStack() as stack:
+            try:
+                (second,) = devices_after(self.device, 2)
+                stack.enter_context(hold(second, 0, "fusebench doctor --self-test"))
+            except FusebenchError:
+                raise NotApplicable("it needs the next device too, and that is absent or locked") from None
+            if VENDORS[second.kind].read(second.address, second.env).processes:
+                raise NotApplicable(f"it needs {second.name} too, and another process is using that")
+            side = replace(self._plain, ranks=2)
+            for name in ("first", "second"):
+                worker = stack.enter_context(start_worker(side, self.folder / f"{name}-group.log", _LIMITS))
+                worker.load(side)
+                worker.step(side.name)
+        return f"both met at a barrier, on {self.device.name} and {second.name}"
 
     def profile(self, name: str = "profile", export: Literal["text", "db"] = "text") -> str:
         options = Profiling(steps=2, warmup_steps=1, memory=True, stacks=True, export=export).model_dump()
@@ -202,12 +227,21 @@ class DeviceChecks:
 
     def parse(self, name: str = "profile") -> str:
         self.end_worker()
-        self._running().ask(Session.parse_profile, "plain", self.device.name, str(self.folder / name))
+        self._running().ask(Session.parse_profiles, "plain", str(self.folder / name))
         return "parsed in a fresh process"
 
     def database(self) -> str:
         self.profile("database", "db")
-        self.parse("database")
+        try:
+            self.parse("database")
+        except SideFault:
+            # torch_npu asks msprof in the same way.
+            usage = processes.run(
+                [find_msprof(self.device.env), "--help"], timeout_s=_LIMIT_S, env=self.device.env
+            )
+            if usage.ok and "--type" not in usage.output:
+                raise NotApplicable("this CANN's msprof cannot export a database") from None
+            raise
         return self.read("database")
 
     def read(self, name: str) -> str:
@@ -266,7 +300,12 @@ class DeviceChecks:
         config = KernelConfig(
             name="self-test", command=command, cwd=str(folder), simulator=chip, timeout_s=_LIMIT_S
         )
-        first = read_launches(launch(config, None if simulated else self.device, folder))[0]
+        try:
+            first = read_launches(launch(config, None if simulated else self.device, folder))[0]
+        except FusebenchError:
+            if not self.device.cann.tool("msopprof"):
+                raise NotApplicable("it failed, and this toolkit has no msopprof") from None
+            raise
         if not (first.pipes or first.instructions):
             raise FusebenchError(f"{first.name} has no counters. {' '.join(first.warnings)}")
         return f"read {first.name}"

@@ -11,6 +11,8 @@ from typing import Any
 RENDEZVOUS = "FUSEBENCH_RENDEZVOUS"
 FOLDER = "rank-{}"
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+# HCCL's ports are fixed by default, and both sides hold a group on the same cards.
+_HCCL_PORT_RANGES = ("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE")
 # The host has time limits of its own, and says which of them was passed.
 _PATIENCE = timedelta(hours=24)
 _NO_MEETINGS = ("send", "recv", "wait", "wrap")
@@ -44,14 +46,21 @@ class Rank:
     def join(self, device: str) -> None:
         if not self.rendezvous:
             return
+        import torch
         from torch import distributed
 
+        kind = device.partition(":")[0]
+        if kind == "npu":
+            for variable in _HCCL_PORT_RANGES:
+                os.environ.setdefault(variable, "auto")
         distributed.init_process_group(
-            _BACKENDS[device.partition(":")[0]],
+            _BACKENDS[kind],
             store=distributed.FileStore(self.rendezvous, self.count),  # type: ignore[attr-defined]
             rank=self.number,
             world_size=self.count,
             timeout=_PATIENCE,
+            # Or NCCL's barrier would open the GPU with the rank's number, which may be someone else's.
+            device_id=torch.device(device) if kind == "cuda" else None,
         )
 
     def wait_for_all(self) -> None:
@@ -62,7 +71,7 @@ class Rank:
 
 
 def arrivals(step: Callable[[], object], synchronize: Callable[[], None], watch: bool) -> list[float]:
-    """When this rank reached each collective of one step, and then its end, on the machine's own clock."""
+    """Runs a step, and returns when this rank reached each collective and the end, by the machine's clock."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     times: list[float] = []

@@ -3,9 +3,9 @@
 import hashlib
 import random
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from operator import methodcaller
+
+from .import_hooks import when_imported
 
 SEED = 0
 _SEEDERS = {"numpy.random": "seed", "torch": "manual_seed"}
@@ -19,7 +19,7 @@ def seed_now(offset: int = 0) -> None:
 
 
 def state(device: str) -> str:
-    """A digest of the global generators. Two sides that drew alike from one seed have the same."""
+    """Returns a digest of the global generators, equal for two sides that drew alike from one seed."""
     states: list[object] = [random.getstate()]
     if numpy := sys.modules.get("numpy.random"):
         _, keys, *rest = numpy.get_state()
@@ -33,24 +33,7 @@ def state(device: str) -> str:
 
 
 def seed_now_and_on_import() -> None:
-    """Importing torch only to seed it would make every NumPy workload pay for it."""
-    seed_now()
-    if not any(isinstance(finder, _SeedingFinder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _SeedingFinder())
-
-
-class _SeedingFinder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _SEEDERS else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_seed(module: ModuleType) -> None:
-            execute(module)
-            getattr(module, _SEEDERS[name])(SEED)
-
-        vars(spec.loader)["exec_module"] = execute_and_seed
-        return spec
+    """Seeds each library when it is imported, so that a NumPy workload need not import torch."""
+    random.seed(SEED)
+    for name, seeder in _SEEDERS.items():
+        when_imported(name, methodcaller(seeder, SEED))

@@ -55,11 +55,8 @@ class Session:
             backend = create_backend(device if side["holds_model"] else "cpu")
             self._rank.join(device)
             places = self._provenance.workspace, Path(side["scratch"])
-            request = Request(
-                device, own["params"], own["settings"], *places, backend.synchronize, self._rank
-            )
+            request = Request(device, own["params"], own["settings"], *places, self._rank)
             workload = build_workload(side["kind"], request)
-            _keep_diffusers_norm_decomposed()
             if side["holds_out"]:
                 workload.inputs.hold_out()
         else:
@@ -94,18 +91,20 @@ class Session:
         }
 
     def time(self, name: str, loops: int = 1) -> float:
-        """Seconds a step, over `loops` steps, with the device idle before and after."""
+        """Returns the mean seconds of `loops` steps. The device is idle before and after each."""
         arm, wait = self._arms[name], self._completions[name].wait
         self._provenance.stop_noting()
         with arm.active():
             self._rank.wait_for_all()
             arm.backend.synchronize()
             start_cpu, start = time.process_time(), time.perf_counter()
-            for _ in range(loops - 1):
-                wait(arm.step())
-            output = arm.step()
-            wait(output)
-            arm.backend.synchronize()
+            for _ in range(loops):
+                # The last output is dropped first, or it would add to this step's memory.
+                output = None
+                output = arm.step()
+                wait(output)
+                # After each step, or the next would overlap it and the time would not be a latency.
+                arm.backend.synchronize()
             wall_s = time.perf_counter() - start
             busy_cores = (time.process_time() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
         self._busy_cores = max(self._busy_cores, busy_cores)
@@ -241,8 +240,11 @@ class Session:
         with arm.active(), labelled(arm, targets, modules):
             arm.backend.profile(arm.step, own, options)
 
-    def parse_profile(self, name: str, device: str, folder: str) -> None:
-        create_backend(self._rank.device(device)).parse_profile(self._rank.folder(folder))
+    def parse_profiles(self, name: str, folder: str) -> None:
+        """Turns the NPU's raw profiler data below `folder` into tables. It needs no loaded side."""
+        from .backends.npu import parse_profiles
+
+        parse_profiles(Path(folder))
 
     def fingerprint(self, name: str) -> dict[str, str | None]:
         described = self._arms[name].backend.describe()
@@ -253,10 +255,3 @@ class Session:
 
     def software(self, name: str) -> dict[str, str | None]:
         return self._provenance.software(self._arms[name].workload.files)
-
-
-def _keep_diffusers_norm_decomposed() -> None:
-    # diffusers calls npu_rms_norm by itself wherever torch_npu is installed, which would compare the
-    # fused kernel with itself on an NPU, and crash on a CPU.
-    if normalization := sys.modules.get("diffusers.models.normalization"):
-        vars(normalization)["is_torch_npu_available"] = lambda: False

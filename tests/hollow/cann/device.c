@@ -54,6 +54,10 @@ int aclsysGetCANNVersion(int package, char *version) { return strcpy(version, CA
 size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
 int aclGetCompileopt(int option, char *value, size_t size) { return strcpy(value, "disable"), 0; }
 
+/* The driver tells nothing, so the profiler uses the host's clock. */
+int halGetAPIVersion(void) { return 1; }
+int halGetDeviceInfo(void) { return 1; }
+
 static size_t total_bytes(void) { return (size_t)setting("HOLLOW_MEMORY_MB", 32768) << 20; }
 
 int aclrtGetMemInfo(int kind, size_t *free_bytes, size_t *total) {

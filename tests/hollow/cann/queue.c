@@ -18,9 +18,10 @@ static Graph *capture;
 static FILE *profile;
 static char profiles_folder[4000];
 
+/* The clock of torch_npu's own records. */
 static int64_t now_ns(void) {
     struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
+    clock_gettime(CLOCK_MONOTONIC_RAW, &now);
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
@@ -41,7 +42,10 @@ void note(const char *event) {
     if (log >= 0) dprintf(log, "%d npu:%d %s\n", getpid(), current_device(), event);
 }
 
+int aclprofInit(const char *folder), aclprofStart(void);
+
 int launch(const char *kernel) {
+    if (!profile && getenv("HOLLOW_UNDER_MSPROF") && !aclprofInit(getenv("HOLLOW_UNDER_MSPROF"))) aclprofStart();
     if (capture) {
         capture->kernels = realloc(capture->kernels, ++capture->count * sizeof(char *));
         capture->kernels[capture->count - 1] = strdup(kernel);
@@ -116,7 +120,7 @@ int aclmdlRIExecuteAsync(Graph *graph) {
 }
 
 /* The profiler's raw data is the log of its span, with times. Our msprof exports it. */
-int aclprofInit(const char *folder, size_t length) { return snprintf(profiles_folder, sizeof profiles_folder, "%s", folder), 0; }
+int aclprofInit(const char *folder) { return snprintf(profiles_folder, sizeof profiles_folder, "%s", folder), 0; }
 void *aclprofCreateConfig(void) { return profiles_folder; }
 
 int aclprofStart(void) {
@@ -124,6 +128,13 @@ int aclprofStart(void) {
     char path[4200], *end = path;
     end += sprintf(end, "%s/PROF_000001_%ld_HOLLOW", profiles_folder, now_ns() / 100);
     mkdir(path, 0750);
+    strcpy(end, "/host");
+    mkdir(path, 0750);
+    strcpy(end, "/host/start_info");
+    FILE *start = fopen(path, "w");
+    /* The parser adds the difference of these two to torch_npu's times. It takes 0 for unknown, so that is 1 ns. */
+    fputs("{\"collectionTimeBegin\": \"1\", \"clockMonotonicRaw\": \"999\"}", start);
+    fclose(start);
     end += sprintf(end, "/device_%d", current_device());
     mkdir(path, 0750);
     strcpy(end, "/kernels.log");

@@ -1,32 +1,48 @@
 """Without a GPU, torch.cuda's calls are checked against their real signatures only."""
 
-from unittest.mock import create_autospec
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
 
-from fusebench.worker.backends import create_backend, cuda
+from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import WorkloadError
+from fusebench.worker.ranks import Rank
 from fusebench.worker.transforms import rms_norm
 from fusebench.worker.transforms.unsupported import Unsupported
 
-ANSWERS = {
-    "device_count": 2,
-    "set_device": None,
-    "synchronize": None,
-    "reset_peak_memory_stats": None,
-    "max_memory_allocated": 7,
-    "memory_reserved": 9,
-    "mem_get_info": (30, 40),
-    "get_device_name": "NVIDIA L4",
-}
+MB = 1 << 20
 
 
-@pytest.fixture
-def backend(monkeypatch):
-    for name, answer in ANSWERS.items():
-        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name), return_value=answer))
-    return create_backend("cuda:1")
+class TwoGpus:
+    """torch.cuda's calls that the backend makes. GPU 1 holds a graph, and GPU 0 is someone else's."""
+
+    def __init__(self):
+        self.opened = set()
+
+    def device_count(self):
+        return 2
+
+    def _open(self, device):
+        self.opened.add(device)
+
+    set_device = synchronize = reset_peak_memory_stats = _open
+
+    def empty_cache(self):
+        pass
+
+    def max_memory_allocated(self, device):
+        return [900 * MB, 3 * MB][device]
+
+    def memory_reserved(self, device):
+        return [900 * MB, 24 * MB][device]
+
+    def memory_snapshot(self):
+        segments = [(0, (1, 0), 900, 0), (1, (0, 0), 4, 2), (1, (1, 0), 20, 1)]
+        return [
+            {"device": device, "segment_pool_id": pool, "total_size": total * MB, "allocated_size": used * MB}
+            for device, pool, total, used in segments
+        ]
 
 
 def test_a_gpu_that_torch_does_not_see_says_what_to_install():
@@ -34,19 +50,31 @@ def test_a_gpu_that_torch_does_not_see_says_what_to_install():
         create_backend("cuda:99")
 
 
-def test_every_call_names_the_chosen_gpu(backend):
-    backend.synchronize()
+def test_the_peak_is_the_chosen_gpus_and_holds_its_graphs_pool(monkeypatch):
+    gpus = TwoGpus()
+    for name in (name for name in vars(TwoGpus) if not name.startswith("_")):
+        checked = create_autospec(getattr(torch.cuda, name), side_effect=getattr(gpus, name))
+        monkeypatch.setattr(torch.cuda, name, checked)
+    backend = create_backend("cuda:1")
     backend.reset_peak_memory()
-    assert (backend.peak_memory_bytes(), backend.memory_headroom()) == (7, (9, 30))
-    assert backend.describe()["device_name"] == "NVIDIA L4"
-    for name in ANSWERS.keys() - {"device_count"}:
-        getattr(torch.cuda, name).assert_called_once_with(1)
+    backend.synchronize()
+    assert (backend.peak_memory_bytes(), gpus.opened) == ((3 + 19) * MB, {1})
 
 
-def test_the_profile_asks_for_cuda_activity(backend, monkeypatch, tmp_path):
-    monkeypatch.setattr(cuda, "profile_steps", create_autospec(cuda.profile_steps))
-    backend.profile(print, tmp_path, {"steps": 1})
-    cuda.profile_steps.assert_called_once_with(print, backend.synchronize, tmp_path, {"steps": 1}, cuda=True)
+def test_a_ranks_barrier_uses_its_own_gpu_and_not_the_one_with_its_number(monkeypatch, tmp_path):
+    """torch's own barrier chooses the device, here for a group that only notes the choice."""
+    group = Mock(bound_device_id=None)
+
+    def init_process_group(backend, device_id=None, **options):
+        group.bound_device_id = device_id
+
+    monkeypatch.setattr(torch.distributed, "init_process_group", init_process_group)
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_group", lambda: group)
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
+    rank = Rank(1, 2, str(tmp_path / "rendezvous"))
+    rank.join(rank.device("cuda:2"))
+    rank.wait_for_all()
+    assert group.barrier.call_args.kwargs["opts"].device == torch.device("cuda:3")
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="this torch has CUDA kernels")

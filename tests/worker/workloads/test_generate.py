@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import transformers
 
 from fusebench.accuracy.outputs import read_outputs
 from fusebench.accuracy.tokens import token_scores
@@ -135,3 +136,13 @@ def test_a_fork_at_a_near_tie_passes_unless_the_user_asks_for_agreement(tmp_path
 def test_one_damaged_token_does_not_vanish_among_many(tmp_path):
     found = scores(tmp_path, two_choices(*[0.9] * 500), two_choices(*[0.9] * 499, 0.85))
     assert missed(found) == ["KL divergence of one token"]
+
+
+def test_transformers_does_not_compile_a_static_cache_unasked(side, monkeypatch):
+    workload = side()
+    settings = workload.module.generation_config
+    settings.cache_implementation, settings.compile_config = "static", transformers.CompileConfig()
+    # It does so on a GPU. This is its own switch for testing that on any device.
+    settings.compile_config._compile_all_devices = True
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("the baseline was compiled"))
+    assert workload.probe()["logits"].shape[:2] == (2, 6)

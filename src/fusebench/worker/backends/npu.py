@@ -61,21 +61,25 @@ class Npu(Accelerator):
         if not any(map(_has_raw_device_data, set(_captures(folder)) - earlier)):
             raise WorkloadError(_no_device_data(folder))
 
-    def parse_profile(self, folder: Path) -> None:
-        captures = _captures(folder)
-        if not captures or not all(
-            _has_raw_device_data(capture) or _has_kernels(capture) for capture in captures
-        ):
-            raise WorkloadError(_no_device_data(folder))
-        # What an earlier try left may be cut short, and the parser starts afresh anyway.
-        for capture in filter(_has_raw_device_data, captures):
-            parse_capture(capture)
-            if not _has_kernels(capture):
-                raise WorkloadError(
-                    f"Parsing {capture} gave no kernels. Either the step ran nothing on {self.device}, or "
-                    "CANN's parser failed: see the logs folder there. The raw data is kept. To parse it "
-                    "again, call torch_npu.profiler.profiler.analyse on that folder."
-                )
+
+def parse_profiles(folder: Path) -> None:
+    """Turns all raw profiler data below `folder` into tables. It opens no device, since the parser forks."""
+    captures = sorted(folder.rglob("*_ascend_pt"))
+    if not captures or not all(
+        _has_raw_device_data(capture) or _has_kernels(capture) for capture in captures
+    ):
+        raise WorkloadError(_no_device_data(folder))
+    for capture in filter(_has_raw_device_data, captures):
+        # What an earlier try left without this mark may be cut short.
+        if (capture / _OUTPUT / "analyse.done").exists() and _has_kernels(capture):
+            continue
+        parse_capture(capture)
+        if not _has_kernels(capture):
+            raise WorkloadError(
+                f"Parsing {capture} gave no kernels. Either the step ran nothing on the NPU, or "
+                "CANN's parser failed: see the logs folder there. The raw data is kept. To parse it "
+                "again, call torch_npu.profiler.profiler.analyse on that folder."
+            )
 
 
 def launch_settings(env: Mapping[str, str]) -> dict[str, str | None]:
@@ -121,7 +125,7 @@ def parse_capture(capture: Path) -> None:
 
 @contextmanager
 def plain_folder(folder: Path) -> Iterator[Path]:
-    """`folder` without links if torch_npu would take its path, and otherwise a temporary one."""
+    """Gives `folder` without links if torch_npu would take its path, and otherwise a temporary folder."""
     if _PLAIN_PATH.fullmatch(str(folder.resolve())):
         yield folder.resolve()
         return

@@ -25,8 +25,6 @@ class Request:
     """This side's checkout, already first on the import path."""
     scratch: Path
     """A folder that all workers of one run share, for what is computed once."""
-    synchronize: Callable[[], None] = lambda: None
-    """Returns once the device is idle."""
     rank: Rank = field(default_factory=Rank)
 
 

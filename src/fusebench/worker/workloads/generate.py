@@ -105,7 +105,7 @@ class _Writer:
     def __init__(self, model: Any, tokenizer: Any, request: Request) -> None:
         self.model, self._tokenizer, self._request = model, tokenizer, request
         self._new_tokens: int = request.params["new_tokens"]
-        self._watch = Stopwatch(request.synchronize)
+        self._watch = Stopwatch(request.device)
         self._pad = next(
             one for one in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if one is not None
         )
@@ -155,6 +155,8 @@ class _Writer:
             num_beams=1,
             pad_token_id=self._pad,
             use_cache=all(one.use_cache for one in self._settings),
+            # On a GPU, transformers would compile the decoding by itself if the cache is static.
+            disable_compile=True,
             return_dict_in_generate=False,
             logits_processor=LogitsProcessorList(processors),
             **options,
@@ -198,7 +200,7 @@ class _Writer:
         return {"prompts": decode(batch.prompts), "texts": decode(self._own_tokens(batch))}
 
     def metrics(self) -> dict[str, float]:
-        spent_s = self._watch.spent_s
+        spent_s = self._watch.spent_s()
         return {"ttft_s": spent_s["prefill"], "tpot_s": spent_s["decode"] / (self._new_tokens - 1)}
 
 

@@ -31,7 +31,7 @@ _OWN_KEYS = {
 
 
 def build(request: Request) -> Workload:
-    params, pipeline, watch = request.params, _load(request), Stopwatch(request.synchronize)
+    params, pipeline, watch = request.params, _load(request), Stopwatch(request.device)
     components = {name: one for name, one in pipeline.components.items() if isinstance(one, torch.nn.Module)}
     denoiser = next((name for name in _DENOISERS if name in components), None)
     module = _chosen(components, params["component"] or denoiser)
@@ -54,13 +54,16 @@ def build(request: Request) -> Workload:
         with watch.step(_BETWEEN):
             result = pipeline(**given | arguments)
         name, decoded = next(iter(result.items()))
-        return {name: np.asarray(decoded[: rows.distinct])}
+        # With `output_type: pt` or `latent` it is a tensor, which stays on its device.
+        kept = decoded[: rows.distinct]
+        return {name: kept if torch.is_tensor(kept) else np.asarray(kept)}
 
     def metrics() -> dict[str, float]:
+        phases = watch.metrics()
         denoising_s = sum(
-            watch.spent_s.get(name, 0) for name in components if name.startswith(denoiser or ())
+            phases.get(f"{name}_s", 0) for name in components if name.startswith(denoiser or ())
         )
-        return watch.metrics() | ({"denoising_step_s": denoising_s / params["steps"]} if denoising_s else {})
+        return phases | ({"denoising_step_s": denoising_s / params["steps"]} if denoising_s else {})
 
     note = f"A step is one call of {type(pipeline).__name__}, with {params['steps']} denoising steps."
     return Workload(
@@ -166,7 +169,7 @@ def _save_pictures(output: Any, folder: Path) -> list[str]:
     from PIL import Image
 
     (decoded,) = output.values()
-    if decoded.ndim not in (4, 5) or decoded.shape[-1] not in (1, 3, 4):
+    if torch.is_tensor(decoded) or decoded.ndim not in (4, 5) or decoded.shape[-1] not in (1, 3, 4):
         return []
     pictures, word = (decoded[0], "frame") if decoded.ndim == 5 else (decoded[:_MOST_PICTURES], "image")
     names = []

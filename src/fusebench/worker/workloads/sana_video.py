@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from diffusers.models import normalization
 from diffusers.models.transformers.transformer_sana_video import SanaVideoTransformer3DModel
 from diffusers.schedulers.scheduling_dpmsolver_multistep import DPMSolverMultistepScheduler
 
@@ -11,6 +12,10 @@ from .base import Call, Inputs, Request, Workload
 from .weights import DTYPES, RANDOM_WEIGHTS, draw_parameters
 
 _LATENT_CHANNELS = 16
+_DECOMPOSED = (
+    "As decomposed_norm asks, diffusers' own call of npu_rms_norm is switched off. "
+    "A program that uses diffusers as it is has the fused norm already."
+)
 
 
 class _Sample(NamedTuple):
@@ -21,6 +26,10 @@ class _Sample(NamedTuple):
 
 
 def build(request: Request) -> Workload:
+    notes = [RANDOM_WEIGHTS]
+    if request.params["decomposed_norm"] and request.device.startswith("npu"):
+        vars(normalization)["is_torch_npu_available"] = lambda: False
+        notes.append(_DECOMPOSED)
     sampler = _Sampler(request.params, request.device)
     return Workload(
         new_stepper=sampler.new_stepper,
@@ -29,7 +38,7 @@ def build(request: Request) -> Workload:
         inputs=sampler.inputs,
         final=sampler.sample,
         steps_per_sample=request.params["steps"],
-        notes=[RANDOM_WEIGHTS],
+        notes=notes,
     )
 
 

@@ -31,7 +31,7 @@ class _Parts(NamedTuple):
 
 def build(request: Request) -> Workload:
     parts = _own(request) if request.settings.get("factory") else _from_hub(request)
-    model, watch, batches = parts.model, Stopwatch(request.synchronize), cycle(parts.batches)
+    model, watch, batches = parts.model, Stopwatch(request.device), cycle(parts.batches)
     notes = parts.notes
     if request.rank.count > 1 and not isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = torch.nn.parallel.DistributedDataParallel(model)

@@ -117,7 +117,7 @@ def _rms_norm(input, gamma, epsilon):
 def npu_rms_norm(input, gamma, epsilon=1e-6):
     _require_floats(input, gamma)
     _require(input.dim() >= 2, "x has one axis")
-    # diffusers passes a float32 weight with a 16-bit input, which aclnnRmsNorm's page allows.
+    # hicann/ops-nn 08905758, norm/rms_norm/op_host/rms_norm_def.cpp.
     _require(gamma.dtype in (input.dtype, torch.float32), f"x is {input.dtype} and gamma is {gamma.dtype}")
     return _rms_norm(input, gamma, epsilon)
 

@@ -1,6 +1,6 @@
 """Gives the hollow kernels values.
 
-Each of torch_npu's kernels is wrapped. The real one runs first, with its checks, shapes, formats and launches.
+Each of torch_npu's kernels is wrapped. The real one runs first, with its checks, formats and launches.
 Then the CPU fills its outputs, through views of the same memory. A graph keeps the fills and runs them at
 each replay, on the same addresses.
 """
