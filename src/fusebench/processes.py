@@ -132,7 +132,7 @@ def spawn(
     with link, theirs, link.makefile("rb") as answers, ExitStack() as copying:
         printed = copying.enter_context(logs.pipe_to(log, log_limit_bytes)) if log else output
         with subprocess.Popen(
-            [sys.executable, "-I", "-S", _REAPER],
+            [sys.executable, "-I", "-S", str(_REAPER)],
             # The user's variables, such as LD_PRELOAD, are for the program.
             env={key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"},
             stdin=theirs,

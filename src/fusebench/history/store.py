@@ -132,7 +132,7 @@ def _conditions(wanted: Filter) -> list[Any]:
     if "device" in given:
         names = (run.device, run.facts["device"].as_string())
         conditions.append(
-            or_(*(func.lower(one).contains(given["device"].lower(), autoescape=True) for one in names))
+            or_(*(func.lower(name).contains(given["device"].lower(), autoescape=True) for name in names))
         )
     if "commit" in given:
         conditions.append(run.commit.startswith(given["commit"], autoescape=True))

@@ -38,9 +38,11 @@ def connected() -> Iterator[None]:
             yield
         return
     server, auth = _embedded_server()
-    address = {PREFECT_API_URL: f"{server.url}/api", PREFECT_API_AUTH_STRING: auth}
     # A request waits for a restart by itself, so more retries would only wait for a server that is lost.
-    with temporary_settings(address, {PREFECT_CLIENT_MAX_RETRIES: _RETRIES}):
+    with temporary_settings(
+        {PREFECT_API_URL: f"{server.url}/api", PREFECT_API_AUTH_STRING: auth},
+        {PREFECT_CLIENT_MAX_RETRIES: _RETRIES},
+    ):
         try:
             yield
         finally:

@@ -68,7 +68,7 @@ def recorded_run(
                 # Nothing is left to put off, but Prefect starts no task in a paused run.
                 if not (run_dir / runs.HTML).exists():
                     report(run_dir)
-            view.show_progress(1, "Finished")
+            view.finish()
         if then:
             then(run_dir)
         if flow_run.deployment_id and flow_run.parent_task_run_id:

@@ -2,9 +2,10 @@
 
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from datetime import datetime
 from itertools import count
@@ -146,6 +147,7 @@ class LiveView(APILogHandler):
         self._flow_run_id = flow_run_id
         self._bar = UUID(str(create_progress_artifact(0.0, description="Starting")))
         self._moved_at = 0.0
+        self._mover: threading.Thread | None = None
         self._context = copy_context()
 
     def format(self, record: logging.LogRecord) -> str:
@@ -156,17 +158,23 @@ class LiveView(APILogHandler):
         record.flow_run_id = self._flow_run_id
         self._context.copy().run(super().emit, record)
         progress = getattr(record, "progress", None)
-        if progress is not None and time.monotonic() - self._moved_at > _PROGRESS_EVERY_S:
-            self.show_progress(progress, mask(record.getMessage()))
+        is_free = not (self._mover and self._mover.is_alive())
+        if progress is not None and is_free and time.monotonic() - self._moved_at > _PROGRESS_EVERY_S:
+            self._moved_at = time.monotonic()
+            # In a thread, so that the job goes on while the server is out of reach.
+            work = [self._move_bar, progress, mask(record.getMessage())]
+            self._mover = threading.Thread(target=self._context.copy().run, args=work, daemon=True)
+            self._mover.start()
 
-    def show_progress(self, fraction: float, text: str) -> None:
-        self._moved_at = time.monotonic()
+    def finish(self) -> None:
+        if self._mover:
+            self._mover.join()
+        self._move_bar(1, "Finished")
+
+    def _move_bar(self, fraction: float, text: str) -> None:
         update = ArtifactUpdate(data=round(100.0 * min(max(fraction, 0), 1), 1), description=escape(text))
-        try:
+        with suppress(httpx.HTTPError):
             self._client.update_artifact(self._bar, update)
-        except httpx.HTTPError:
-            # The job goes on while the server is away, and is not held up by asking it again at once.
-            self._moved_at = time.monotonic() + 300
 
 
 @contextmanager

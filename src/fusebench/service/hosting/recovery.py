@@ -97,7 +97,9 @@ class Sweeper:
             # Prefect's worker may have been quicker, and it tells nobody.
             return now.is_crashed() and not _is_swept(now)
         logger.warning("%s crashed. %s", flow_run.name, reason)
-        marked = self._client.set_flow_run_state(flow_run.id, Crashed(message=reason)).state
+        marked: State[Any] | None = self._client.set_flow_run_state(
+            flow_run.id, Crashed(message=reason)
+        ).state
         end_progress(self._client, flow_run.id, "crashed")
         # Of two sweepers that got this far together, the first tells.
         states = sorted(self._client.read_flow_run_states(flow_run.id), key=lambda state: state.timestamp)
