@@ -21,6 +21,9 @@ def suite(config: SuiteConfig, out: str | None = None) -> str:
         matrix = start_matrix(config, models, planned, run_dir)
         if config.pool:
             run_cells_on_workers(matrix, config.pool, config.wait_s)
+            # Those that went on while the suite was dead have finished only now.
+            if matrix.reopen_outdated():
+                run_cells_on_workers(matrix, config.pool, config.wait_s)
         else:
             run_cells_here(matrix, benchmark, out)
     return str(run_dir)

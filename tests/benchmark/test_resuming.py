@@ -74,6 +74,8 @@ def test_a_finished_cell_is_kept_only_if_its_code_inputs_and_environment_are_the
         assert not is_kept(variable)
         monkeypatch.setenv(variable, value)
     assert is_kept()
+    on_workers = started(rerun_config(first.run_dir, ["pool=cpu"], resume=True))
+    assert not on_workers.cells[name].is_done and on_workers.config(name)["earlier_run"] == str(cell_dir)
     monkeypatch.chdir(folder / "bare")
     assert not is_kept()
     stored = "".join(path.read_text() for path in cell_dir.rglob("*.json"))

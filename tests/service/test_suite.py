@@ -18,6 +18,12 @@ from fusebench.suite.matrix import load_models, plan_cells, start_matrix
 from tests.service.live import write_tiny
 
 
+@pytest.fixture
+def nothing_changed(monkeypatch):
+    """For cells that are only marked as finished, and so have no stages to check."""
+    monkeypatch.setattr("fusebench.suite.kept_cells.CellCheck.change_since", lambda *_: None)
+
+
 def suite(**keys):
     return config_from_data({"flow": "suite", "name": "sweep", **keys})
 
@@ -74,6 +80,7 @@ def test_a_slip_is_refused_before_any_work(keys, message):
         plan(suite(**{"models": ["sana-video"]} | keys))
 
 
+@pytest.mark.usefixtures("nothing_changed")
 def test_a_rerun_uses_the_stored_models_and_the_commit_of_the_first_cell(tmp_path):
     tiny = write_tiny(tmp_path)
     tiny.write_text(tiny.read_text() + "source: {url: 'https://host.invalid/r.git', ref: main}\n")
@@ -94,6 +101,7 @@ def test_a_rerun_uses_the_stored_models_and_the_commit_of_the_first_cell(tmp_pat
     assert moved.config("tiny-fp32-control")["source"]["ref"] == "v2"
 
 
+@pytest.mark.usefixtures("nothing_changed")
 def test_a_suite_resumes_without_its_files_and_with_the_patch_that_it_had(tmp_path):
     tiny, patch = write_tiny(tmp_path), tmp_path / "fast.diff"
     tiny.write_text(tiny.read_text() + "source: {url: 'https://host.invalid/r.git'}\n")

@@ -8,9 +8,9 @@ from fusebench import runs, secrets
 from fusebench.capture import command as capture
 from fusebench.capture import msprof
 from fusebench.config.profile import MsprofOptions, ProfileConfig, TorchOptions
-from fusebench.devices.discovery import Device, resolve_device
+from fusebench.devices.discovery import Device, devices_after, resolve_device
 from fusebench.devices.health import watch
-from fusebench.devices.lock import hold
+from fusebench.devices.lock import hold_all
 from fusebench.errors import FusebenchError, InputError
 from fusebench.files import plain
 from fusebench.profiles.analysis import analyze_into
@@ -34,11 +34,13 @@ def capture_command(config: ProfileConfig, device: Device, run_dir: Path) -> str
     folder, log, output = run_dir / _PROFILE, run_dir / _LOG, run_dir / "output"
     output.mkdir()
     params = {"command": config.command, "config_dir": config.cwd}
-    launch = capture.launch_of(params, output, device=device.name, env=_environment(config, device))
+    env = _environment(config, device)
+    devices = [device, *devices_after(device, config.ranks, env)]
+    launch = capture.launch_of(params, output, device=device.name, env=env, ranks=config.ranks)
     facts = {"command": launch.command, "cwd": launch.cwd, "device": device.name, "log": _LOG}
     runs.update_result(run_dir, **facts, fingerprint=device.fingerprint)
     options = config.device_options
-    with hold(device, options.wait_s, run_dir.name), watch(device, options) as watcher:
+    with hold_all(devices, options.wait_s, run_dir.name), watch(device, options) as watcher:
         shown = secrets.mask(shlex.join(launch.command)).partition("\n")[0]
         logger.info("Running on %s: %.200s", device.name, shown, extra={"progress": 0.1})
         logger.info("What it prints goes to %s", log)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from fusebench.config.base import DeviceName, InputPath, JobConfig, Program, checks_files, problem
+from fusebench.config.base import DeviceName, JobConfig, OutputPath, Program, checks_files, problem
 from fusebench.config.bisect_settings import BisectSettings
 from fusebench.config.command import check_startable
 from fusebench.config.device import DeviceOptions, Profiling
@@ -55,7 +55,8 @@ class BenchmarkConfig(JobConfig):
     """For `fusebench tune`. A benchmark ignores it."""
     bisect: BisectSettings | None = None
     """For `fusebench bisect`. A benchmark ignores it."""
-    earlier_run: InputPath | None = None
+    # It need not exist: a resumed cell may go to a worker other than the one that has its folder.
+    earlier_run: OutputPath | None = None
     """The folder of the run that this one repeats. `fusebench rerun` sets it."""
     resume: bool = False
     """Keep the stages that `earlier_run` finished, if the machine and the software are the same."""

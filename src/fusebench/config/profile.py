@@ -75,6 +75,8 @@ class ProfileConfig(JobConfig):
     """Environment variables for the program."""
     device: DeviceName = "auto"
     """auto, cpu, cuda:N or npu:N. An NPU is profiled with msprof, any other with torch.profiler."""
+    ranks: int = Field(1, ge=1, le=64)
+    """How many accelerators the program uses, from `device` on. They are locked, and it sees no other."""
     msprof: MsprofOptions = Field(default_factory=MsprofOptions)
     """What msprof records."""
     torch: TorchOptions = Field(default_factory=TorchOptions)

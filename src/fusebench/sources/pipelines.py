@@ -12,7 +12,14 @@ from fusebench.sources.cache import FetchError, entry_folder, locked, recall, re
 from fusebench.sources.hub import ADVICE, PROGRESS_EVERY_S
 
 _INDEX = "model_index.json"
-_NOT_SERVED = ("RepositoryNotFound", "RevisionNotFound", "EntryNotFound", "GatedRepo", "HFValidation")
+_NOT_SERVED = (
+    "RepositoryNotFound",
+    "RevisionNotFound",
+    ".EntryNotFound",
+    "RemoteEntryNotFound",
+    "GatedRepo",
+    "HFValidation",
+)
 # In a process of its own, since diffusers imports torch. torch_npu would need CANN's environment.
 _DOWNLOAD = """
 import pathlib, sys

@@ -71,6 +71,9 @@ class Matrix:
     run_dir: Path
     cells: dict[str, CellRecord] = field(default_factory=dict)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    on_workers: bool = False
+    taken_over: dict[str, str | None] = field(default_factory=dict)
+    """The cells from an earlier run that have not been checked yet, each with its flow run."""
 
     def unfinished(self) -> list[CellRecord]:
         return [cell for cell in self.cells.values() if not cell.is_done]
@@ -82,13 +85,36 @@ class Matrix:
     def save(self) -> None:
         runs.update_result(self.run_dir, cells=plain(list(self.cells.values())))
 
+    def reopen_outdated(self) -> bool:
+        """Make each finished cell of an earlier run wait again, unless it is known to be up to date."""
+        check, notes = CellCheck(self.on_workers), []
+        for cell in [self.cells[name] for name in self.taken_over if self.cells[name].is_done]:
+            if self.taken_over.pop(cell.name) != cell.flow_run_id:
+                continue
+            if change := check.change_since(Path(cell.run_dir or ""), self.configs[cell.name]):
+                notes.append(f"{cell.name} is run again, since {change}.")
+                logger.warning("%s", notes[-1])
+                cleared = dict.fromkeys(
+                    ("flow_run_id", "run_id", "run_dir", "host", "report_url", "comparison")
+                )
+                self.update(cell.name, status="waiting", resumed=False, **cleared)
+                # The worker that has its folder can check what we cannot, and then keeps its timing.
+                if self.on_workers and cell.run_dir:
+                    self.configs[cell.name] = self.configs[cell.name] | {
+                        "earlier_run": cell.run_dir,
+                        "resume": True,
+                    }
+        runs.update_result(self.run_dir, notes=[*runs.load_result(self.run_dir).notes, *notes])
+        self.save()
+        return bool(notes)
+
     def config(self, name: str) -> dict[str, Any]:
-        """A cell's config, at the commit that another cell of its model has already used."""
+        """Return a cell's config, at the commit that another cell of its model has already used."""
         return pinned(self.configs[name], _commits(self.cells[name], self.cells.values()))
 
 
 def _commits(cell: CellRecord, others: Iterable[CellRecord]) -> dict[str, Any] | None:
-    """What the cell's refs stood for in those of `others` that name the same refs, its namesake first."""
+    """Return what the cell's refs stood for in those of `others` that name them too, its namesake first."""
     sources = [
         (other, other.source)
         for other in sorted(others, key=lambda other: other.name != cell.name)
@@ -103,7 +129,7 @@ def _commits(cell: CellRecord, others: Iterable[CellRecord]) -> dict[str, Any] |
 
 
 def cell_result(run_dir: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
-    """What a cell's run tells its suite, or a trial's run its search."""
+    """Return what a cell's run tells its suite, or a trial's run its search."""
     result = runs.load_result(run_dir)
     return {
         **{key: getattr(result, key) for key in ("run_id", "host", "report_url", "source")},
@@ -113,7 +139,7 @@ def cell_result(run_dir: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_models(config: SuiteConfig) -> dict[str, dict[str, Any]]:
-    """Each model's config: as the earlier run stored it, or else as it is now."""
+    """Load each model's config: as the earlier run stored it, or else as it is now."""
     stored = Path(config.earlier_run or "") / MODELS
     earlier = read_json(stored)["models"] if config.earlier_run and stored.is_file() else {}
     models = {}
@@ -136,7 +162,7 @@ def load_models(config: SuiteConfig) -> dict[str, dict[str, Any]]:
 def plan_cells(
     config: SuiteConfig, models: Mapping[str, dict[str, Any]]
 ) -> list[tuple[CellRecord, dict[str, Any]]]:
-    """Every cell with its config, all validated, so that a slip is refused before any work."""
+    """List every cell with its config, all validated, so that a slip is refused before any work."""
     axes = []
     for combination in _combinations(config, models):
         axes.append(combination)
@@ -162,7 +188,7 @@ def plan_cells(
 
 
 def runnable(config: SuiteConfig, cell: dict[str, Any]) -> dict[str, Any]:
-    """A planned cell's config, with the files that the earlier run used."""
+    """Return a planned cell's config, with the files that the earlier run used."""
     return as_stored(cell, Path(config.earlier_run)) if config.earlier_run else cell
 
 
@@ -181,23 +207,19 @@ def start_matrix(
     keep_inputs(
         [data for _, data in planned], run_dir, Path(config.earlier_run) if config.earlier_run else None
     )
-    matrix, check = Matrix(run_dir), CellCheck(on_workers=bool(config.pool))
-    notes: list[str] = []
+    matrix = Matrix(run_dir, on_workers=bool(config.pool))
     for cell, data in planned:
         before = earlier.get(cell.name)
         cell = replace(cell, source=_commits(cell, earlier.values()))
         if config.resume and before and before.config_hash == cell.config_hash:
-            if before.is_done and not (change := check.change_since(Path(before.run_dir or ""), data)):
+            if before.is_done:
                 cell = replace(before, resumed=True)
-            elif before.is_done:
-                notes.append(f"{cell.name} is measured again, since {change}.")
-                logger.warning("%s", notes[-1])
             elif before.status in ("waiting", "running"):
                 # A cell that was sent to a worker may have gone on after its suite died.
                 cell = replace(cell, flow_run_id=before.flow_run_id)
+            matrix.taken_over |= {cell.name: cell.flow_run_id} if before.is_done or cell.flow_run_id else {}
         matrix.cells[cell.name], matrix.configs[cell.name] = cell, runnable(config, data)
-    matrix.save()
-    runs.update_result(run_dir, notes=notes)
+    matrix.reopen_outdated()
     return matrix
 
 

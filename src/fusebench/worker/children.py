@@ -1,6 +1,7 @@
-"""The memory of the processes that a step or a command starts. It needs Linux."""
+"""What the processes that a step or a command starts use. Their memory can be seen only on Linux."""
 
 import os
+import resource
 import threading
 import time
 from collections.abc import Iterator
@@ -9,6 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _PROC = Path("/proc")
+
+
+def cpu_time_s() -> float:
+    """Return the CPU time of this process, and of the children that it has waited for."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import Any
 from . import fingerprint, outputs, precision, ranks, seeds
 from .arm import Arm
 from .backends import create_backend
-from .children import watched_children
+from .children import cpu_time_s, watched_children
 from .completion import Completion
 from .errors import WorkloadError
 from .examining import Examiner
@@ -97,7 +97,7 @@ class Session:
         with arm.active():
             self._rank.wait_for_all()
             arm.backend.synchronize()
-            start_cpu, start = time.process_time(), time.perf_counter()
+            start_cpu, start = cpu_time_s(), time.perf_counter()
             for _ in range(loops):
                 # The last output is dropped first, or it would add to this step's memory.
                 output = None
@@ -106,7 +106,7 @@ class Session:
                 # After each step, or the next would overlap it and the time would not be a latency.
                 arm.backend.synchronize()
             wall_s = time.perf_counter() - start
-            busy_cores = (time.process_time() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
+            busy_cores = (cpu_time_s() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
         self._busy_cores = max(self._busy_cores, busy_cores)
         self._calls[id(arm.stepper)] += loops
         if name in self._lookouts:
