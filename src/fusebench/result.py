@@ -6,9 +6,12 @@ from pydantic import BaseModel, ConfigDict
 
 RunStatus = Literal["running", "finished", "failed", "interrupted", "crashed"]
 """A run that was killed outright stays `running` until `fusebench serve` finds it `crashed`."""
-Verdict = Literal["failed", "not_applied", "wrong", "equivalent", "faster", "slower", "inconclusive"]
+Verdict = Literal[
+    "failed", "not_applied", "wrong", "equivalent", "faster", "slower", "inconclusive", "not_timed"
+]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 AccuracyStatus = Literal["passed", "failed", "not_checked"]
+ACCURACY_SKIPPED = "The variant sets accuracy: skip."
 Row = dict[str, Any]
 
 SUMMARY_KEYS = (
@@ -16,6 +19,8 @@ SUMMARY_KEYS = (
     "verdict",
     "reason",
     "accuracy",
+    "accuracy_reason",
+    "evaluation",
     "improvement_pct",
     "ci_low_pct",
     "ci_high_pct",
@@ -54,9 +59,13 @@ class AccuracyDetail(Errors):
     reason: str
     precision: str | None = None
     tolerance: float | None = None
+    """The limit for `relative_l2`."""
+    drift: float | None = None
+    """How far rounding alone moves that output, if it was measured."""
     repeatability: float | None = None
     final: Errors | None = None
     """Of the whole job, such as the final latents."""
+    final_tolerance: float | None = None
     first_wrong_module: dict[str, Any] | None = None
     calls: int | None = None
     """How many were compared, further inputs and the final output included."""
@@ -67,6 +76,21 @@ class AccuracyDetail(Errors):
     """With `call`, where it is wrong."""
     not_compared: list[str] = []
     quality: list[QualityScore] = []
+
+
+class Evaluation(_Stored):
+    """Both sides' mean scores on the user's examples. The interval is of the drop."""
+
+    baseline: float
+    variant: float
+    drop: float
+    ci_low: float
+    ci_high: float
+    examples: int
+    max_drop: float
+    met: bool
+    resolved: bool
+    """The whole interval is on one side of `max_drop`."""
 
 
 class Proof(_Stored):
@@ -146,6 +170,7 @@ class Comparison(_Stored):
     proofs: list[Proof] = []
     measurement: Measurement | None = None
     accuracy_detail: AccuracyDetail | None = None
+    evaluation: Evaluation | None = None
     ceiling: Ceiling | None = None
     operators: list[OperatorSaving] | None = None
     explanation: dict[str, Any] | None = None
@@ -158,6 +183,10 @@ class Comparison(_Stored):
     failed_stage: str | None = None
     log: str | None = None
     log_tail: str | None = None
+
+    @property
+    def accuracy_reason(self) -> str | None:
+        return self.accuracy_detail.reason if self.accuracy_detail else None
 
 
 class Skipped(_Stored):

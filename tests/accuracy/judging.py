@@ -1,5 +1,6 @@
 """The gate on outputs that a test has made itself, and on a step that runs in the test's own process."""
 
+from functools import cache
 from types import SimpleNamespace
 
 from fusebench.accuracy.gate import judge, lowest_precision
@@ -31,31 +32,35 @@ def judge_outputs(folder, reference, actual, again=None, **settings):
     dtypes = [
         one.dtype for side in (first, second) for one in read_outputs(side[0].folder).values() if one.dtype
     ]
+    precision = lowest_precision(dtypes)
     return _flat(
-        judge(
-            first,
-            second,
-            lowest_precision(dtypes),
-            Accuracy(**settings),
-            lambda bits, _: first if bits else third,
-        )
+        judge(first, second, precision, Accuracy(**settings), lambda rerun: first if rerun.bits else third)
     )
 
 
-def judge_workloads(folder, reference, actual, precision, calls=3, optimizations=()):
-    """Each side is a function that builds its workload afresh."""
+def judge_workloads(folder, reference, actual, precision, calls=3, optimizations=(), low_weights=False):
+    """Each side is a function that builds its workload afresh. The reference computes in fp32."""
 
-    def made(name, workload, options=(), bits=None):
+    def made(name, workload, options=(), rerun=None):
         examiner, saved = Examiner(Arm(workload, create_backend("cpu"), options)), []
-        for number, final in [(at + 1, False) for at in range(calls)] + [(1, True)] * bool(workload.final):
-            place = folder / name / f"{number}-{final}"
-            spec = {"folder": str(place), "number": number, "input": 0, "final": final, "media": None}
-            saved.append(SavedCall(number, 0, final, place, examiner.examine(spec | {"bits": bits})["draws"]))
+        plan = [(at + 1, 0, False) for at in range(calls)] + [(1, 0, True)] * bool(workload.final)
+        plan[2:2] = [(2, which, False) for which in range(1, len(workload.inputs.choices))]
+        for at, (number, which, final) in enumerate(plan):
+            place, rounded = (
+                folder / name / str(at),
+                rerun and rerun.bits and at < (rerun.rounded_calls or len(plan)),
+            )
+            spec = {"folder": str(place), "number": number, "input": which, "final": final, "media": None}
+            rounding = (
+                {"bits": rerun.bits, "grid": rerun.grid, "low_weights": low_weights} if rounded else None
+            )
+            seen = examiner.examine(spec | {"rounding": rounding})
+            saved.append(SavedCall(number, which, final, place, seen["draws"], seen["passes"]))
         return saved
 
+    @cache
+    def replay(rerun):
+        return made(str(rerun), reference(), (), rerun)
+
     first, second = made("reference", reference()), made("actual", actual(), optimizations)
-    return _flat(
-        judge(
-            first, second, precision, Accuracy(), lambda bits, _: made(f"again-{bits}", reference(), (), bits)
-        )
-    )
+    return _flat(judge(first, second, precision, Accuracy(), replay, lowered=precision != "float32"))

@@ -130,9 +130,17 @@ def test_bad_criteria_are_refused(tmp_path, accuracy, words):
         config(tmp_path, {"one": {"accuracy": accuracy}})
 
 
-@pytest.mark.parametrize("reference_reuses", [False, True])
-def test_a_variant_that_overwrites_its_last_output_is_warned_of(tmp_path, reference_reuses):
-    job = config(tmp_path, {"buffer": {"params": {"reuse": True}}}, stream=True, reuse=reference_reuses)
+@pytest.mark.parametrize(
+    ("stream", "reference_reuses", "accuracy", "words"),
+    [
+        (True, False, "failed", "overwrites output.y"),
+        (False, False, "not_checked", "output.y is the same buffer"),
+        (True, True, "passed", "matches"),
+    ],
+)
+def test_a_reused_buffer_passes_only_if_the_reference_reuses_it(
+    tmp_path, stream, reference_reuses, accuracy, words
+):
+    job = config(tmp_path, {"buffer": {"params": {"reuse": True}}}, stream=stream, reuse=reference_reuses)
     found = run_plain(job)[1]["buffer"]
-    assert found["accuracy"] == "passed"
-    assert any("must copy it" in warning for warning in found["warnings"]) != reference_reuses
+    assert (found["accuracy"], words in found["accuracy_detail"]["reason"]) == (accuracy, True)

@@ -17,7 +17,12 @@ from fusebench.cli.pull_request import gated_config
 from fusebench.config.measure import Measure
 from fusebench.config.stored import rerun_config
 from fusebench.errors import InputError
+from fusebench.files import write_json
 from fusebench.measure.verdict import slowdown_answer, speed_reason
+from fusebench.render.document import Document
+from fusebench.reports.outcome import Outcome
+from fusebench.reports.pull_request import with_slowdown_limit
+from fusebench.result import ACCURACY_SKIPPED
 from fusebench.sources.workspace import prepare_workspace
 from tests.benchmark.plain import run_plain
 from tests.bisect.repositories import kernel, start, state_of
@@ -60,7 +65,11 @@ def test_a_budget_too_short_to_tell_never_passes():
 
 def row(name, verdict, low=None, high=None, **more):
     gain = {"improvement_pct": low and (low + high) / 2, "ci_low_pct": low, "ci_high_pct": high}
-    return {"variant": name, "verdict": verdict, "reason": f"It is {verdict}.", **gain, **more}
+    return (
+        {"variant": name, "verdict": verdict, "reason": f"It is {verdict}.", "accuracy": "passed"}
+        | gain
+        | more
+    )
 
 
 @pytest.fixture
@@ -97,7 +106,13 @@ def gate(tmp_path, monkeypatch):
         (row("v", "slower", -7, -5), 3, Failure),
         (row("v", "wrong", 5, 7, accuracy="failed"), 3, Failure),
         (row("v", "not_applied"), 3, Failure),
-        (row("v", "failed"), 3, Error),
+        (row("v", "failed"), 1, Error),
+        (row("v", "faster", 4, 5, accuracy="not_checked"), 3, Failure),
+        (
+            row("v", "faster", 4, 5, accuracy="not_checked", accuracy_detail={"reason": ACCURACY_SKIPPED}),
+            0,
+            None,
+        ),
     ],
 )
 def test_only_what_the_interval_clears_passes(gate, found, status, mark):
@@ -115,6 +130,52 @@ def test_without_a_limit_the_files_follow_the_exit_status(gate):
         done, suite, _ = gate(rows, *options)
         assert (done.exit_code, suite.failures) == (status, bool(status))
     assert gate([], "--max-slowdown", 3)[0].exit_code == 3
+
+
+def test_an_unchecked_variant_is_never_shown_as_a_pass(gate):
+    rows = [row("v", "faster", 4, 5, accuracy="not_checked")]
+    done, suite, comment = gate(rows)
+    assert (done.exit_code, suite.skipped, "is not checked" in comment.partition("\n")[0]) == (0, 1, True)
+    assert gate(rows, "--fail-on", "not_checked")[0].exit_code == 3
+
+
+@pytest.mark.parametrize(("accuracy", "status"), [("passed", 0), ("not_checked", 3)])
+def test_a_check_of_accuracy_alone_passes_only_what_it_has_checked(gate, accuracy, status):
+    done, suite, _ = gate([row("v", "not_timed", accuracy=accuracy)], "--accuracy-only")
+    assert (done.exit_code, suite.failures) == (status, bool(status))
+    assert "times nothing" in str(gate([], "--accuracy-only", "--max-slowdown", 3)[0].exception)
+
+
+def test_a_job_without_variants_fails_in_the_files_as_in_its_exit_status(gate, monkeypatch):
+    monkeypatch.setattr(run_command, "outcome_of", lambda _: Outcome({}, Document("", []), ["wrong"]))
+    done, suite, comment = gate([])
+    assert (done.exit_code, suite.failures, "does not pass" in comment) == (3, 1, True)
+
+
+LIMIT = {"measure": {"max_slowdown_pct": 3}}
+
+
+@pytest.mark.parametrize(
+    ("config", "accuracies", "passed"),
+    [
+        ({"flow": "suite", "changes": {"measure.max_slowdown_pct": 3}}, ["passed", "not_checked"], False),
+        (
+            {"flow": "suite", "changes": {"measure.budget_s": 1}, "benchmark": LIMIT},
+            ["not_checked"] * 2,
+            False,
+        ),
+        ({"flow": "autofuse", **LIMIT}, ["not_checked"] * 2, False),
+        ({"flow": "autofuse", **LIMIT}, ["passed", "not_checked"], True),
+        ({"flow": "autofuse", "skip_accuracy": True, **LIMIT}, ["not_checked"] * 2, True),
+    ],
+)
+def test_suites_sweeps_and_autofuse_fail_closed_too(gate, tmp_path, config, accuracies, passed):
+    run_dir = Path(json.loads(gate([], "--json")[0].stdout)["run_dir"])
+    write_json(run_dir / runs.CONFIG, config)
+    names = zip(("add_mul", "whole model"), accuracies, strict=True)
+    rows = [row(name, "faster", 4, 5, accuracy=accuracy) for name, accuracy in names]
+    outcome = with_slowdown_limit(Outcome({"comparisons": rows}, Document("", [])), run_dir)
+    assert outcome.summary["max_slowdown"]["passed"] is passed
 
 
 def test_names_full_of_markdown_or_xml_stay_text(gate):

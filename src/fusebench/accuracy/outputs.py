@@ -34,6 +34,8 @@ class SavedCall:
     folder: Path
     draws: str | None = None
     """The state of the random generators after it, if it drew from them."""
+    passes: int = 1
+    """About how many times it ran the model. It is known only in a replay with rounding."""
 
     @property
     def label(self) -> str:
@@ -92,6 +94,13 @@ class Part:
     @property
     def error(self) -> float:
         return (self.metrics and self.metrics.relative_l2) or 0.0
+
+    @property
+    def is_lost(self) -> bool:
+        """Tells whether it is all zeros, where the reference is not."""
+        metrics = self.metrics
+        zeros = metrics and metrics.elements > 1 and metrics.actual_mean == 0 == metrics.actual_std
+        return bool(zeros and self.error)
 
     def objection(self, tolerance: Tolerance) -> str:
         metrics = self.metrics

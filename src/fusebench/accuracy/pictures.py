@@ -16,10 +16,8 @@ _SIGMA, _RADIUS = 1.5, 5
 _C1, _C2 = 0.01**2, 0.03**2
 
 
-def picture_scores(
-    pairs: Sequence[tuple[str, Outputs, Outputs]], limits: Criteria, precision: str
-) -> list[Score]:
-    """Each is that of the worst image or frame. Empty for an output that is no picture, such as sound."""
+def picture_scores(pairs: Sequence[tuple[str, Outputs, Outputs]], limits: Criteria) -> list[Score]:
+    """Scores the worst image or frame. An output that is no picture, such as sound, gets no score."""
     found = []
     for call, ours, theirs in {(*one[1].values(), *one[2].values()): one for one in reversed(pairs)}.values():
         expected, actual = (next(iter(one.values())).array() for one in (ours, theirs))

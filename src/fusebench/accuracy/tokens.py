@@ -19,17 +19,17 @@ _LEAST_KL = 1e-9
 _OF_ONE_TOKEN = 30
 _SIGMAS = 3
 _CLEAR_AGREEMENT = 0.95
+# The divergence grows with the square of the error, so this is a little under three times the drift.
+_DRIFT_FACTOR = 8
+_FEW_TOKENS = 64
+
+_Pairs = Sequence[tuple[str, Outputs, Outputs]]
+"""The name of each call, and its outputs on both sides."""
 
 
-def token_scores(
-    pairs: Sequence[tuple[str, Outputs, Outputs]], limits: Criteria, precision: str
-) -> list[Score]:
-    """Over all calls together. Each pair is named by its call."""
-    distinct = {
-        (ours["output.logits"], theirs["output.logits"]): at for at, (_, ours, theirs) in enumerate(pairs)
-    }
-    places, rows = zip(*(one for at in distinct.values() for one in _by_token(*pairs[at])), strict=True)
-    kl, agrees, lead, knows, loss, other_loss = np.array(rows).T
+def token_scores(pairs: _Pairs, limits: Criteria, precision: str, drift: _Pairs = ()) -> list[Score]:
+    """Scores all calls together. `drift` pairs the reference with itself, rounded to `precision`."""
+    places, (kl, agrees, lead, knows, loss, other_loss) = _all_tokens(pairs)
     most_kl = limits.max_kl
     if most_kl is None:
         most_kl = max(_LEAST_KL, min(_MOST_KL[precision], _OF_WHAT_IT_KNOWS * float(knows.mean())))
@@ -41,14 +41,25 @@ def token_scores(
     before, after = (math.exp(min(700, one.mean())) for one in (loss, other_loss))
     ratio = limits.max_perplexity_ratio or math.exp(min(700, most_kl + _SIGMAS * sigma / math.sqrt(len(kl))))
     worst = int(kl.argmax())
+    most_mean = most_kl
+    if drift and (usual := float(_all_tokens(drift)[1][0].mean())) > _LEAST_KL:
+        # A few tokens hold most of the divergence, so a short text depends on luck.
+        most_mean = min(most_kl, _DRIFT_FACTOR * usual * max(1, _FEW_TOKENS / len(kl)))
     return [
-        Score("KL divergence", float(kl.mean()), max=most_kl, where=f"over {len(kl):,} tokens"),
+        Score("KL divergence", float(kl.mean()), max=most_mean, where=f"over {len(kl):,} tokens"),
         Score(
             "KL divergence of one token", float(kl[worst]), max=_OF_ONE_TOKEN * most_kl, where=places[worst]
         ),
         Score("top-1 agreement", float(agrees.mean()), min=least_agreement),
         Score("perplexity", after, max=ratio * before, baseline=before),
     ]
+
+
+def _all_tokens(pairs: _Pairs) -> tuple[Sequence[str], Array]:
+    """Returns each token's place, and a row for each figure. Calls with the same logits count once."""
+    distinct = {(pair[1]["output.logits"], pair[2]["output.logits"]): pair for pair in pairs}
+    places, rows = zip(*(token for pair in distinct.values() for token in _by_token(*pair)), strict=True)
+    return places, np.array(rows).T
 
 
 def _by_token(call: str, ours: Outputs, theirs: Outputs) -> Iterator[tuple[str, list[float]]]:

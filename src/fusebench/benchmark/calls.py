@@ -17,7 +17,7 @@ from fusebench.files import safe_name
 from fusebench.measure.ranks import ON_RANK, join_outputs
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
-from fusebench.worker.protocol import Abilities, CallSpec, Examined, Glance
+from fusebench.worker.protocol import Abilities, CallSpec, Examined, Glance, Rounding
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ _COMPILING_RATIO = 10
 
 @dataclass(frozen=True)
 class Calls:
-    """The files of `saved` go once the side is checked, unless it is a reference."""
+    """What a side's checked calls showed. Only a reference keeps the files of `saved` after the check."""
 
     saved: list[SavedCall]
     first: Annotated[Glance, AS_IT_IS]
@@ -58,8 +58,13 @@ class Calls:
     warnings: list[str] = field(default_factory=list)
     step_s: float = 0.0
     """Of the quickest call."""
-    overwrites: bool = False
-    """A call changed the output of the one before."""
+    overwritten: list[str] = field(default_factory=list)
+    """The outputs that a later call changed."""
+    reused: list[str] = field(default_factory=list)
+    """The outputs that lay in the same memory in every call."""
+    weight_dtypes: list[str] = field(default_factory=list)
+    required_inputs: int = 0
+    """How many further inputs it has, apart from those of a shape that it may refuse."""
     losses: list[float] = field(default_factory=list)
     """Of a step that trains and returns its loss, call by call."""
 
@@ -69,7 +74,7 @@ def outputs_folder(bench: Bench, side: Side) -> Path:
 
 
 def make_calls(bench: Bench, side: Side, worker: Worker, able: Abilities) -> Calls:
-    """They must be the process's first, so that a step with state goes the same way on both sides."""
+    """Makes the checked calls. They must be the process's first, so that state is alike on both sides."""
     settings, caller = bench.config.accuracy, _Caller(worker, side, outputs_folder(bench, side))
     final = able["has_final"] and settings.final_output
     # The whole job is a sequence of calls already, and each run of a command starts afresh.
@@ -83,7 +88,7 @@ def make_calls(bench: Bench, side: Side, worker: Worker, able: Abilities) -> Cal
     def go_on(number: int) -> bool:
         # A command has no first call that is slower than the rest.
         spent_s = time.monotonic() - start + (0 if side.launcher.has_first_call else first_s)
-        affordable = spent_s < _BUDGET_S and sum(one["added_bytes"] for one in caller.seen) < _BUDGET_BYTES
+        affordable = spent_s < _BUDGET_S and sum(seen["added_bytes"] for seen in caller.seen) < _BUDGET_BYTES
         return number <= least or (number <= most and affordable)
 
     # The further inputs come at a fixed place, since the number of calls after them depends on the time.
@@ -91,14 +96,14 @@ def make_calls(bench: Bench, side: Side, worker: Worker, able: Abilities) -> Cal
     if settings.calls != 1 and (side.launcher.has_first_call or go_on(number)):
         caller.call(number)
         number += 1
-    compiles = any(one.get("compiles") for one in side.traits)
+    compiles = any(traits.get("compiles") for traits in side.traits)
     warnings = _further_inputs(caller, able, compiles)
     while number > 2 and go_on(number):
         caller.call(number)
         number += 1
     if final:
         caller.call(1, final=True, media=bench.run_dir / folder)
-    media = [str(folder / file) for one in caller.seen for file in one["media"]]
+    media = [str(folder / file) for seen in caller.seen for file in seen["media"]]
     return _summary(caller, able, settings.ignore or (), compiles, media, warnings)
 
 
@@ -130,49 +135,63 @@ def _summary(
     made = list(zip(caller.saved, caller.seen, strict=True))
     outputs = {call.label: read_outputs(call.folder, ignore) for call, _ in made if not call.final}
     plain = [outputs[call.label] for call, _ in made if call.plain]
-    constant = len(plain) > 1 and all(one == plain[0] for one in plain) and largest(plain[0]) is not None
-    slow_s = max(_COMPILING_S, _COMPILING_RATIO * min(one["seconds"] for one in caller.seen))
+    constant = len(plain) > 1 and all(later == plain[0] for later in plain) and largest(plain[0]) is not None
+    slow_s = max(_COMPILING_S, _COMPILING_RATIO * min(seen["seconds"] for seen in caller.seen))
     # Watching its operators, or another shape, may undo what a step compiles by itself.
     compiled = any(seen["seconds"] > slow_s for call, seen in made[compiles:] if not call.final)
-    stirred = compiled or any(one["lingers"] or one["trains"] for one in caller.seen)
+    has_side_effects = compiled or any(seen["lingers"] or seen["trains"] for seen in caller.seen)
+    reused = [set(seen["reused"]) for call, seen in made[1:] if not call.final]
     return Calls(
         saved=caller.saved,
         first=caller.seen[0]["glance"],
         constant=constant,
         steady=constant and able["steps_by_probe"],
-        reusable=constant and not stirred and not warnings,
-        distinct=len({largest(one) for one in outputs.values()}),
-        lingers=any(one["lingers"] for one in caller.seen),
+        reusable=constant and not has_side_effects and not warnings,
+        distinct=len({largest(values) for values in outputs.values()}),
+        lingers=any(seen["lingers"] for seen in caller.seen),
         unfinished=next((call.label for call, seen in made if seen["unfinished"]), None),
         media=media,
         warnings=warnings,
         step_s=min(seen["seconds"] for call, seen in made if call.plain),
-        overwrites=any(one["overwrites"] for one in caller.seen),
+        overwritten=sorted({name for seen in caller.seen for name in seen["overwritten"]}),
+        reused=sorted(set.intersection(*reused)) if reused else [],
+        weight_dtypes=caller.seen[0]["weight_dtypes"],
+        required_inputs=able["further_inputs"] - able["other_shapes"],
         losses=_losses([seen for call, seen in made if call.plain]),
     )
 
 
 def _losses(calls: Sequence[Examined]) -> list[float]:
-    """The mean over the ranks."""
+    """Returns each call's loss, as the mean over the ranks."""
     found = [
         [
             seen["samples"][0]
-            for name, seen in one["glance"]["outputs"].items()
+            for name, seen in call["glance"]["outputs"].items()
             if name.partition(ON_RANK)[0] in ("output", "output.loss")
             and seen["size"] == 1
             and not seen["flaw"]
         ]
-        for one in calls
+        for call in calls
     ]
-    return list(map(statistics.fmean, takewhile(bool, found))) if any(one["trains"] for one in calls) else []
+    return (
+        list(map(statistics.fmean, takewhile(bool, found))) if any(call["trains"] for call in calls) else []
+    )
 
 
 def replay_calls(
-    worker: Worker, side: Side, calls: Sequence[SavedCall], folder: Path, bits: int | None
-) -> None:
-    caller = _Caller(worker, side, folder, bits)
-    for one in calls:
-        caller.call(one.number, one.input, one.final)
+    worker: Worker,
+    side: Side,
+    calls: Sequence[SavedCall],
+    folder: Path,
+    rounding: Rounding | None,
+    rounded_calls: int | None = None,
+) -> list[SavedCall]:
+    """Makes the same calls again. `rounding` applies to all of them, or to the first `rounded_calls`."""
+    caller = _Caller(worker, side, folder)
+    for at, call in enumerate(calls):
+        caller.rounding = rounding if rounded_calls is None or at < rounded_calls else None
+        caller.call(call.number, call.input, call.final)
+    return caller.saved
 
 
 @dataclass
@@ -180,7 +199,7 @@ class _Caller:
     worker: Worker
     side: Side
     folder: Path
-    bits: int | None = None
+    rounding: Rounding | None = None
     saved: list[SavedCall] = field(default_factory=list)
     seen: list[Examined] = field(default_factory=list)
 
@@ -192,16 +211,16 @@ class _Caller:
             "input": which,
             "final": final,
             "media": str(media) if media else None,
-            "bits": self.bits,
+            "rounding": self.rounding,
         }
         if not self.saved:
             seen = self.worker.first_call(Session.examine, self.side.name, spec)
-        elif final or which or self.bits:
+        elif final or which or self.rounding:
             seen = self.worker.ask(Session.examine, self.side.name, spec)
         else:
             seen = self.worker.later_call(Session.examine, self.side.name, spec)
         if self.side.launcher.holds_model and (self.side.ranks or 1) > 1:
             join_outputs(self.folder / name)
-        self.saved.append(SavedCall(number, which, final, self.folder / name, seen["draws"]))
+        self.saved.append(SavedCall(number, which, final, self.folder / name, seen["draws"], seen["passes"]))
         self.seen.append(seen)
         return seen

@@ -1,4 +1,4 @@
-"""A variant's output against its reference's."""
+"""Checks a variant's output against its reference's."""
 
 import logging
 import shutil
@@ -7,55 +7,61 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fusebench.accuracy.gate import Gate, judge, lowest_precision
+from fusebench.accuracy.gate import Gate, judge
+from fusebench.accuracy.limits import lowest_precision
 from fusebench.accuracy.modules import first_wrong_module
-from fusebench.accuracy.outputs import SavedCall, is_trained, largest, read_outputs
+from fusebench.accuracy.outputs import SavedCall, is_ignored, is_trained, largest, read_outputs
 from fusebench.benchmark.bench import Bench
-from fusebench.benchmark.calls import outputs_folder, replay_calls
+from fusebench.benchmark.calls import outputs_folder
+from fusebench.benchmark.evaluating import with_evaluation
 from fusebench.benchmark.faults import faults_of
 from fusebench.benchmark.inspection import Inspection, loaded, not_finite
 from fusebench.benchmark.quality import with_functions, with_scores
+from fusebench.benchmark.replays import is_lowered, replay
 from fusebench.config.gate import Accuracy
 from fusebench.errors import FusebenchError
 from fusebench.files import safe_name
 from fusebench.measure.side import Side
-from fusebench.measure.worker import SideFault
-from fusebench.result import AccuracyDetail, AccuracyStatus
+from fusebench.measure.worker import Worker
+from fusebench.result import ACCURACY_SKIPPED, AccuracyDetail, AccuracyStatus, Evaluation
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
 
 _MOST_KEPT_BYTES = 64 << 20
-_OVERWRITES = (
-    "Each call overwrites the output of the call before, and the reference's does not. "
-    "A caller that keeps an output must copy it."
-)
 
 
 @dataclass(frozen=True)
 class Checked:
-    """It is stored for `--resume`, so every field must go through JSON and back."""
+    """The answer of the check. It is stored for `--resume`, so every field must go through JSON and back."""
 
     status: AccuracyStatus
     detail: AccuracyDetail
     warnings: list[str] = field(default_factory=list)
+    evaluation: Evaluation | None = None
 
 
 @faults_of("check accuracy")
-def check_accuracy(bench: Bench, reference: Inspection, seen: Inspection) -> Checked:
-    """The variant's outputs are deleted afterwards. Those of a wrong call are kept, if they are small."""
+def check_accuracy(
+    bench: Bench, reference: Inspection, seen: Inspection, worker: Worker | None = None
+) -> Checked:
+    """Checks the variant, and deletes its outputs. Those of a wrong call are kept, if they are small.
+
+    `accuracy.evaluate` loads the variant once more, unless a `worker` that holds it is given.
+    """
     try:
-        gate = _check(bench, reference, seen)
+        gate, evaluation, settings = _check(bench, reference, seen), None, settings_of(bench, seen)
+        if settings.evaluate and gate.status != "failed" and seen.side.variant.accuracy != "skip":
+            gate, evaluation = with_evaluation(bench, reference, seen, settings.evaluate, gate, worker)
         detail = gate.detail
         if gate.at:
             _keep(bench, dict(zip((reference.side.name, seen.side.name), gate.at, strict=True)))
         traceable = detail.call == "call 1" and detail.output and not is_trained(detail.output)
         traceable = traceable and (seen.side.ranks or 1) == 1 and seen.side.kind != "generate"
-        if traceable and reference.has_module and settings_of(bench, seen).find_module:
+        if traceable and reference.has_module and settings.find_module:
             module = _trace(bench, reference.side, seen.side, detail.tolerance or 0)
             detail = detail.model_copy(update={"first_wrong_module": module})
-        reuse = [_OVERWRITES] if seen.calls.overwrites and not reference.calls.overwrites else []
-        return Checked(gate.status, detail, [*gate.warnings, *seen.calls.warnings, *reuse])
+        return Checked(gate.status, detail, [*gate.warnings, *seen.calls.warnings], evaluation)
     finally:
         if seen.side.name != reference.side.name:
             for folder in (outputs_folder(bench, seen.side), _modules_folder(bench, seen.side)):
@@ -66,79 +72,86 @@ def settings_of(bench: Bench, seen: Inspection) -> Accuracy:
     return bench.config.accuracy.of_variant(seen.side.variant.accuracy)
 
 
+def wants_timing(bench: Bench) -> bool:
+    """Tells whether the run asks for more than accuracy. A search always does."""
+    return not (bench.config.accuracy.only and bench.config.flow == "benchmark")
+
+
 def _check(bench: Bench, reference: Inspection, seen: Inspection) -> Gate:
     settings, skip = settings_of(bench, seen), seen.side.variant.accuracy == "skip"
     precision = lowest_precision(reference.precisions | seen.precisions)
+    rerun = partial(replay, bench, reference, seen)
     if skip:
-        gate = Gate("not_checked", AccuracyDetail(reason="The variant sets accuracy: skip."))
+        gate = Gate("not_checked", AccuracyDetail(reason=ACCURACY_SKIPPED))
     elif not (reference.has_output and seen.has_output):
         gate = Gate("not_checked", AccuracyDetail(reason="The workload gives no output to compare."))
     elif seen.side.kind == "train" and seen.side.settings["factory"] and seen.items != reference.items:
-        reason = "Accuracy is not checked: with another batch, the factory trains on other data."
-        gate = Gate("not_checked", AccuracyDetail(reason=reason), warnings=[reason])
+        gate = _not_checked("with another batch, the factory trains on other data.")
     elif seen.calls.unfinished and not reference.calls.unfinished:
         reason = f"The output of {seen.calls.unfinished} was still being written after the step had returned."
         return Gate("failed", AccuracyDetail(reason=reason, call=seen.calls.unfinished))
     elif not settings.by_closeness(seen.side.kind):
-        gate = _by_quality_alone(reference, precision)
+        gate = _by_quality_alone(reference, precision, settings)
     else:
-        replay = partial(_replay, bench, reference)
         # The text that a side writes by itself may fork at a near-tie.
-        calls = [one for one in seen.calls.saved if not (one.final and seen.side.kind == "generate")]
-        gate = judge(reference.calls.saved, calls, precision, settings, replay, seen.side.device != "cpu")
+        calls = [call for call in seen.calls.saved if not (call.final and seen.side.kind == "generate")]
+        on_accelerator, lowered = seen.side.device != "cpu", is_lowered(reference, seen)
+        gate = judge(reference.calls.saved, calls, precision, settings, rerun, on_accelerator, lowered)
     # Nobody changes an output into NaN on purpose, and the variant may have made more calls.
     if fault := not_finite(seen.calls.saved, settings.ignore or ()):
         return gate if gate.status == "failed" else Gate("failed", AccuracyDetail(reason=f"Its {fault}."))
     if skip or not reference.has_output:
         return gate
-    gate = with_scores(reference, seen, settings, precision, gate)
+    gate = with_scores(reference, seen, settings, precision, gate, rerun)
     if settings.quality and gate.status != "failed":
         gate = with_functions(bench, reference, seen, settings.quality, gate)
+    return gate if gate.status == "failed" else _with_doubts(reference, seen, settings, gate)
+
+
+def _with_doubts(reference: Inspection, seen: Inspection, settings: Accuracy, gate: Gate) -> Gate:
+    """Takes a pass back if the variant reuses its output's memory, or was not given all inputs."""
+
+    def in_the_variant_alone(names: list[str], in_the_reference: list[str]) -> str | None:
+        own = [name for name in names if name not in in_the_reference]
+        return next((name for name in own if not is_ignored(name, settings.ignore or ())), None)
+
+    ours, theirs = reference.calls, seen.calls
+    if name := in_the_variant_alone(theirs.overwritten, [*ours.overwritten, *ours.reused]):
+        reason = f"A later call overwrites {name}, and the reference's does not. Return a copy."
+        return replace(gate, status="failed", detail=gate.detail.model_copy(update={"reason": reason}))
+    if gate.status != "passed":
+        return gate
+    # With another input, overwriting would have shown.
+    if ours.distinct < 2 and (name := in_the_variant_alone(theirs.reused, ours.reused)):
+        doubt = (
+            f"{name} is the same buffer in every call, unlike the reference's. Return a copy, or give the "
+        )
+        return _not_checked(doubt + "step further_inputs, to show that no call overwrites it.", gate)
+    if theirs.required_inputs < ours.required_inputs and not seen.side.holds_out:
+        return _not_checked("the variant's step lacks some of the reference's further_inputs.", gate)
     return gate
 
 
-def _by_quality_alone(reference: Inspection, precision: str) -> Gate:
+def _not_checked(why: str, gate: Gate | None = None) -> Gate:
+    reason = f"Accuracy is not checked: {why}"
+    detail = gate.detail.model_copy(update={"reason": reason}) if gate else AccuracyDetail(reason=reason)
+    return Gate("not_checked", detail, warnings=[*(gate.warnings if gate else ()), reason])
+
+
+def _by_quality_alone(reference: Inspection, precision: str, settings: Accuracy) -> Gate:
     fed = reference.side.kind == "generate"
-    if not any(largest(read_outputs(call.folder)) for call in reference.calls.saved):
+    if not (settings.evaluate or any(largest(read_outputs(call.folder)) for call in reference.calls.saved)):
         return Gate("not_checked", AccuracyDetail(reason="The reference's output is empty or constant."))
     reason = "Both sides were fed the baseline's tokens." if fed else "Only its quality is checked."
     return Gate("passed", AccuracyDetail(reason=reason, precision=precision))
 
 
-def _replay(bench: Bench, reference: Inspection, bits: int | None, final: bool) -> list[SavedCall]:
-    """The reference's calls in a fresh process. The files stay, so that no other variant pays for them."""
-    side, calls = reference.side, [one for one in reference.calls.saved if final or not one.final]
-    if bits and not reference.can_profile:
-        # Only torch's products can be rounded.
-        return calls
-    folder = bench.work / "replays" / safe_name(side.name) / f"{bits}-{len(calls)}"
-    if not (folder / "done").exists():
-        how = "how far rounding alone moves" if bits else "how well a second process repeats"
-        logger.info("The outputs differ; checking %s the output of %s", how, side.name)
-        shutil.rmtree(folder, ignore_errors=True)
-        try:
-            with loaded(bench, side) as (worker, _):
-                replay_calls(worker, side, calls, folder, bits)
-        except SideFault as fault:
-            if not bits:
-                raise
-            logger.warning(
-                "%s cannot run with other rounding, so no drift is allowed for: %s", side.name, fault.reason
-            )
-            return calls
-        (folder / "done").touch()
-    return [replace(one, folder=folder / one.folder.name) for one in calls]
-
-
 def _keep(bench: Bench, calls: dict[str, SavedCall]) -> None:
-    if all(
-        sum(file.stat().st_size for file in one.folder.rglob("*")) <= _MOST_KEPT_BYTES
-        for one in calls.values()
-    ):
-        for side, one in calls.items():
-            shutil.copytree(
-                one.folder, bench.run_dir / "outputs" / safe_name(side) / one.folder.name, dirs_exist_ok=True
-            )
+    sizes = [sum(file.stat().st_size for file in call.folder.rglob("*")) for call in calls.values()]
+    if max(sizes) <= _MOST_KEPT_BYTES:
+        for side, call in calls.items():
+            kept = bench.run_dir / "outputs" / safe_name(side) / call.folder.name
+            shutil.copytree(call.folder, kept, dirs_exist_ok=True)
 
 
 def _trace(bench: Bench, reference: Side, side: Side, tolerance: float) -> dict[str, Any] | None:

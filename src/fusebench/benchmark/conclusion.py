@@ -41,6 +41,7 @@ def conclude(
         proofs=seen.proofs,
         measurement=timed.measurement,
         accuracy_detail=checked.detail,
+        evaluation=checked.evaluation,
         ceiling=explained.ceiling,
         operators=explained.operators,
         explanation=explained.explanation,
@@ -56,29 +57,31 @@ def conclude(
 
 def _stragglers(reference: Inspection, seen: Inspection) -> list[Straggler]:
     return [
-        Straggler(side=role, rank=one.straggler[0], late_s=one.straggler[1])
-        for role, one in (("baseline", reference), ("variant", seen))
-        if one.straggler
+        Straggler(side=role, rank=side.straggler[0], late_s=side.straggler[1])
+        for role, side in (("baseline", reference), ("variant", seen))
+        if side.straggler
     ]
 
 
-def _waiting_for(one: Straggler) -> str:
-    return f"In the {one.side}, rank {one.rank} is a straggler: {1e3 * one.late_s:,.1f} ms late in a step."
+def _waiting_for(late: Straggler) -> str:
+    return f"In the {late.side}, rank {late.rank} is a straggler: {1e3 * late.late_s:,.1f} ms late in a step."
 
 
 def untimed(seen: Inspection, checked: Checked) -> Comparison:
+    """Returns the comparison of a variant that was checked and not timed."""
     return Comparison(
         variant=seen.side.name,
-        verdict="wrong",
-        reason=_why_wrong(checked.detail),
+        verdict="wrong" if checked.status == "failed" else "not_timed",
+        reason=_accuracy_reason(checked.detail),
         accuracy=checked.status,
         accuracy_detail=checked.detail,
+        evaluation=checked.evaluation,
         proofs=seen.proofs,
         warnings=checked.warnings,
     )
 
 
-def _why_wrong(detail: AccuracyDetail) -> str:
+def _accuracy_reason(detail: AccuracyDetail) -> str:
     module = detail.first_wrong_module
     return detail.reason + (
         f" It first differs in module '{module['module']}' ({module['type']})." if module else ""
@@ -88,6 +91,6 @@ def _why_wrong(detail: AccuracyDetail) -> str:
 def _verdict(checked: Checked, timed: Timed, least_pct: float) -> tuple[Verdict, str]:
     detail, gain = checked.detail, timed.gains[timed.deciding]
     if checked.status == "failed":
-        return "wrong", _why_wrong(detail)
+        return "wrong", _accuracy_reason(detail)
     reason = speed_reason(gain, least_pct, timed.remedy, timed.deciding)
     return timed.verdict, reason + (f" {detail.reason}" if checked.status == "not_checked" else "")

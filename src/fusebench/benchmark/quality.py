@@ -1,12 +1,13 @@
 """An output judged by figures: those of its kind of workload, and the user's own quality functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fusebench.accuracy.gate import Gate, errors_of, paired
-from fusebench.accuracy.outputs import SavedCall, compare_outputs, read_outputs
+from fusebench.accuracy.limits import BITS, LOW_PRECISIONS, Replay, Rerun
+from fusebench.accuracy.outputs import Outputs, SavedCall, compare_outputs, read_outputs
 from fusebench.accuracy.pictures import picture_scores
 from fusebench.accuracy.scores import Score
 from fusebench.accuracy.tokens import token_scores
@@ -19,7 +20,6 @@ from fusebench.result import AccuracyDetail
 from fusebench.worker.session import Session
 
 _Pair = tuple[SavedCall, SavedCall]
-_SCORES = {"generate": token_scores, "pipeline": picture_scores}
 
 
 def _by_rank(pair: _Pair) -> list[tuple[str, Path, Path]]:
@@ -30,27 +30,39 @@ def _by_rank(pair: _Pair) -> list[tuple[str, Path, Path]]:
     ]
 
 
-def with_scores(
-    reference: Inspection, seen: Inspection, settings: Accuracy, precision: str, gate: Gate
-) -> Gate:
-    """They are given for a wrong variant too, which keeps its first reason."""
-    if seen.side.kind not in _SCORES:
-        return gate
-    calls = [pair for pair in paired(reference.calls.saved, seen.calls.saved) if not pair[0].final]
-    pairs = [
+def _outputs(calls: Iterable[_Pair]) -> list[tuple[str, Outputs, Outputs]]:
+    return [
         (label, read_outputs(ours), read_outputs(theirs))
         for pair in calls
         for label, ours, theirs in _by_rank(pair)
     ]
+
+
+def with_scores(
+    reference: Inspection, seen: Inspection, settings: Accuracy, precision: str, gate: Gate, replay: Replay
+) -> Gate:
+    """Adds the figures of the workload's kind. A wrong variant gets them too, and keeps its first reason."""
+    if seen.side.kind not in ("generate", "pipeline"):
+        return gate
+    calls = [pair for pair in paired(reference.calls.saved, seen.calls.saved) if not pair[0].final]
+    pairs = _outputs(calls)
     compared = [(label, compare_outputs(ours, theirs)) for label, ours, theirs in pairs]
     for label, parts in compared:
         for name, part in parts.items():
             if part.mismatch:
                 reason = f"In {label}, {name} is wrong: {part.mismatch}."
                 return Gate("failed", AccuracyDetail(reason=reason, precision=precision))
-    scores = _SCORES[seen.side.kind](pairs, settings, precision)
+    if seen.side.kind == "pipeline":
+        scores = picture_scores(pairs, settings)
+    else:
+        differs = not all(part.same for _, parts in compared for part in parts.values())
+        measured = precision in LOW_PRECISIONS and differs and settings.max_kl is None
+        rounded = replay(Rerun(BITS[precision])) if measured else []
+        drift = _outputs(paired([expected for expected, _ in calls], rounded))
+        scores = token_scores(pairs, settings, precision, drift)
     if not gate.detail.calls:
-        if not (settings.quality or any(one.margin < math.inf or one.min is not None for one in scores)):
+        limited = any(score.margin < math.inf or score.min is not None for score in scores)
+        if not (settings.quality or settings.evaluate or limited):
             return Gate(
                 "not_checked", AccuracyDetail(reason="The output is no picture, so it has no PSNR or SSIM.")
             )
@@ -58,20 +70,20 @@ def with_scores(
         gate = replace(
             gate, detail=gate.detail.model_copy(update=errors.model_dump() | {"calls": len(calls)})
         )
-    return _judged(gate, [(one, one.sentence(f"The {one.name} is"), None) for one in scores])
+    return _judged(gate, [(score, score.sentence(f"The {score.name} is"), None) for score in scores])
 
 
 def with_functions(
     bench: Bench, reference: Inspection, seen: Inspection, wanted: list[Quality], gate: Gate
 ) -> Gate:
-    """By the worst call, or by the whole job's output where there is one. No model is loaded for it."""
+    """Adds each function's score of the worst call, or of the whole job if there is one."""
     pairs = list(paired(reference.calls.saved, seen.calls.saved))
     pairs = [pair for pair in pairs if pair[0].final] or pairs
     if reference.calls.constant and seen.calls.constant:
         pairs = [pair for pair in pairs if not pair[0].plain or pair[0].number == 1]
     side = replace(seen.side, ranks=None)
     with start_worker(side, bench.log_of(side.name), bench.config.limits) as worker:
-        worst = [_worst(worker, side.name, one, pairs) for one in wanted]
+        worst = [_worst(worker, side.name, quality, pairs) for quality in wanted]
     return _judged(gate, [(score, score.sentence(f"{score.name}() gives"), pair) for score, pair in worst])
 
 
@@ -89,7 +101,7 @@ def _worst(worker: Worker, side: str, quality: Quality, pairs: Sequence[_Pair]) 
                 ) from None
             score = Score(name, math.nan if value is None else value, quality.min, quality.max, f"in {label}")
             found.append((score, pair))
-    return min(found, key=lambda one: one[0].margin)
+    return min(found, key=lambda scored: scored[0].margin)
 
 
 def _judged(gate: Gate, found: Sequence[tuple[Score, str, _Pair | None]]) -> Gate:

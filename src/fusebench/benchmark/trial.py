@@ -96,7 +96,7 @@ def _trial(bench: Bench, reference: Inspection, side: Side, stages: Stages, time
     try:
         seen = done.seen or stages.inspect(bench, side, reference)
         checked = done.checked or stages.check_accuracy(bench, reference, seen)
-        if checked.status == "failed" and not time_wrong:
+        if (checked.status == "failed" and not time_wrong) or not checking.wants_timing(bench):
             return conclusion.untimed(seen, checked)
         timed = done.timed or stages.measure(bench, reference, seen, checked)
     except SideFault as fault:

@@ -1,6 +1,9 @@
 """The check that goes on during the timing, and the doubts that only the timing's result can raise."""
 
+from dataclasses import replace
+
 from fusebench.accuracy.lateness import Witness, first_fault, first_flaw
+from fusebench.accuracy.limits import usual_limit
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import Checked, settings_of
 from fusebench.benchmark.inspection import Inspection
@@ -25,6 +28,10 @@ class TimingWatch:
         settings = settings_of(bench, seen)
         self._ignore = settings.ignore or ()
         self._compares = checked.status == "passed" and settings.closeness is not False
+        # A limit that was loosened for one call does not hold for the others.
+        usual = usual_limit(checked.detail.precision or "float32", settings, seen.side.device != "cpu")
+        tolerance = checked.detail.tolerance and min(checked.detail.tolerance, usual)
+        self._detail = checked.detail.model_copy(update={"tolerance": tolerance})
         self._round: dict[str, list[Glance]] = {}
         self._fault: str | None = None
 
@@ -51,7 +58,7 @@ class TimingWatch:
             ours, theirs = (
                 [call.draws for call in one.calls.saved[:2]] for one in (self._reference, self._seen)
             )
-            self._fault = first_fault(expected, found, self._checked.detail, self._ignore, ours == theirs)
+            self._fault = first_fault(expected, found, self._detail, self._ignore, ours == theirs)
 
     def revised(self, gain: Estimate) -> Checked:
         checked, calls = self._checked, self._reference.calls
@@ -73,7 +80,8 @@ class TimingWatch:
             status, reason = "not_checked", f"{unproven[0]} {_HOW_TO_PROVE}"
         advice = {"passed": f" {_PROVEN}", "not_checked": f" {_HOW_TO_PROVE}", "failed": ""}[status]
         warnings += [doubt + advice for doubt, _ in doubts]
-        return Checked(status, checked.detail.model_copy(update={"reason": reason}), warnings)
+        detail = checked.detail.model_copy(update={"reason": reason})
+        return replace(checked, status=status, detail=detail, warnings=warnings)
 
     def _products_vanished(self) -> bool:
         before, after = self._reference.products, self._seen.products

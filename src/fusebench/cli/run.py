@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
@@ -25,12 +25,13 @@ from fusebench.config.bisect import BisectConfig
 from fusebench.config.presets import presets
 from fusebench.errors import FusebenchError, InputError, suggest
 from fusebench.jobs import outcome_of
-from fusebench.reports.pull_request import MAX_SLOWDOWN
+from fusebench.reports.pull_request import Ruling, rulings
 from fusebench.result import VERDICTS
 from fusebench.runs import started_runs
 from fusebench.secrets import mask
 
 _GATE_FAILED = 3
+_REFUSABLE = (*VERDICTS, "not_checked")
 
 
 def _complete_preset(typed: str) -> list[str]:
@@ -52,6 +53,9 @@ def run(
     against: Annotated[
         str | None, typer.Option(metavar="REF", help="Compare the working tree with its merge base with REF.")
     ] = None,
+    accuracy_only: Annotated[
+        bool, typer.Option("--accuracy-only", help="Check the outputs, and time nothing.")
+    ] = False,
     summary: Annotated[
         Path | None, typer.Option(metavar="FILE.md", help="Write a short comment for a pull request.")
     ] = None,
@@ -63,9 +67,9 @@ def run(
     """Run a job and print its verdict."""
     files = CiFiles(summary, junit)
     try:
-        loaded = gated_config(config, overrides or (), max_slowdown, against)
+        loaded = gated_config(config, overrides or (), max_slowdown, against, accuracy_only)
     except FusebenchError as error:
-        files.write(config, {}, error=mask(str(error)))
+        files.write_error(config, mask(str(error)))
         raise
     run_and_finish(loaded, out, as_json, fail_on or (), files)
 
@@ -75,11 +79,11 @@ def run_and_finish(
 ) -> NoReturn:
     """Run a config's flow, print its outcome and exit."""
     # So that a wrong path is found at once, and a killed job leaves no earlier run's pass behind.
-    files.write(config.name, {}, error="The run did not reach its end.")
+    files.write_error(config.name, "The run did not reach its end.")
     for verdict in fail_on:
-        if verdict not in VERDICTS:
-            raise InputError(f"--fail-on {verdict}: not a verdict. {suggest(verdict, VERDICTS)}")
-    refused = [verdict for verdict in VERDICTS if exit_status([verdict], fail_on)]
+        if verdict not in _REFUSABLE:
+            raise InputError(f"--fail-on {verdict}: not a verdict. {suggest(verdict, _REFUSABLE)}")
+    refused = [verdict for verdict in _REFUSABLE if exit_status([verdict], fail_on)]
     # We print our own progress, and an error as one message.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     try:
@@ -90,22 +94,26 @@ def run_and_finish(
         if as_json and not isinstance(error, InputError):
             print_json(found)
         with suppress(FusebenchError):
-            files.write(config.name, found, refused, mask(str(error) or type(error).__name__))
+            files.write_error(config.name, mask(str(error) or type(error).__name__), found, refused)
         raise
     outcome = outcome_of(run_dir)
-    files.write(config.name, outcome.summary, refused)
-    try:
+    found, status = rulings(config.name, outcome.summary, refused), exit_status(outcome.verdicts, fail_on)
+    if isinstance(config, BisectConfig) and outcome.summary["status"] == "inconclusive":
+        status = FusebenchError.exit_code
+    if any(ruling.blocks for ruling in found):
+        status = status or _GATE_FAILED
+    elif status:
+        # Such as a comparison by layer, which has a verdict and no variants.
+        state: Literal["failure", "error"] = "failure" if status == _GATE_FAILED else "error"
+        found = [Ruling(config.name, state, f"Its result is {', '.join(outcome.verdicts)}.", {})]
+    files.write(config.name, found, outcome.summary)
+    with suppress(typer.Exit):
         finish(outcome, as_json, fail_on)
-    except typer.Exit:
-        if not outcome.summary.get(MAX_SLOWDOWN, {}).get("passed", True):
-            raise typer.Exit(_GATE_FAILED) from None
-        if isinstance(config, BisectConfig) and outcome.summary["status"] == "inconclusive":
-            raise typer.Exit(FusebenchError.exit_code) from None
-        raise
+    raise typer.Exit(status)
 
 
 def _unfinished(run_dir: Path | None) -> dict[str, Any]:
-    """What a run that could not finish has found."""
+    """Returns what a run that could not finish has found."""
     if run_dir:
         with suppress(FusebenchError, OSError):
             return outcome_of(run_dir).summary

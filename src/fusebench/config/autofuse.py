@@ -143,6 +143,8 @@ class AutofuseConfig(JobConfig):
     """For xla: how each group is timed. ge reads only min_effect_pct and warmup_steps."""
     accuracy: Thresholds = Field(default_factory=Thresholds)
     """When a fused operator's output counts as wrong: at the thresholds for FAIL."""
+    skip_accuracy: bool = False
+    """Let an operator whose output was not checked pass measure.max_slowdown_pct."""
     limits: Limits = Field(default_factory=Limits)
     """For xla: when a worker counts as hung."""
     device_options: DeviceOptions = Field(default_factory=DeviceOptions)

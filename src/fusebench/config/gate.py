@@ -39,19 +39,36 @@ class Quality(Model):
         return self
 
 
+class Evaluate(Model):
+    function: FunctionReference
+    """`file.py:name`, called with the module. It returns a score for each example; higher is better."""
+    params: Params = Field(default_factory=dict)
+    """Keyword arguments of the function."""
+    max_drop: float = Field(ge=0, allow_inf_nan=False)
+    """The variant is wrong if its mean score is lower than the baseline's by more than this."""
+
+    @model_validator(mode="after")
+    def _check(self, info: ValidationInfo) -> "Evaluate":
+        if checks_files(info):
+            check_call(self.function, 1, self.params, key="function")
+        return self
+
+
 class Criteria(Model):
     """What an output must meet. In a variant, a key that is left out is taken from the benchmark's."""
 
     max_relative_l2: float | None = Field(None, ge=0)
-    """The largest relative L2 error of any output. By default it follows the lower precision."""
+    """The largest relative L2 error of any output. By default it follows the measured rounding."""
     min_cosine: float | None = Field(None, ge=-1, le=1)
     """A further gate: the least cosine similarity of any output."""
     max_abs_error: float | None = Field(None, ge=0)
     """A further gate: the largest absolute error of any element."""
     quality: Annotated[list[Quality] | None, BeforeValidator(_one_or_many)] = None
     """Functions of your own, each with a limit."""
+    evaluate: Evaluate | None = None
+    """Your own measure of the task, taken once on each side and never timed."""
     closeness: bool | None = None
-    """false leaves the verdict to `quality` and the limits below. For kind generate that is the default."""
+    """false leaves the verdict to `quality`, `evaluate` and the limits below, as kind generate does."""
     max_kl: float | None = Field(None, gt=0)
     """For kind generate: the largest mean KL divergence, in nats. By default it follows the precision."""
     min_top1: float | None = Field(None, ge=0, le=1)
@@ -73,18 +90,23 @@ class Accuracy(Criteria):
     """How many calls in a row are compared. By default, up to 24 in about 3 s."""
     find_module: bool = True
     """If the first call is wrong, load both sides once more to name the module where they part."""
+    only: bool = False
+    """Check the accuracy, and time nothing. `tune` and `bisect` ignore it."""
 
     @property
     def has_limits(self) -> bool:
-        """The user has said what quality is enough."""
-        return bool(self.quality) or any(getattr(self, key) is not None for key in _KIND_OF_LIMIT)
+        """Tells whether the user has said what quality is enough."""
+        built_in = any(getattr(self, key) is not None for key in _KIND_OF_LIMIT)
+        return bool(self.quality or self.evaluate or built_in)
 
     def has_figures(self, kind: str) -> bool:
-        """Something judges the output, even without closeness."""
+        """Tells whether anything judges the output, even without closeness."""
         return self.has_limits or kind == "generate"
 
     def by_closeness(self, kind: str) -> bool:
-        asked = any(one is not None for one in (self.max_relative_l2, self.min_cosine, self.max_abs_error))
+        asked = any(
+            limit is not None for limit in (self.max_relative_l2, self.min_cosine, self.max_abs_error)
+        )
         return kind != "generate" or asked if self.closeness is None else self.closeness
 
     def check_kind(self, kind: str, *place: str | int) -> None:
@@ -98,7 +120,7 @@ class Accuracy(Criteria):
 
 
 def _word_or_criteria(value: Any, info: ValidationInfo) -> Any:
-    """Settled here, so that a fault is reported once, and not for each form that the value might have."""
+    """Validates either form here, so that a fault is reported once and not for each form."""
     if isinstance(value, Criteria) or value in ("check", "skip"):
         return value
     if not isinstance(value, dict):

@@ -72,7 +72,10 @@ def _examined(replies: Sequence[Examined]) -> Examined:
         "trains": any(one["trains"] for one in replies),
         "lingers": any(one["lingers"] for one in replies),
         "unfinished": any(one["unfinished"] for one in replies),
-        "overwrites": any(one["overwrites"] for one in replies),
+        "overwritten": _all_names([reply["overwritten"] for reply in replies]),
+        "reused": _all_names([reply["reused"] for reply in replies]),
+        "weight_dtypes": _all_names([reply["weight_dtypes"] for reply in replies]),
+        "passes": max(reply["passes"] for reply in replies),
         "glance": _glance(dict(enumerate(one["glance"] for one in replies))),
         "media": replies[0]["media"],
     }

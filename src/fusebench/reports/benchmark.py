@@ -65,6 +65,7 @@ def write_reports(run_dir: Path) -> None:
         workloads.metrics(result.comparisons),
         tables.accuracy(result.comparisons),
         workloads.quality(result.comparisons),
+        workloads.evaluation(result.comparisons),
         tables.proofs(result.comparisons),
         *(
             table(one)
@@ -106,7 +107,7 @@ def subtitle(result: Result) -> str:
 
 
 def warnings_of(result: Result) -> list[Text]:
-    """Those of the whole run, and each variant's under its name."""
+    """Returns the warnings of the whole run, and each variant's under its name."""
     general = [*result.warnings, *(result.health or {}).get("warnings", ())]
     own = [
         f"{one.variant}: {text}" for one in result.comparisons for text in one.warnings if text not in general
@@ -149,13 +150,23 @@ def _brief(one: Comparison, result: Result, run_dir: Path) -> list[Block]:
     log = [Text(f"Log: {run_dir / one.log}")] if one.log else []
     metrics = [workloads.metrics([one])] if workloads.has_own_metrics(one) else []
     outputs = _outputs(one, result, run_dir)
-    return [_headline(one), *_evidence(one), *log, *metrics, *outputs, *explanation_blocks(one, brief=True)]
+    # The error beside its limit. Any other answer of the check is in the headline.
+    check = [Text(text) for text in [one.accuracy_reason] if text and text not in one.reason]
+    return [
+        _headline(one),
+        *check,
+        *_evidence(one),
+        *log,
+        *metrics,
+        *outputs,
+        *explanation_blocks(one, brief=True),
+    ]
 
 
 def _outputs(one: Comparison, result: Result, run_dir: Path) -> list[Block]:
-    quality = workloads.quality([one])
+    scores = [table for table in (workloads.quality([one]), workloads.evaluation([one])) if table.rows]
     shown = workloads.side_by_side(one, result.workload.media if result.workload else [], run_dir)
-    return [*([quality] if quality.rows else []), *workloads.losses(one), *shown]
+    return [*scores, *workloads.losses(one), *shown]
 
 
 def _overview(result: Result) -> list[Block]:

@@ -91,6 +91,7 @@ def accuracy(comparisons: Sequence[Comparison]) -> Table:
         Column("Largest absolute error", ".2e"),
         Column("Relative L2 error", ".2e"),
         Column("Tolerance", ".2e"),
+        Column("Rounding alone", ".2e"),
         Column("Precision"),
         Column("Check", toned=True),
     ]
@@ -105,11 +106,13 @@ def accuracy(comparisons: Sequence[Comparison]) -> Table:
                 if detail.calls
                 else "one model call"
             )
-            rows.append([one.variant, what, *errors, detail.tolerance, detail.precision, one.accuracy])
+            limits = [detail.tolerance, detail.drift]
+            rows.append([one.variant, what, *errors, *limits, detail.precision, one.accuracy])
             if (final := detail.final) and detail.call != "the whole job":
                 errors = [final.cosine, final.max_abs_error, final.relative_l2]
                 checked = one.accuracy if detail.calls else "reported only"
-                rows.append([one.variant, "after all steps", *errors, None, detail.precision, checked])
+                limits = [detail.final_tolerance, None]
+                rows.append([one.variant, "after all steps", *errors, *limits, detail.precision, checked])
     details = [one.accuracy_detail for one in comparisons if one.accuracy_detail]
     return Table(
         "Accuracy", columns, rows, details[0].reason if len(comparisons) == len(details) == 1 else ""

@@ -81,8 +81,25 @@ def quality(comparisons: Sequence[Comparison]) -> Table:
     return table.without("Variant") if len(comparisons) == 1 else table
 
 
+def evaluation(comparisons: Sequence[Comparison]) -> Table:
+    titles = ("Baseline's score", "Variant's score", "Drop", "95% low", "95% high", "Drop allowed")
+    columns = [Column("Variant"), Column("Examples", ",d"), *(Column(title, ".4g") for title in titles)]
+    rows: list[list[Cell]] = [
+        [
+            comparison.variant,
+            *(found.examples, found.baseline, found.variant),
+            *(found.drop, found.ci_low, found.ci_high, found.max_drop),
+            "passed" if found.met else "failed",
+        ]
+        for comparison in comparisons
+        if (found := comparison.evaluation)
+    ]
+    table = Table("Your examples", [*columns, Column("Check", toned=True)], rows)
+    return table.without("Variant") if len(comparisons) == 1 else table
+
+
 def phases(one: Comparison) -> list[Table]:
-    """The operators of each part of a step."""
+    """Lists the operators of each part of a step."""
     columns = [
         Column("Operator", operator=True),
         Column("Saving", "+,.1f", bar=True),

@@ -5,28 +5,33 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 
 from . import outputs, precision, seeds
 from .arm import Arm
 from .errors import WorkloadError
 from .glances import glance
+from .leaves import leaves, name_of
 from .protocol import CallSpec, Examined, Glance
+from .rounding import Rounder
 from .training import Training
 
 _LINGER_WAIT_S = 0.1
 _LEAST_LINGERING_S = 0.0005
 # Parameters are followed to this call even if nothing has trained yet, as with accumulated gradients.
 _LAST_FIRST_UPDATE = 2
+_MOST_BUFFERS = 1024
 
 
 class Examiner:
-    """Made before a side's first call."""
+    """Makes a side's checked calls. It must exist before the side's first call."""
 
     def __init__(self, arm: Arm) -> None:
         self._arm = arm
         self._known: dict[str, Path] = {}
-        self._last: tuple[object, Glance] | None = None
+        # The first call's output and the latest, kept as a caller might keep them.
+        self._kept: list[tuple[object, Glance]] = []
         may_train = arm.workload.may_train and "torch" in sys.modules
         self._training = Training(arm.workload.module) if may_train else None
 
@@ -38,21 +43,24 @@ class Examiner:
         training = self._training if number.bit_count() == 1 and not spec["input"] else None
         seeds.seed_now(number - 1 + 1000 * spec["input"])
         undrawn = seeds.state(arm.backend.device)
+        rounder = Rounder(spec["rounding"]) if spec["rounding"] else None
         with ExitStack() as stack:
             stack.enter_context(workload.inputs.using(spec["input"]))
             stack.enter_context(arm.active())
             if training:
                 stack.enter_context(training.watching())
-            if spec["bits"]:
-                stack.enter_context(precision.rounded_products(spec["bits"]))
+            if rounder:
+                stack.enter_context(precision.around_operators(rounder))
             start = time.perf_counter()
             output = arm.wrap(call)()
             threads = _other_threads()
             arm.backend.synchronize()
             seconds = time.perf_counter() - start
         _refuse_unfinished(output)
-        first_look = glance(output, number)
-        overwrites, self._last = self._last is not None and _has_changed(*self._last), (output, first_look)
+        summary = glance(output, number)
+        overwritten = sorted({name for kept in self._kept for name in _changed_outputs(*kept)})
+        reused = _addresses(output) & _addresses(self._kept[-1][0]) if self._kept else set()
+        self._kept[1:] = [(output, summary)]
         drawn = seeds.state(arm.backend.device)
         trained = training.taken() if training else []
         if training and not trained and number >= _LAST_FIRST_UPDATE:
@@ -72,19 +80,37 @@ class Examiner:
             "draws": None if drawn == undrawn else drawn,
             "trains": bool(trained),
             "lingers": lingers,
-            "unfinished": lingers and glance(output, number) != first_look,
-            "overwrites": overwrites,
-            "glance": first_look,
+            "unfinished": lingers and glance(output, number) != summary,
+            "overwritten": overwritten,
+            "reused": sorted(name for name, _ in reused),
+            "weight_dtypes": sorted(precision.of_parameters(workload.module)),
+            "passes": rounder.passes if rounder else 1,
+            "glance": summary,
             "media": media,
         }
 
 
-def _has_changed(output: object, seen: Glance) -> bool:
+def _changed_outputs(output: object, then: Glance) -> list[str]:
     try:
-        return glance(output, seen["call"]) != seen
+        now = glance(output, then["call"])["outputs"]
     except RuntimeError:
         # torch.compile's CUDA graphs refuse to read an output that they have overwritten.
-        return True
+        now = {}
+    return [name for name, summary in then["outputs"].items() if now.get(name) != summary]
+
+
+def _addresses(output: object) -> set[tuple[str, int]]:
+    """Returns the name of each array in an output, with the address of its memory."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    found = set()
+    for path, value in islice(leaves(output), _MOST_BUFFERS):
+        # A sparse tensor has no address.
+        with suppress(RuntimeError):
+            if torch and isinstance(value, torch.Tensor) and value.numel() and value.data_ptr():
+                found.add((name_of(path), value.data_ptr()))
+            elif numpy and isinstance(value, numpy.ndarray) and value.size:
+                found.add((name_of(path), value.ctypes.data))
+    return found
 
 
 def _refuse_unfinished(output: object) -> None:
@@ -96,7 +122,7 @@ def _refuse_unfinished(output: object) -> None:
 
 
 def _other_threads() -> dict[int, float]:
-    """The CPU clock of each other Python thread, and its reading. Pools of native threads spin when idle."""
+    """Reads the CPU clock of each other Python thread. Native ones are left out: their pools spin."""
     clocks = {}
     for ident in sys._current_frames().keys() - {threading.get_ident()}:
         with suppress(OSError, AttributeError):

@@ -11,7 +11,6 @@ from typing import Any
 from .protocol import Products
 
 _PRODUCT = re.compile(r"mm(_|$)|mv_?$|matmul|linear(_|$)|conv(?!ert)|attention|einsum|encoder_layer|rnn|lstm")
-_GRID_SHIFT = 1.1
 
 
 def dtype_name(dtype: object) -> str:
@@ -39,7 +38,7 @@ def _results(step: Callable[[], object]) -> list[tuple[str, int]]:
 
     def note(product: Callable[..., Any], args: Sequence[Any]) -> Any:
         result = product(*args)
-        found.extend((dtype_name(one.dtype), one.numel()) for one in _tensors(result)[:1])
+        found.extend((dtype_name(tensor.dtype), tensor.numel()) for tensor in tensors_in(result)[:1])
         return result
 
     with around_products(note):
@@ -47,40 +46,37 @@ def _results(step: Callable[[], object]) -> list[tuple[str, int]]:
     return found
 
 
-def rounded_products(bits: int) -> AbstractContextManager[object]:
-    """A harmless change of rounding: each product takes and gives values with `bits` significant bits."""
+def tensors_in(result: Any) -> list[Any]:
+    """Returns the tensors that an operator gave."""
     import torch
 
-    def rounded(value: Any) -> Any:
-        if not (torch.is_tensor(value) and value.is_floating_point()) or value.layout != torch.strided:
-            return value
-        if value.is_nested:
-            return value
-        wide, digits = (value, 53) if value.dtype == torch.float64 else (value.float(), 24)
-        # Veltkamp's splitting, on a shifted grid, so that values which have only `bits` bits move too.
-        scaled = wide * _GRID_SHIFT
-        spread = scaled * (2.0 ** max(1, digits - bits) + 1)
-        result = (spread - (spread - scaled)) / _GRID_SHIFT
-        return torch.where(result.isfinite(), result, wide).to(value.dtype)
-
-    def apply(product: Callable[..., Any], args: Sequence[Any]) -> Any:
-        result = product(*map(rounded, args))
-        for one in _tensors(result):
-            one.copy_(rounded(one))
-        return result
-
-    return around_products(apply, in_place=False)
+    return list(filter(torch.is_tensor, result if isinstance(result, tuple | list) else [result]))
 
 
-def _tensors(result: Any) -> list[Any]:
-    import torch
+def operator_name(operator: Any) -> str:
+    return str(operator.__name__.partition(".")[0])
 
-    return [one for one in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(one)]
+
+def is_product(name: str) -> bool:
+    return bool(_PRODUCT.search(name))
 
 
 def around_products(
     around: Callable[[Callable[..., Any], Sequence[Any]], Any], in_place: bool = True
 ) -> AbstractContextManager[object]:
+    """Runs each matrix product and convolution as `around(product, args)`."""
+
+    def choose(operator: Any, call: Callable[..., Any], args: Sequence[Any]) -> Any:
+        name = operator_name(operator)
+        return around(call, args) if is_product(name) and (in_place or name[-1] != "_") else call(*args)
+
+    return around_operators(choose)
+
+
+def around_operators(
+    around: Callable[[Any, Callable[..., Any], Sequence[Any]], Any],
+) -> AbstractContextManager[object]:
+    """Runs each of torch's operators as `around(operator, call, args)`. `call` holds its keywords."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Around(TorchDispatchMode):
@@ -90,8 +86,6 @@ def around_products(
             return "torch._dynamo" in sys.modules
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            name, call = func.__name__.partition(".")[0], partial(func, **(kwargs or {}))
-            wanted = _PRODUCT.search(name) and (in_place or not name.endswith("_"))
-            return around(call, args) if wanted else call(*args)
+            return around(func, partial(func, **(kwargs or {})), args)
 
     return Around()  # type: ignore[no-untyped-call]

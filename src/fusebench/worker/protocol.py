@@ -93,6 +93,17 @@ class Glance(TypedDict):
     outputs: dict[str, Glimpse]
 
 
+class Rounding(TypedDict):
+    """How a call is rounded, to see how far that moves its output."""
+
+    bits: int
+    """The significant bits that a value keeps."""
+    grid: int
+    """Each number gives another rounding of the same size. 0 is the precision's own."""
+    low_weights: bool
+    """As a model whose weights are in that precision, and not as autocast does."""
+
+
 class CallSpec(TypedDict):
     folder: str
     number: int
@@ -102,8 +113,7 @@ class CallSpec(TypedDict):
     final: bool
     """The whole job, and not one call."""
     media: str | None
-    bits: int | None
-    """Round every matrix product to this many significant bits."""
+    rounding: Rounding | None
 
 
 class Examined(TypedDict):
@@ -116,8 +126,13 @@ class Examined(TypedDict):
     """Other threads went on working after it returned."""
     unfinished: bool
     """And its output changed meanwhile."""
-    overwrites: bool
-    """It changed the output that the call before it had returned."""
+    overwritten: list[str]
+    """The outputs of earlier calls that it changed."""
+    reused: list[str]
+    """Its outputs that lie in the same memory as those of the call before."""
+    weight_dtypes: list[str]
+    passes: int
+    """About how many times it ran the model. Only a call with `rounding` counts them."""
     glance: Glance
     media: list[str]
 

@@ -1,11 +1,14 @@
-"""A user's quality function, called on outputs that are rebuilt from their files."""
+"""Calls the user's own measures: a quality function on saved outputs, and an evaluation of the module."""
 
 import json
 import math
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from . import seeds
+from .arm import Arm
 from .errors import WorkloadError
 from .outputs import INDEX
 from .references import load_function
@@ -21,7 +24,7 @@ class _Fields(dict[Any, Any]):
 
 
 def score(function: str, params: dict[str, Any], reference: Path, actual: Path) -> float | None:
-    """None for NaN. An infinite score, as PSNR gives for equal outputs, stops at the largest float."""
+    """Returns the score, or None for NaN. An infinite one, as PSNR can be, stops at the largest float."""
     found = load_function(function)(_rebuilt(reference), _rebuilt(actual), **params)
     try:
         value = float(found)
@@ -30,6 +33,25 @@ def score(function: str, params: dict[str, Any], reference: Path, actual: Path) 
             f"{function} must return one number; it returned {type(found).__name__}"
         ) from None
     return None if math.isnan(value) else max(-sys.float_info.max, min(value, sys.float_info.max))
+
+
+def evaluate(arm: Arm, function: str, params: dict[str, Any]) -> list[float | None]:
+    """Returns the score of each example, with None for NaN and Inf."""
+    module, scorer = arm.workload.module, load_function(function)
+    if module is None:
+        raise WorkloadError("the workload hands over no module. Return (step, module) from the factory")
+    seeds.seed_now()
+    with arm.active():
+        found: Any = arm.wrap(lambda: scorer(module, **params))()
+    try:
+        if isinstance(found, Mapping | str):
+            raise TypeError
+        scores = [float(value) for value in (found.tolist() if hasattr(found, "tolist") else found)]
+    except (TypeError, ValueError, RuntimeError):
+        scores = []
+    if not scores:
+        raise WorkloadError(f"{function} must return one number for each example; it returned {found!r:.80}")
+    return [value if math.isfinite(value) else None for value in scores]
 
 
 def _rebuilt(folder: Path) -> Any:

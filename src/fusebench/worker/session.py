@@ -22,7 +22,7 @@ from .labels import labelled
 from .optimizations.plans import PlanStore
 from .protocol import Abilities, CallSpec, Examined, Glance, MemoryUse, Products, Prospect, Proved, SideSpec
 from .provenance import Provenance
-from .quality import score
+from .quality import evaluate, score
 from .surveying import prospect_of
 from .workloads import build_workload
 from .workloads.base import Request
@@ -189,6 +189,10 @@ class Session:
     ) -> float | None:
         """It needs no loaded side."""
         return score(function, params, Path(reference), Path(actual))
+
+    def evaluate(self, name: str, function: str, params: dict[str, Any]) -> list[float | None]:
+        """Score the side's module on the user's examples."""
+        return evaluate(self._arms[name], function, params)
 
     def save_module_outputs(self, name: str, folder: str) -> None:
         from .module_outputs import record

@@ -22,11 +22,19 @@ class Training:
     def __init__(self, module: Any) -> None:
         import torch
 
-        named = module.named_parameters() if module is not None else _all_parameters()
+        roots = [("", module)] if module is not None else list(_all_roots())
+        named = [item for prefix, root in roots for item in root.named_parameters(prefix)]
         self._parameters = {
             name: one
             for name, one in named
             if type(one) is torch.nn.Parameter and one.is_floating_point() and not one.is_meta
+        }
+        # A norm's running statistics are trained too, and decide the model's output afterwards.
+        self._parameters |= {
+            name: buffer
+            for prefix, root in roots
+            for name, buffer in root.named_buffers(prefix)
+            if name.endswith(("running_mean", "running_var")) and not buffer.is_meta
         }
         self._initial = {name: _sample(one) for name, one in self._parameters.items()}
         # Left by a warm-up in the factory, unless a step changes them.
@@ -93,7 +101,7 @@ def _sample(tensor: Any) -> Any:
     return plain_tensor(flat[:: stride_for(len(flat), _MOST_VALUES)].cpu()).clone()
 
 
-def _all_parameters() -> Iterator[tuple[str, Any]]:
+def _all_roots() -> Iterator[tuple[str, Any]]:
     import torch
 
     gc.collect()
@@ -107,7 +115,7 @@ def _all_parameters() -> Iterator[tuple[str, Any]]:
     for root in roots:
         kind = type(root).__name__
         seen[kind] += 1
-        yield from root.named_parameters(kind if seen[kind] == 1 else f"{kind}#{seen[kind]}")
+        yield kind if seen[kind] == 1 else f"{kind}#{seen[kind]}", root
 
 
 def _signature(module: Any) -> list[float]:

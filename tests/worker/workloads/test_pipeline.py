@@ -90,7 +90,7 @@ def test_the_worst_frame_is_named_and_judged(tmp_path):
     for name, frames in (("ours", ours), ("theirs", theirs)):
         outputs.save({"frames": frames}, tmp_path / name)
     pair = ("call 1", read_outputs(tmp_path / "ours"), read_outputs(tmp_path / "theirs"))
-    noise, likeness = picture_scores([pair], Criteria(min_psnr_db=25), "float32")
+    noise, likeness = picture_scores([pair], Criteria(min_psnr_db=25))
     assert (noise.value, noise.margin) == pytest.approx((20, -5))
     assert noise.where == likeness.where == "in frame 4 of video 1 of call 1"
 
