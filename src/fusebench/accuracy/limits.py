@@ -167,8 +167,10 @@ class Limits:
 
     def compounds(self, name: str) -> bool:
         """Tells whether an output of the latest call comes from several passes, each fed by the last."""
-        call, first = self.compared[-1][0], len(self.compared) == 1
-        if call.final or is_trained(name) or (self.trains and not first):
+        (call, parts), first = self.compared[-1], len(self.compared) == 1
+        # Beside its first loss, a step that trains may return gradients or updated weights.
+        is_first_loss = first and not is_trained(name) and parts[name].weight < 2
+        if call.final or (self.trains and not is_first_loss):
             return True
         return self._drift.replayed(call).passes >= _LEAST_PASSES or (not first and self._carries_errors)
 

@@ -90,11 +90,11 @@ def run_and_finish(
         with started_runs() as started, redirect_stdout(sys.stderr):
             run_dir = run_flow(config, out)
     except Exception as error:
-        found = _unfinished(started[0] if started else None)
+        so_far = _unfinished(started[0] if started else None)
         if as_json and not isinstance(error, InputError):
-            print_json(found)
+            print_json(so_far)
         with suppress(FusebenchError):
-            files.write_error(config.name, mask(str(error) or type(error).__name__), found, refused)
+            files.write_error(config.name, mask(str(error) or type(error).__name__), so_far, refused)
         raise
     outcome = outcome_of(run_dir)
     found, status = rulings(config.name, outcome.summary, refused), exit_status(outcome.verdicts, fail_on)
