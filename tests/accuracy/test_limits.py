@@ -83,7 +83,7 @@ def sampler_in_one_call(lowered=False):
     @torch.no_grad()
     def step():
         x = noise
-        for _ in range(12):
+        for _ in range(14):
             x = 0.5 * x + 7 * model(x).float()
         return x
 
