@@ -110,10 +110,10 @@ def test_a_rank_that_is_late_in_only_some_steps_is_no_straggler():
 
 
 def test_a_nan_that_only_one_rank_looked_at_is_kept():
-    def glance(call, flaw=""):
+    def summarise(call, flaw=""):
         return {"call": call, "outputs": {"output": {"flaw": flaw}}}
 
-    found = joined("glances", [[glance(1), glance(2)], [glance(1), glance(3, "NaN")]], "cpu")
+    found = joined("summaries", [[summarise(1), summarise(2)], [summarise(1), summarise(3, "NaN")]], "cpu")
     assert [(one["call"], list(one["outputs"])) for one in found] == [
         (1, ["output on rank 0", "output on rank 1"]),
         (3, ["output on rank 1"]),

@@ -124,29 +124,30 @@ def is_ignored(name: str, patterns: Iterable[str]) -> bool:
 def read_outputs(folder: Path, ignore: Sequence[str] = ()) -> Outputs:
     kept = ("digest", "text", "opaque", "dtype", "size", "flaw", "slack")
     return {
-        one["name"]: SavedValue(
-            folder / one["file"] if "file" in one else None, **{key: one[key] for key in kept if key in one}
+        entry["name"]: SavedValue(
+            folder / entry["file"] if "file" in entry else None,
+            **{key: entry[key] for key in kept if key in entry},
         )
-        for one in read_json(folder / INDEX)
-        if not is_ignored(one["name"], ignore)
+        for entry in read_json(folder / INDEX)
+        if not is_ignored(entry["name"], ignore)
     }
 
 
 def first_nonfinite(outputs: Outputs) -> str | None:
-    """Of those that the step returned. A mask of -Inf among finite values does not count."""
-    arrays = {name: one for name, one in outputs.items() if one.file and not is_trained(name)}
-    return next((name for name, one in arrays.items() if _content(one)[1] == NOT_FINITE), None)
+    """Names a returned output with NaN or Inf. A mask of -Inf among finite values does not count."""
+    arrays = {name: value for name, value in outputs.items() if value.file and not is_trained(name)}
+    return next((name for name, value in arrays.items() if _content(value)[1] == NOT_FINITE), None)
 
 
 def largest(outputs: Outputs) -> SavedValue | None:
-    """The output that says most, if any says anything."""
-    telling = [one for one in outputs.values() if not one.opaque and not _content(one)[1]]
-    return max(telling, key=lambda one: _content(one)[0], default=None)
+    """Returns the output that says most, if any says anything."""
+    telling = [value for value in outputs.values() if not value.opaque and not _content(value)[1]]
+    return max(telling, key=lambda value: _content(value)[0], default=None)
 
 
 @lru_cache(maxsize=4096)
 def _content(value: SavedValue) -> tuple[float, str | None, bool]:
-    """Its weight, why a match of it would prove nothing, and whether it holds real numbers."""
+    """Returns its weight, why a match of it would prove nothing, and whether it holds real numbers."""
     if value.file is None:
         weight = np.inf if value.flaw == NOT_FINITE else _UNREADABLE if value.flaw else value.size
         return weight, value.flaw, False
@@ -215,7 +216,7 @@ def _compare_training(reference: Outputs, actual: Outputs) -> dict[str, Part]:
         return {UPDATE + "every parameter": Part(mismatch="there is none, and no gradient either")}
     partners = _partners(ours, theirs)
     present = [
-        {name for name, one in side.items() if is_trained(name) and one.dtype != "int64"}
+        {name for name, value in side.items() if is_trained(name) and value.dtype != "int64"}
         for side in (reference, actual)
     ]
     updates = [any(name.startswith(UPDATE) for name in side) for side in present]
@@ -239,7 +240,7 @@ def _compare_training(reference: Outputs, actual: Outputs) -> dict[str, Part]:
 
 
 def _partners(ours: list[str], theirs: list[str]) -> dict[str, str]:
-    """By name, and the rest in their order, since a wrapper round a module renames its parameters."""
+    """Pairs parameters by name, and the rest in their order, since a wrapper renames them."""
     shared = set(ours) & set(theirs)
     left, right = ([name for name in side if name not in shared] for side in (ours, theirs))
     return {name: name for name in shared} | dict(

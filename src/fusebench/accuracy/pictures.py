@@ -19,8 +19,10 @@ _C1, _C2 = 0.01**2, 0.03**2
 def picture_scores(pairs: Sequence[tuple[str, Outputs, Outputs]], limits: Criteria) -> list[Score]:
     """Scores the worst image or frame. An output that is no picture, such as sound, gets no score."""
     found = []
-    for call, ours, theirs in {(*one[1].values(), *one[2].values()): one for one in reversed(pairs)}.values():
-        expected, actual = (next(iter(one.values())).array() for one in (ours, theirs))
+    for call, ours, theirs in {
+        (*pair[1].values(), *pair[2].values()): pair for pair in reversed(pairs)
+    }.values():
+        expected, actual = (next(iter(side.values())).array() for side in (ours, theirs))
         if expected.ndim in (4, 5) and expected.shape[-1] <= 4:
             for at in np.ndindex(expected.shape[:-3]):
                 what = f"frame {at[1] + 1} of video {at[0] + 1}" if at[1:] else f"image {at[0] + 1}"
@@ -29,7 +31,7 @@ def picture_scores(pairs: Sequence[tuple[str, Outputs, Outputs]], limits: Criter
                 )
     if not found:
         return []
-    noisiest, least_alike = (min(found, key=lambda one: one[at]) for at in (0, 1))
+    noisiest, least_alike = (min(found, key=lambda frame: frame[at]) for at in (0, 1))
     return [
         Score("PSNR in dB", noisiest[0], min=limits.min_psnr_db, where=noisiest[2]),
         Score("SSIM", least_alike[1], min=limits.min_ssim, where=least_alike[2]),

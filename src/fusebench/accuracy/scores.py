@@ -36,7 +36,9 @@ class Score:
         )
         own = "" if self.baseline is None else f"against the reference's {self.baseline:.6g}"
         limits = [
-            f"at {word} {one:g}" for word, one in (("least", self.min), ("most", self.max)) if one is not None
+            f"at {word} {limit:g}"
+            for word, limit in (("least", self.min), ("most", self.max))
+            if limit is not None
         ]
         said = " ".join(filter(None, [subject, shown, self.where, own]))
         return f"{said}, and must be {' and '.join(limits)}." if limits else f"{said}."

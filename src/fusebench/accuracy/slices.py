@@ -23,11 +23,11 @@ def worst_slice(reference: Array, actual: Array, peak: float) -> tuple[float, st
         if errors.size > 1 and (sizes > 0).any():
             ratios = np.sqrt(errors / np.maximum(sizes, np.median(sizes[sizes > 0])))
             at = int(ratios.argmax())
-            index = ", ".join(str(int(one)) for one in np.unravel_index(at, shape))
+            index = ", ".join(str(int(place)) for place in np.unravel_index(at, shape))
             discount = _FEW_VALUES_DISCOUNT if reference.size < _FEW_VALUES * errors.size else 1
             error = min(float(ratios[at]) / discount, 1e300)
             found.append((error, where.format(f"[{index}]" if len(shape) > 1 else index)))
-    return max(found, key=lambda one: one[0], default=None)
+    return max(found, key=lambda worst: worst[0], default=None)
 
 
 def _slices(

@@ -38,7 +38,7 @@ def token_scores(pairs: _Pairs, limits: Criteria, precision: str, drift: _Pairs 
     least_agreement = limits.min_top1
     if least_agreement is None:
         least_agreement = _CLEAR_AGREEMENT * float((lead > 2 * _SIGMAS * sigma).mean())
-    before, after = (math.exp(min(700, one.mean())) for one in (loss, other_loss))
+    before, after = (math.exp(min(700, losses.mean())) for losses in (loss, other_loss))
     ratio = limits.max_perplexity_ratio or math.exp(min(700, most_kl + _SIGMAS * sigma / math.sqrt(len(kl))))
     worst = int(kl.argmax())
     most_mean = most_kl
@@ -64,14 +64,14 @@ def _all_tokens(pairs: _Pairs) -> tuple[Sequence[str], Array]:
 
 def _by_token(call: str, ours: Outputs, theirs: Outputs) -> Iterator[tuple[str, list[float]]]:
     fed, places = (ours[f"output.{name}"].array() for name in ("fed", "places"))
-    expected, found = (one["output.logits"].array() for one in (ours, theirs))
+    expected, found = (side["output.logits"].array() for side in (ours, theirs))
     for row, at in np.ndindex(fed.shape):
         where = f"at new token {places[at] + 1} of prompt {row + 1} in {call}"
         yield where, _figures(expected[row, at], found[row, at], int(fed[row, at]))
 
 
 def _figures(expected: Array, found: Array, token: int) -> list[float]:
-    ours, theirs = (log_softmax(np.asarray(one, np.float64)) for one in (expected, found))
+    ours, theirs = (log_softmax(np.asarray(logits, np.float64)) for logits in (expected, found))
     # The model's own settings may rule tokens out, with -Inf.
     allowed = np.isfinite(ours)
     logs, shares = ours[allowed], np.exp(ours[allowed])

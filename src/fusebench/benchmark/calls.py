@@ -17,7 +17,7 @@ from fusebench.files import safe_name
 from fusebench.measure.ranks import ON_RANK, join_outputs
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
-from fusebench.worker.protocol import Abilities, CallSpec, Examined, Glance, Rounding
+from fusebench.worker.protocol import Abilities, CallSpec, Examined, OutputSummary, Rounding
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Calls:
     """What a side's checked calls showed. Only a reference keeps the files of `saved` after the check."""
 
     saved: list[SavedCall]
-    first: Annotated[Glance, AS_IT_IS]
+    first: Annotated[OutputSummary, AS_IT_IS]
     constant: bool
     """Every call on the step's own input gave the same output, and that says something."""
     steady: bool
@@ -143,7 +143,7 @@ def _summary(
     reused = [set(seen["reused"]) for call, seen in made[1:] if not call.final]
     return Calls(
         saved=caller.saved,
-        first=caller.seen[0]["glance"],
+        first=caller.seen[0]["summary"],
         constant=constant,
         steady=constant and able["steps_by_probe"],
         reusable=constant and not has_side_effects and not warnings,
@@ -166,7 +166,7 @@ def _losses(calls: Sequence[Examined]) -> list[float]:
     found = [
         [
             seen["samples"][0]
-            for name, seen in call["glance"]["outputs"].items()
+            for name, seen in call["summary"]["outputs"].items()
             if name.partition(ON_RANK)[0] in ("output", "output.loss")
             and seen["size"] == 1
             and not seen["flaw"]

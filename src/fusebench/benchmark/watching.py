@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fusebench.accuracy.lateness import Witness, first_fault, first_flaw
+from fusebench.accuracy.late_faults import SideOutputs, first_fault, first_flaw
 from fusebench.accuracy.limits import usual_limit
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import Checked, settings_of
@@ -10,7 +10,7 @@ from fusebench.benchmark.inspection import Inspection
 from fusebench.measure.pair import Live
 from fusebench.measure.statistics import Estimate
 from fusebench.measure.worker import SideFault
-from fusebench.worker.protocol import Glance
+from fusebench.worker.protocol import OutputSummary
 from fusebench.worker.session import Session
 
 # No honest change of a model makes a step this many times quicker.
@@ -32,7 +32,7 @@ class TimingWatch:
         usual = usual_limit(checked.detail.precision or "float32", settings, seen.side.device != "cpu")
         tolerance = checked.detail.tolerance and min(checked.detail.tolerance, usual)
         self._detail = checked.detail.model_copy(update={"tolerance": tolerance})
-        self._round: dict[str, list[Glance]] = {}
+        self._round: dict[str, list[OutputSummary]] = {}
         self._fault: str | None = None
 
     @property
@@ -42,12 +42,14 @@ class TimingWatch:
     def after_round(self, live: Live) -> None:
         """Raises SideFault if the reference itself gives NaN."""
         for worker, side in live:
-            self._round[side.name] = worker.ask(Session.glances, side.name)
+            self._round[side.name] = worker.ask(Session.summaries, side.name)
         if len(self._round) < 2:
             return
         expected, found = (
-            Witness(one.calls.first, self._round.pop(one.side.name), one.calls.steady, len(one.calls.saved))
-            for one in (self._reference, self._seen)
+            SideOutputs(
+                side.calls.first, self._round.pop(side.side.name), side.calls.steady, len(side.calls.saved)
+            )
+            for side in (self._reference, self._seen)
         )
         if self._checked.status == "failed" or self.wrong:
             return
@@ -56,7 +58,7 @@ class TimingWatch:
         self._fault = first_flaw(found, expected, self._ignore)
         if self._compares and not self._fault:
             ours, theirs = (
-                [call.draws for call in one.calls.saved[:2]] for one in (self._reference, self._seen)
+                [call.draws for call in side.calls.saved[:2]] for side in (self._reference, self._seen)
             )
             self._fault = first_fault(expected, found, self._detail, self._ignore, ours == theirs)
 

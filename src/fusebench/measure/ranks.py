@@ -7,7 +7,7 @@ from typing import Any
 
 from fusebench.files import read_json, write_json
 from fusebench.worker.outputs import INDEX
-from fusebench.worker.protocol import Abilities, Examined, Glance, MemoryUse
+from fusebench.worker.protocol import Abilities, Examined, MemoryUse, OutputSummary
 from fusebench.worker.ranks import FOLDER, RENDEZVOUS
 from fusebench.worker.readings import is_rate
 
@@ -76,12 +76,12 @@ def _examined(replies: Sequence[Examined]) -> Examined:
         "reused": _all_names([reply["reused"] for reply in replies]),
         "weight_dtypes": _all_names([reply["weight_dtypes"] for reply in replies]),
         "passes": max(reply["passes"] for reply in replies),
-        "glance": _glance(dict(enumerate(one["glance"] for one in replies))),
+        "summary": _summary(dict(enumerate(one["summary"] for one in replies))),
         "media": replies[0]["media"],
     }
 
 
-def _glance(by_rank: dict[int, Glance]) -> Glance:
+def _summary(by_rank: dict[int, OutputSummary]) -> OutputSummary:
     outputs = {
         f"{name}{ON_RANK}{rank}": seen
         for rank, one in by_rank.items()
@@ -90,17 +90,17 @@ def _glance(by_rank: dict[int, Glance]) -> Glance:
     return {"call": next(iter(by_rank.values()))["call"], "outputs": outputs}
 
 
-def _glances(replies: Sequence[Sequence[Glance]]) -> list[Glance]:
+def _summaries(replies: Sequence[Sequence[OutputSummary]]) -> list[OutputSummary]:
     """The calls that all ranks looked at, and any in which one of them saw NaN or Inf."""
-    by_call: dict[int, dict[int, Glance]] = {}
-    for rank, glances in enumerate(replies):
-        for one in glances:
+    by_call: dict[int, dict[int, OutputSummary]] = {}
+    for rank, summaries in enumerate(replies):
+        for one in summaries:
             by_call.setdefault(one["call"], {})[rank] = one
     return [
-        glance
+        summary
         for _, seen in sorted(by_call.items())
-        for glance in [_glance(seen)]
-        if len(seen) == len(replies) or {"NaN", "Inf"} & {one["flaw"] for one in glance["outputs"].values()}
+        for summary in [_summary(seen)]
+        if len(seen) == len(replies) or {"NaN", "Inf"} & {one["flaw"] for one in summary["outputs"].values()}
     ]
 
 
@@ -142,7 +142,7 @@ _JOINS: dict[str, Callable[[Any], Any]] = {
     "time": max,
     "threads": max,
     "examine": _examined,
-    "glances": _glances,
+    "summaries": _summaries,
     "readings": _readings,
     "precisions": _all_names,
     "metric_names": _all_names,

@@ -36,7 +36,7 @@ class Side:
     patched: list[str] = field(default_factory=list)
     """The files that its own patches changed."""
     watched: bool = False
-    """Its worker glances at the outputs of the timed steps."""
+    """Its worker summarises the outputs of the timed steps."""
     holds_out: bool = False
     """It is checked on only half of the workload's further inputs."""
     # Not (): Prefect tells values by identity, and would draw an edge to any stage with empty arguments.

@@ -30,18 +30,20 @@ _LAYOUTS = {
 
 def outcome(run_dir: Path) -> Outcome:
     result = runs.load_result(run_dir)
-    details = [Section("", _brief(one, result, run_dir)) for one in result.comparisons]
+    details = [Section("", _brief(comparison, result, run_dir)) for comparison in result.comparisons]
     ending = Section("", [*notes_of(result), Text(f"Report: {run_dir / runs.HTML}")])
     overview = Section("", [*warnings_of(result), tables.verdicts(result.comparisons, title="")])
     return Outcome(
         {"run_dir": str(run_dir), "comparisons": summaries(result)},
         Document(result.name, [overview, *details, ending], subtitle(result)),
-        [one.verdict for one in result.comparisons],
+        [comparison.verdict for comparison in result.comparisons],
     )
 
 
 def summaries(result: Result) -> list[dict[str, Any]]:
-    return [{key: plain(getattr(one, key)) for key in SUMMARY_KEYS} for one in result.comparisons]
+    return [
+        {key: plain(getattr(comparison, key)) for key in SUMMARY_KEYS} for comparison in result.comparisons
+    ]
 
 
 def write_reports(run_dir: Path) -> None:
@@ -53,8 +55,10 @@ def write_reports(run_dir: Path) -> None:
     samples = samples_of(result, run_dir)
     sections = [Section("Verdict", _overview(result))]
     sections += [
-        Section(one.variant, variant_blocks(one, samples.get(one.variant), result, run_dir))
-        for one in result.comparisons
+        Section(
+            comparison.variant, variant_blocks(comparison, samples.get(comparison.variant), result, run_dir)
+        )
+        for comparison in result.comparisons
     ]
     sections.append(Section("Conditions", conditions(result)))
     write_html(Document(result.name, sections, subtitle(result)), run_dir / runs.HTML)
@@ -68,11 +72,11 @@ def write_reports(run_dir: Path) -> None:
         workloads.evaluation(result.comparisons),
         tables.proofs(result.comparisons),
         *(
-            table(one)
-            for one in result.comparisons
+            table(comparison)
+            for comparison in result.comparisons
             for table in (all_operators, replacements, changed_inputs)
         ),
-        *(table for one in result.comparisons for table in workloads.phases(one)),
+        *(table for comparison in result.comparisons for table in workloads.phases(comparison)),
         tables.samples(samples),
         tables.environment(result, remarks),
     ]
@@ -82,17 +86,17 @@ def write_reports(run_dir: Path) -> None:
 
 def samples_of(result: Result, run_dir: Path) -> dict[str, list[charts.StoredRound]]:
     return {
-        one.variant: read_json(run_dir / one.measurement.samples)["rounds"]
-        for one in result.comparisons
-        if one.measurement
+        comparison.variant: read_json(run_dir / comparison.measurement.samples)["rounds"]
+        for comparison in result.comparisons
+        if comparison.measurement
     }
 
 
 def write_operator_pages(result: Result, run_dir: Path) -> None:
-    for one in result.comparisons:
+    for comparison in result.comparisons:
         if (
-            one.explanation_report
-            and ((page := run_dir / one.explanation_report).parent / COMPARISON).is_file()
+            comparison.explanation_report
+            and ((page := run_dir / comparison.explanation_report).parent / COMPARISON).is_file()
         ):
             compare.write_reports(page.parent)
 
@@ -110,7 +114,10 @@ def warnings_of(result: Result) -> list[Text]:
     """Returns the warnings of the whole run, and each variant's under its name."""
     general = [*result.warnings, *(result.health or {}).get("warnings", ())]
     own = [
-        f"{one.variant}: {text}" for one in result.comparisons for text in one.warnings if text not in general
+        f"{comparison.variant}: {text}"
+        for comparison in result.comparisons
+        for text in comparison.warnings
+        if text not in general
     ]
     return unfinished.notice(result) + [Text(text, "warn") for text in (*general, *own)]
 
@@ -119,13 +126,17 @@ def notes_of(result: Result) -> list[Text]:
     return [Text(note) for note in (*(result.workload.notes if result.workload else ()), *result.notes)]
 
 
-def _headline(one: Comparison) -> Text:
-    return Text(one.reason, VERDICT_TONES.get(one.verdict, "plain"), f"{one.variant}: {one.verdict}")
+def _headline(comparison: Comparison) -> Text:
+    return Text(
+        comparison.reason,
+        VERDICT_TONES.get(comparison.verdict, "plain"),
+        f"{comparison.variant}: {comparison.verdict}",
+    )
 
 
-def _evidence(one: Comparison) -> list[Block]:
+def _evidence(comparison: Comparison) -> list[Block]:
     lines = []
-    for proof in one.proofs:
+    for proof in comparison.proofs:
         calls = (
             ""
             if proof.calls_per_step is None
@@ -133,46 +144,51 @@ def _evidence(one: Comparison) -> list[Block]:
         )
         matched = f"{proof.modules_matched} modules matched" if proof.modules_matched else "on the whole step"
         lines.append(f"{proof.name} ran: {matched}{calls}.")
-    if one.ceiling:
+    if comparison.ceiling:
         after = (
-            "" if one.ceiling.variant_us is None else f" and {one.ceiling.variant_us / 1000:,.2f} ms after"
+            ""
+            if comparison.ceiling.variant_us is None
+            else f" and {comparison.ceiling.variant_us / 1000:,.2f} ms after"
         )
-        backward_ms = (one.ceiling.backward_us or 0) / 1000
+        backward_ms = (comparison.ceiling.backward_us or 0) / 1000
         backward = f", and the whole backward pass {backward_ms:,.2f} ms" if backward_ms else ""
         lines.append(
-            f"Under the profiler those modules take {one.ceiling.baseline_us / 1000:,.2f} ms a step "
-            f"before{after}{backward}, so the most that this could gain is {one.ceiling.most_gain_pct:.1f}%."
+            f"Under the profiler those modules take {comparison.ceiling.baseline_us / 1000:,.2f} ms a step "
+            f"before{after}{backward}, so the most that this could gain is "
+            f"{comparison.ceiling.most_gain_pct:.1f}%."
         )
-    return [*map(Text, lines), *(Text(line, "warn") for proof in one.proofs for line in proof.refused)]
+    return [*map(Text, lines), *(Text(line, "warn") for proof in comparison.proofs for line in proof.refused)]
 
 
-def _brief(one: Comparison, result: Result, run_dir: Path) -> list[Block]:
-    log = [Text(f"Log: {run_dir / one.log}")] if one.log else []
-    metrics = [workloads.metrics([one])] if workloads.has_own_metrics(one) else []
-    outputs = _outputs(one, result, run_dir)
+def _brief(comparison: Comparison, result: Result, run_dir: Path) -> list[Block]:
+    log = [Text(f"Log: {run_dir / comparison.log}")] if comparison.log else []
+    metrics = [workloads.metrics([comparison])] if workloads.has_own_metrics(comparison) else []
+    outputs = _outputs(comparison, result, run_dir)
     # The error beside its limit. Any other answer of the check is in the headline.
-    check = [Text(text) for text in [one.accuracy_reason] if text and text not in one.reason]
+    check = [Text(text) for text in [comparison.accuracy_reason] if text and text not in comparison.reason]
     return [
-        _headline(one),
+        _headline(comparison),
         *check,
-        *_evidence(one),
+        *_evidence(comparison),
         *log,
         *metrics,
         *outputs,
-        *explanation_blocks(one, brief=True),
+        *explanation_blocks(comparison, brief=True),
     ]
 
 
-def _outputs(one: Comparison, result: Result, run_dir: Path) -> list[Block]:
-    scores = [table for table in (workloads.quality([one]), workloads.evaluation([one])) if table.rows]
-    shown = workloads.side_by_side(one, result.workload.media if result.workload else [], run_dir)
-    return [*scores, *workloads.losses(one), *shown]
+def _outputs(comparison: Comparison, result: Result, run_dir: Path) -> list[Block]:
+    scores = [
+        table for table in (workloads.quality([comparison]), workloads.evaluation([comparison])) if table.rows
+    ]
+    shown = workloads.side_by_side(comparison, result.workload.media if result.workload else [], run_dir)
+    return [*scores, *workloads.losses(comparison), *shown]
 
 
 def _overview(result: Result) -> list[Block]:
     notice = unfinished.notice(result)
     blocks: list[Block] = [*notice, *map(_headline, result.comparisons), *warnings_of(result)[len(notice) :]]
-    if any(one.improvement_pct is not None for one in result.comparisons):
+    if any(comparison.improvement_pct is not None for comparison in result.comparisons):
         blocks.append(charts.gains(result.comparisons, result.min_effect_pct or 0))
     return [
         *blocks,
@@ -183,34 +199,38 @@ def _overview(result: Result) -> list[Block]:
 
 
 def variant_blocks(
-    one: Comparison, rounds: list[charts.StoredRound] | None, result: Result, run_dir: Path
+    comparison: Comparison, rounds: list[charts.StoredRound] | None, result: Result, run_dir: Path
 ) -> list[Block]:
-    blocks: list[Block] = [_headline(one), *_evidence(one)]
-    if one.log and one.log_tail:
+    blocks: list[Block] = [_headline(comparison), *_evidence(comparison)]
+    if comparison.log and comparison.log_tail:
         blocks += [
-            Text(one.log_tail, heading="The end of its log", preformatted=True),
-            Link("The log", one.log),
+            Text(comparison.log_tail, heading="The end of its log", preformatted=True),
+            Link("The log", comparison.log),
         ]
-    if one.measurement and rounds:
-        taken = one.measurement
+    if comparison.measurement and rounds:
+        taken = comparison.measurement
         note = f"{taken.turns:,} turns in {taken.processes} fresh processes a side, {_LAYOUTS[taken.layout]}."
         if taken.uneven:
             note += " The steps are uneven by design, so the gain compares total times."
-        blocks += [workloads.metrics([one])] if one.metrics else []
-        blocks.append(charts.samples(one.variant, rounds, note))
-        blocks += [] if one.metrics else [tables.costs([one])]
-    if one.accuracy_detail and one.accuracy_detail.precision:
-        blocks.append(tables.accuracy([one]))
-    blocks += [*_outputs(one, result, run_dir), *explanation_blocks(one), *workloads.phases(one)]
-    if one.explanation_report:
+        blocks += [workloads.metrics([comparison])] if comparison.metrics else []
+        blocks.append(charts.samples(comparison.variant, rounds, note))
+        blocks += [] if comparison.metrics else [tables.costs([comparison])]
+    if comparison.accuracy_detail and comparison.accuracy_detail.precision:
+        blocks.append(tables.accuracy([comparison]))
+    blocks += [
+        *_outputs(comparison, result, run_dir),
+        *explanation_blocks(comparison),
+        *workloads.phases(comparison),
+    ]
+    if comparison.explanation_report:
         blocks.append(
             Link(
                 "The first profile of each side in full, with its timeline",
-                one.explanation_report,
+                comparison.explanation_report,
                 has_operators=True,
             )
         )
-    return blocks + [Link(Path(path).name, path) for path in one.media if not workloads.is_shown(path)]
+    return blocks + [Link(Path(path).name, path) for path in comparison.media if not workloads.is_shown(path)]
 
 
 def conditions(result: Result) -> list[Block]:

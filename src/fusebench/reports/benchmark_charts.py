@@ -27,15 +27,15 @@ class StoredRound(TypedDict):
 
 def gains(comparisons: Sequence[Comparison], min_effect_pct: float) -> Chart:
     traces = []
-    measured = [one for one in comparisons if one.measurement]
-    for one in measured:
-        assert one.measurement
-        colour = _TONE_COLOURS.get(VERDICT_TONES.get(one.verdict, ""), BASELINE_COLOUR)
-        each = one.measurement.process_gains_pct
+    measured = [comparison for comparison in comparisons if comparison.measurement]
+    for comparison in measured:
+        assert comparison.measurement
+        colour = _TONE_COLOURS.get(VERDICT_TONES.get(comparison.verdict, ""), BASELINE_COLOUR)
+        each = comparison.measurement.process_gains_pct
         for label, x, style in (
             (
                 "End of the 95% interval",
-                [one.ci_low_pct, one.ci_high_pct],
+                [comparison.ci_low_pct, comparison.ci_high_pct],
                 {"mode": "lines", "line": {"color": colour, "width": 4}},
             ),
             (
@@ -43,10 +43,14 @@ def gains(comparisons: Sequence[Comparison], min_effect_pct: float) -> Chart:
                 each,
                 {"mode": "markers", "marker": {"color": "#1c2430", "symbol": "line-ns-open", "size": 18}},
             ),
-            ("Gain", [one.improvement_pct], {"mode": "markers", "marker": {"color": colour, "size": 14}}),
+            (
+                "Gain",
+                [comparison.improvement_pct],
+                {"mode": "markers", "marker": {"color": colour, "size": 14}},
+            ),
         ):
             tooltip = f"%{{y}}<br>{label}: %{{x:+.2f}}%<extra></extra>"
-            traces.append({"x": x, "y": [one.variant] * len(x), "hovertemplate": tooltip, **style})
+            traces.append({"x": x, "y": [comparison.variant] * len(x), "hovertemplate": tooltip, **style})
     band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "x0": -min_effect_pct, "x1": min_effect_pct}
     layout = {
         "height": 110 + 50 * len(measured),
@@ -63,11 +67,11 @@ def gains(comparisons: Sequence[Comparison], min_effect_pct: float) -> Chart:
 
 
 def samples(variant: str, rounds: Sequence[StoredRound], note: str) -> Chart:
-    starts = [0.0, *accumulate(one["spent_s"] for one in rounds)]
-    x = [round(start + at, 3) for start, one in zip(starts, rounds, strict=False) for at in one["at_s"]]
+    starts = [0.0, *accumulate(taken["spent_s"] for taken in rounds)]
+    x = [round(start + at, 3) for start, taken in zip(starts, rounds, strict=False) for at in taken["at_s"]]
     sides = (
-        ("baseline", BASELINE_DOTS, [s for one in rounds for s in one["baseline_s"]]),
-        (variant, VARIANT_COLOUR, [s for one in rounds for s in one["variant_s"]]),
+        ("baseline", BASELINE_DOTS, [s for taken in rounds for s in taken["baseline_s"]]),
+        (variant, VARIANT_COLOUR, [s for taken in rounds for s in taken["variant_s"]]),
     )
     traces = [
         {

@@ -30,19 +30,21 @@ def verdicts(comparisons: Sequence[Comparison], title: str = "Verdicts") -> Tabl
     ]
     rows = [
         [
-            one.variant,
-            one.verdict,
-            one.improvement_pct,
-            one.ci_low_pct,
-            one.ci_high_pct,
-            _in(_MILLISECONDS, one.baseline_latency_s),
-            _in(_MILLISECONDS, one.variant_latency_s),
-            one.accuracy,
+            comparison.variant,
+            comparison.verdict,
+            comparison.improvement_pct,
+            comparison.ci_low_pct,
+            comparison.ci_high_pct,
+            _in(_MILLISECONDS, comparison.baseline_latency_s),
+            _in(_MILLISECONDS, comparison.variant_latency_s),
+            comparison.accuracy,
         ]
-        for one in comparisons
+        for comparison in comparisons
     ]
     others = [
-        f"{one.variant}: {one.deciding_metric}" for one in comparisons if one.deciding_metric != LATENCY
+        f"{comparison.variant}: {comparison.deciding_metric}"
+        for comparison in comparisons
+        if comparison.deciding_metric != LATENCY
     ]
     note = (
         f"The times are a step's. The gain is in the metric that decides ({', '.join(others)})."
@@ -62,13 +64,13 @@ def costs(comparisons: Sequence[Comparison]) -> Table:
     ]
     rows = [
         [
-            _in(_MEGABYTES, one.baseline_peak_memory_bytes),
-            _in(_MEGABYTES, one.variant_peak_memory_bytes),
-            _in(1e-3, one.ceiling.baseline_us if one.ceiling else None),
-            _in(1e-3, one.ceiling.variant_us if one.ceiling else None),
-            one.ceiling.most_gain_pct if one.ceiling else None,
+            _in(_MEGABYTES, comparison.baseline_peak_memory_bytes),
+            _in(_MEGABYTES, comparison.variant_peak_memory_bytes),
+            _in(1e-3, comparison.ceiling.baseline_us if comparison.ceiling else None),
+            _in(1e-3, comparison.ceiling.variant_us if comparison.ceiling else None),
+            comparison.ceiling.most_gain_pct if comparison.ceiling else None,
         ]
-        for one in comparisons
+        for comparison in comparisons
     ]
     return Table("Memory, and time in the changed modules", columns, rows)
 
@@ -79,7 +81,7 @@ def summary_sheet(comparisons: Sequence[Comparison]) -> Table:
     return replace(
         first,
         columns=[*first.columns, *second.columns, Column("Reason")],
-        rows=[[*left, *right, one.reason] for left, right, one in parts],
+        rows=[[*left, *right, comparison.reason] for left, right, comparison in parts],
     )
 
 
@@ -96,8 +98,8 @@ def accuracy(comparisons: Sequence[Comparison]) -> Table:
         Column("Check", toned=True),
     ]
     rows: list[list[Cell]] = []
-    for one in comparisons:
-        if detail := one.accuracy_detail:
+    for comparison in comparisons:
+        if detail := comparison.accuracy_detail:
             errors = [detail.cosine, detail.max_abs_error, detail.relative_l2]
             what = (
                 f"{detail.output}, {detail.call}"
@@ -107,13 +109,15 @@ def accuracy(comparisons: Sequence[Comparison]) -> Table:
                 else "one model call"
             )
             limits = [detail.tolerance, detail.drift]
-            rows.append([one.variant, what, *errors, *limits, detail.precision, one.accuracy])
+            rows.append([comparison.variant, what, *errors, *limits, detail.precision, comparison.accuracy])
             if (final := detail.final) and detail.call != "the whole job":
                 errors = [final.cosine, final.max_abs_error, final.relative_l2]
-                checked = one.accuracy if detail.calls else "reported only"
+                checked = comparison.accuracy if detail.calls else "reported only"
                 limits = [detail.final_tolerance, None]
-                rows.append([one.variant, "after all steps", *errors, *limits, detail.precision, checked])
-    details = [one.accuracy_detail for one in comparisons if one.accuracy_detail]
+                rows.append(
+                    [comparison.variant, "after all steps", *errors, *limits, detail.precision, checked]
+                )
+    details = [comparison.accuracy_detail for comparison in comparisons if comparison.accuracy_detail]
     return Table(
         "Accuracy", columns, rows, details[0].reason if len(comparisons) == len(details) == 1 else ""
     )
@@ -128,9 +132,15 @@ def proofs(comparisons: Sequence[Comparison]) -> Table:
         Column("Left alone"),
     ]
     rows: list[list[Cell]] = [
-        [one.variant, proof.name, proof.modules_matched, proof.calls_per_step, "; ".join(proof.refused)]
-        for one in comparisons
-        for proof in one.proofs
+        [
+            comparison.variant,
+            proof.name,
+            proof.modules_matched,
+            proof.calls_per_step,
+            "; ".join(proof.refused),
+        ]
+        for comparison in comparisons
+        for proof in comparison.proofs
     ]
     return Table("Proof", columns, rows)
 
@@ -146,9 +156,9 @@ def samples(by_variant: Mapping[str, Sequence[StoredRound]]) -> Table:
     rows: list[list[Cell]] = [
         [variant, process, turn, baseline_s * _MILLISECONDS, variant_s * _MILLISECONDS]
         for variant, rounds in by_variant.items()
-        for process, one in enumerate(rounds, 1)
+        for process, taken in enumerate(rounds, 1)
         for turn, (baseline_s, variant_s) in enumerate(
-            zip(one["baseline_s"], one["variant_s"], strict=True), 1
+            zip(taken["baseline_s"], taken["variant_s"], strict=True), 1
         )
     ]
     return Table("Samples", columns, rows)

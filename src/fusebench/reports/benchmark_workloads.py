@@ -30,8 +30,8 @@ _LABELS = {
 }
 
 
-def has_own_metrics(one: Comparison) -> bool:
-    return bool(one.metrics.keys() - {LATENCY, PEAK_MEMORY}) or one.deciding_metric != LATENCY
+def has_own_metrics(comparison: Comparison) -> bool:
+    return bool(comparison.metrics.keys() - {LATENCY, PEAK_MEMORY}) or comparison.deciding_metric != LATENCY
 
 
 def metrics(comparisons: Sequence[Comparison]) -> Table:
@@ -47,15 +47,18 @@ def metrics(comparisons: Sequence[Comparison]) -> Table:
         Column("Verdict", toned=True),
     ]
     rows: list[list[Cell]] = []
-    for one in comparisons:
-        for name, metric in one.metrics.items():
+    for comparison in comparisons:
+        for name, metric in comparison.metrics.items():
             unit, scale = _SHOWN_IN[metric.unit]
-            remarks = [*filter(None, [_LABELS.get(name)]), *["decides"] * (name == one.deciding_metric)]
+            remarks = [
+                *filter(None, [_LABELS.get(name)]),
+                *["decides"] * (name == comparison.deciding_metric),
+            ]
             label = f"{name} ({'; '.join(remarks)})" if remarks else name
             figures = (metric.improvement_pct, metric.ci_low_pct, metric.ci_high_pct)
             verdict = "no interval" if figures[1] is None and metric.verdict != "wrong" else metric.verdict
             values = (scale * metric.baseline, scale * metric.variant)
-            rows.append([one.variant, label, unit, *values, *figures, _WORDS.get(verdict, verdict)])
+            rows.append([comparison.variant, label, unit, *values, *figures, _WORDS.get(verdict, verdict)])
     table = Table(
         "Metrics", columns, rows, "A positive gain is better: less time or memory, or a higher rate."
     )
@@ -66,14 +69,14 @@ def quality(comparisons: Sequence[Comparison]) -> Table:
     figures = (Column(title, ".4g") for title in ("Value", "The baseline's", "At least", "At most"))
     rows: list[list[Cell]] = [
         [
-            one.variant,
+            comparison.variant,
             score.function,
             "infinite" if (score.value or 0) > 1e308 else score.value,
             *("" if value is None else value for value in (score.baseline, score.min, score.max)),
             "no limit" if score.min is None and score.max is None else "passed" if score.met else "failed",
         ]
-        for one in comparisons
-        for score in (one.accuracy_detail.quality if one.accuracy_detail else ())
+        for comparison in comparisons
+        for score in (comparison.accuracy_detail.quality if comparison.accuracy_detail else ())
     ]
     table = Table(
         "Quality", [Column("Variant"), Column("Figure"), *figures, Column("Check", toned=True)], rows
@@ -98,7 +101,7 @@ def evaluation(comparisons: Sequence[Comparison]) -> Table:
     return table.without("Variant") if len(comparisons) == 1 else table
 
 
-def phases(one: Comparison) -> list[Table]:
+def phases(comparison: Comparison) -> list[Table]:
     """Lists the operators of each part of a step."""
     columns = [
         Column("Operator", operator=True),
@@ -111,7 +114,7 @@ def phases(one: Comparison) -> list[Table]:
     ]
     keys = ("op_type", "saving_us", "ci_low_us", "ci_high_us", "baseline_us", "variant_us")
     tables = []
-    for name, phase in (one.explanation or {}).get("phases", {}).items():
+    for name, phase in (comparison.explanation or {}).get("phases", {}).items():
         operators, total = sorted(phase["operators"], key=lambda row: not row["resolved"]), phase["total"]
         rows = [[*(row[key] for key in keys), "yes" if row["resolved"] else "no"] for row in operators]
         interval = (
@@ -120,25 +123,25 @@ def phases(one: Comparison) -> list[Table]:
             else f" ({total['ci_low_us']:+,.0f} to {total['ci_high_us']:+,.0f})"
         )
         note = f"In us a step. Together they save {total['saving_us']:+,.0f}{interval}."
-        tables += [Table(f"{name}: operators of {one.variant}", columns, rows, note)] if rows else []
+        tables += [Table(f"{name}: operators of {comparison.variant}", columns, rows, note)] if rows else []
     return tables
 
 
-def losses(one: Comparison) -> list[Chart]:
+def losses(comparison: Comparison) -> list[Chart]:
     traces = [
         {
             "name": name,
-            "x": list(range(1, len(one.losses[role]) + 1)),
-            "y": one.losses[role],
+            "x": list(range(1, len(comparison.losses[role]) + 1)),
+            "y": comparison.losses[role],
             "mode": "lines+markers",
             "line": {"color": colour, **line},
             "hovertemplate": "Step %{x}<br>Loss: %{y:.5g}",
         }
         for role, name, colour, line in (
             ("baseline", "baseline", BASELINE_DOTS, {"width": 5}),
-            ("variant", one.variant, VARIANT_COLOUR, {"dash": "dot"}),
+            ("variant", comparison.variant, VARIANT_COLOUR, {"dash": "dot"}),
         )
-        if one.losses.get(role)
+        if comparison.losses.get(role)
     ]
     layout = {
         "xaxis": {"title": {"text": "training step"}, "tickformat": "d"},
@@ -148,11 +151,11 @@ def losses(one: Comparison) -> list[Chart]:
     return [Chart("Loss", traces, layout, note)] if traces else []
 
 
-def side_by_side(one: Comparison, of_baseline: Sequence[str], run_dir: Path) -> list[Block]:
+def side_by_side(comparison: Comparison, of_baseline: Sequence[str], run_dir: Path) -> list[Block]:
     """What both sides wrote or drew."""
     before, after = (
         {Path(path).name: run_dir / path for path in paths if (run_dir / path).is_file()}
-        for paths in (of_baseline, one.media)
+        for paths in (of_baseline, comparison.media)
     )
     pairs = {name: (before[name], after[name]) for name in after if name in before}
     blocks: list[Block] = []
@@ -160,12 +163,14 @@ def side_by_side(one: Comparison, of_baseline: Sequence[str], run_dir: Path) -> 
         ours, theirs = map(read_json, pairs[_TEXTS])
         rows = list(dict.fromkeys(zip(ours["prompts"], ours["texts"], theirs["texts"], strict=False)))
         note = "What each side writes by itself. Greedy text may fork at a near-tie, which is no fault."
-        blocks.append(Table("Texts", [Column("Prompt"), Column("Baseline"), Column(one.variant)], rows, note))
+        blocks.append(
+            Table("Texts", [Column("Prompt"), Column("Baseline"), Column(comparison.variant)], rows, note)
+        )
     pictures = [
         (f"{side}, {Path(name).stem.replace('-', ' ')}", file.read_bytes())
         for name, files in pairs.items()
         if name.endswith(".png")
-        for side, file in zip(("baseline", one.variant), files, strict=True)
+        for side, file in zip(("baseline", comparison.variant), files, strict=True)
     ]
     return [*blocks, *([Pictures("Outputs", pictures)] if pictures else [])]
 

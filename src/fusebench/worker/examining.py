@@ -11,9 +11,9 @@ from pathlib import Path
 from . import outputs, precision, seeds
 from .arm import Arm
 from .errors import WorkloadError
-from .glances import glance
 from .leaves import leaves, name_of
-from .protocol import CallSpec, Examined, Glance
+from .output_summaries import summarise
+from .protocol import CallSpec, Examined, OutputSummary
 from .rounding import Rounder
 from .training import Training
 
@@ -31,7 +31,7 @@ class Examiner:
         self._arm = arm
         self._known: dict[str, Path] = {}
         # The first call's output and the latest, kept as a caller might keep them.
-        self._kept: list[tuple[object, Glance]] = []
+        self._kept: list[tuple[object, OutputSummary]] = []
         may_train = arm.workload.may_train and "torch" in sys.modules
         self._training = Training(arm.workload.module) if may_train else None
 
@@ -57,7 +57,7 @@ class Examiner:
             arm.backend.synchronize()
             seconds = time.perf_counter() - start
         _refuse_unfinished(output)
-        summary = glance(output, number)
+        summary = summarise(output, number)
         overwritten = sorted({name for kept in self._kept for name in _changed_outputs(*kept)})
         reused = _addresses(output) & _addresses(self._kept[-1][0]) if self._kept else set()
         self._kept[1:] = [(output, summary)]
@@ -80,19 +80,19 @@ class Examiner:
             "draws": None if drawn == undrawn else drawn,
             "trains": bool(trained),
             "lingers": lingers,
-            "unfinished": lingers and glance(output, number) != summary,
+            "unfinished": lingers and summarise(output, number) != summary,
             "overwritten": overwritten,
             "reused": sorted(name for name, _ in reused),
             "weight_dtypes": sorted(precision.of_parameters(workload.module)),
             "passes": rounder.passes if rounder else 1,
-            "glance": summary,
+            "summary": summary,
             "media": media,
         }
 
 
-def _changed_outputs(output: object, then: Glance) -> list[str]:
+def _changed_outputs(output: object, then: OutputSummary) -> list[str]:
     try:
-        now = glance(output, then["call"])["outputs"]
+        now = summarise(output, then["call"])["outputs"]
     except RuntimeError:
         # torch.compile's CUDA graphs refuse to read an output that they have overwritten.
         now = {}

@@ -25,12 +25,12 @@ def name_of(path: Sequence[Key]) -> str:
 
 
 def leaves(value: Any, objects: bool = True) -> Iterator[Leaf]:
-    """Each value that has no parts of its own, with the keys that lead to it. None is left out."""
+    """Yields each value that has no parts of its own, with the keys that lead to it. None is left out."""
     return _Walk(_MAX_OBJECTS if objects else 0).visit(value, (), (), 0)
 
 
 def is_numeric(value: object) -> bool:
-    """Of a leaf."""
+    """Tells whether a leaf holds numbers."""
     if isinstance(value, type) or getattr(getattr(value, "dtype", None), "kind", "") in tuple("OUSMmV"):
         # NumPy files ml_dtypes' types under V.
         return "ml_dtypes" in str(getattr(getattr(value, "dtype", None), "type", ""))
@@ -103,7 +103,7 @@ def _items(value: Any) -> list[tuple[Key, Any]] | None:
 
 
 def _has_fields(value: object) -> bool:
-    """A lock, a path or a function has attributes too, but they are no result."""
+    """Tells whether an object's attributes are results. Those of a lock or a path are not."""
     if isinstance(value, str | bytes | type) or is_numeric(value) or inspect.isroutine(value):
         return False
     ours = type(value).__module__.partition(".")[0] not in {*sys.stdlib_module_names, "torch", "numpy"}
@@ -111,7 +111,7 @@ def _has_fields(value: object) -> bool:
 
 
 def _fields(value: object) -> list[tuple[Key, Any]]:
-    """Attributes, slots and public properties. What is reachable by two names keeps the public one."""
+    """Returns attributes, slots and public properties. A value with two names keeps the public one."""
     stored = dict(getattr(value, "__dict__", {}))
     computed = {}
     for owner in type(value).__mro__:

@@ -23,8 +23,12 @@ NOT_FINITE = "holds NaN or Inf"
 _BLOCK = 1 << 20
 _NOT_FINITE_WORD = re.compile(rb"(?<![\w-])-?(nan|NaN|NAN|inf|Inf|INF|Infinity)(?![\w-])")
 # The NaN that arithmetic gives, in fp32, and two in a row in fp16 and bf16, with either sign.
-_NAN_BYTES = [bytes.fromhex(one) for one in ("0000c07f", "0000c0ff", "007e007e", "00fe00fe", "c07fc07f")]
-_NAN_BYTES += [bytes.fromhex(one) for one in ("c0ffc0ff", "ff7fff7f", "000000000000f87f", "000000000000f8ff")]
+_NAN_BYTES = [
+    bytes.fromhex(digits) for digits in ("0000c07f", "0000c0ff", "007e007e", "00fe00fe", "c07fc07f")
+]
+_NAN_BYTES += [
+    bytes.fromhex(digits) for digits in ("c0ffc0ff", "ff7fff7f", "000000000000f87f", "000000000000f8ff")
+]
 _LEAST_PIXEL_PEAK = 32
 
 
@@ -82,7 +86,7 @@ def save(
     known = {} if known is None else known
     values: list[tuple[dict[str, Any], Any]]
     values = [({"name": name_of(path), "path": path}, value) for path, value in leaves(output)]
-    values += [({"name": one.name, "slack": one.slack}, one.value) for one in extra]
+    values += [({"name": named.name, "slack": named.slack}, named.value) for named in extra]
     index, added = [], 0
     for number, (entry, value) in enumerate(values):
         file = folder / f"{number}.npy"

@@ -1,4 +1,4 @@
-"""The floating-point types that a side computes in."""
+"""Finds the floating-point types that a side computes in."""
 
 import re
 import sys

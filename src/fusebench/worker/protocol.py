@@ -74,7 +74,7 @@ class MemoryUse(TypedDict):
     free_bytes: int | None
 
 
-class Glimpse(TypedDict):
+class TensorSummary(TypedDict):
     """A few figures of one array or text."""
 
     size: int
@@ -88,9 +88,9 @@ class Glimpse(TypedDict):
     """Of equal blocks, so that a change between the samples shows too."""
 
 
-class Glance(TypedDict):
+class OutputSummary(TypedDict):
     call: int
-    outputs: dict[str, Glimpse]
+    outputs: dict[str, TensorSummary]
 
 
 class Rounding(TypedDict):
@@ -133,7 +133,7 @@ class Examined(TypedDict):
     weight_dtypes: list[str]
     passes: int
     """About how many times it ran the model. Only a call with `rounding` counts them."""
-    glance: Glance
+    summary: OutputSummary
     media: list[str]
 
 

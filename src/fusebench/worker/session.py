@@ -17,10 +17,20 @@ from .children import cpu_time_s, watched_children
 from .completion import Completion
 from .errors import WorkloadError
 from .examining import Examiner
-from .glances import Lookout
 from .labels import labelled
 from .optimizations.plans import PlanStore
-from .protocol import Abilities, CallSpec, Examined, Glance, MemoryUse, Products, Prospect, Proved, SideSpec
+from .output_summaries import OutputMonitor
+from .protocol import (
+    Abilities,
+    CallSpec,
+    Examined,
+    MemoryUse,
+    OutputSummary,
+    Products,
+    Prospect,
+    Proved,
+    SideSpec,
+)
 from .provenance import Provenance
 from .quality import evaluate, score
 from .surveying import prospect_of
@@ -39,7 +49,7 @@ class Session:
         self._completions: defaultdict[str, Completion] = defaultdict(Completion)
         self._busy_cores = 1.0
         self._examiners: dict[str, Examiner] = {}
-        self._lookouts: dict[str, Lookout] = {}
+        self._monitors: dict[str, OutputMonitor] = {}
         # By the step itself, which two sides of one process may share.
         self._calls: Counter[int] = Counter()
         self._readings: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
@@ -69,7 +79,7 @@ class Session:
         self._arms[name] = Arm(workload, backend, side["optimizations"], plans)
         prepare_s = time.perf_counter() - start
         if side["watched"]:
-            self._lookouts[name] = Lookout()
+            self._monitors[name] = OutputMonitor()
         # A side that drew more while it was built still draws the same in its steps.
         seeds.seed_now()
         return {
@@ -109,8 +119,8 @@ class Session:
             busy_cores = (cpu_time_s() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
         self._busy_cores = max(self._busy_cores, busy_cores)
         self._calls[id(arm.stepper)] += loops
-        if name in self._lookouts:
-            self._lookouts[name].look(output, self._calls[id(arm.stepper)], wall_s)
+        if name in self._monitors:
+            self._monitors[name].observe(output, self._calls[id(arm.stepper)], wall_s)
         seconds = wall_s / loops
         if arm.workload.reported_s:
             seconds = arm.workload.reported_s()
@@ -150,7 +160,7 @@ class Session:
         # Then a worker that has been used before is at the same step as a fresh one.
         if arm.rewind():
             self._calls[id(arm.stepper)] = 0
-            self.glances(name)
+            self.summaries(name)
         # Otherwise a full collection walks all that was imported, inside some unlucky step.
         gc.freeze()
         if cores:
@@ -180,9 +190,9 @@ class Session:
         folder = str(self._rank.folder(call["folder"]))
         return self._examiners[name].examine({**call, "folder": folder, "media": media})
 
-    def glances(self, name: str) -> list[Glance]:
+    def summaries(self, name: str) -> list[OutputSummary]:
         """What was seen of the outputs of the timed steps, since this was last asked."""
-        return self._lookouts[name].report() if name in self._lookouts else []
+        return self._monitors[name].report() if name in self._monitors else []
 
     def quality(
         self, name: str, function: str, params: dict[str, Any], reference: str, actual: str

@@ -25,9 +25,9 @@ class Training:
         roots = [("", module)] if module is not None else list(_all_roots())
         named = [item for prefix, root in roots for item in root.named_parameters(prefix)]
         self._parameters = {
-            name: one
-            for name, one in named
-            if type(one) is torch.nn.Parameter and one.is_floating_point() and not one.is_meta
+            name: tensor
+            for name, tensor in named
+            if type(tensor) is torch.nn.Parameter and tensor.is_floating_point() and not tensor.is_meta
         }
         # A norm's running statistics are trained too, and decide the model's output afterwards.
         self._parameters |= {
@@ -36,10 +36,10 @@ class Training:
             for name, buffer in root.named_buffers(prefix)
             if name.endswith(("running_mean", "running_var")) and not buffer.is_meta
         }
-        self._initial = {name: _sample(one) for name, one in self._parameters.items()}
+        self._initial = {name: _sample(tensor) for name, tensor in self._parameters.items()}
         # Left by a warm-up in the factory, unless a step changes them.
         self._stale = {
-            name: _sample(one.grad) for name, one in self._parameters.items() if one.grad is not None
+            name: _sample(tensor.grad) for name, tensor in self._parameters.items() if tensor.grad is not None
         }
         self._gradients: dict[str, Any] = {}
 
@@ -49,16 +49,16 @@ class Training:
         import torch
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-        names = {id(one): name for name, one in self._parameters.items()}
+        names = {id(tensor): name for name, tensor in self._parameters.items()}
 
         def take(optimizer: Any, *_: object) -> None:
             # A fused optimiser is handed gradients that are still scaled.
             scale = getattr(optimizer, "grad_scale", None)
             for group in optimizer.param_groups:
-                for one in group["params"]:
-                    if one.grad is not None and id(one) in names:
-                        gradient = _sample(one.grad)
-                        self._gradients[names[id(one)]] = (
+                for tensor in group["params"]:
+                    if tensor.grad is not None and id(tensor) in names:
+                        gradient = _sample(tensor.grad)
+                        self._gradients[names[id(tensor)]] = (
                             gradient if scale is None else gradient / float(scale)
                         )
 
@@ -75,21 +75,21 @@ class Training:
         import torch
 
         gradients, updates = [], []
-        for name, one in self._parameters.items():
+        for name, tensor in self._parameters.items():
             gradient = self._gradients.get(name)
-            if gradient is None and one.grad is not None:
-                gradient = _sample(one.grad)
+            if gradient is None and tensor.grad is not None:
+                gradient = _sample(tensor.grad)
                 gradient = (
                     None if name in self._stale and torch.equal(gradient, self._stale[name]) else gradient
                 )
             gradients.append(Named(GRADIENT + name, _or_zero(gradient)))
-            now, initial = _sample(one), self._initial[name]
+            now, initial = _sample(tensor), self._initial[name]
             # Adding a small update to a weight rounds it to the weight's own last digit.
-            slack = _ROUNDINGS * torch.finfo(one.dtype).eps * float(now.abs().max()) if now.numel() else 0
+            slack = _ROUNDINGS * torch.finfo(tensor.dtype).eps * float(now.abs().max()) if now.numel() else 0
             update = now - initial if now.shape == initial.shape else None
             updates.append(Named(UPDATE + name, _or_zero(update), slack if math.isfinite(slack) else 0))
         found = gradients + updates
-        return found if any(torch.is_tensor(one.value) for one in found) else []
+        return found if any(torch.is_tensor(named.value) for named in found) else []
 
 
 def _or_zero(tensor: Any) -> Any:
@@ -105,10 +105,14 @@ def _all_roots() -> Iterator[tuple[str, Any]]:
     import torch
 
     gc.collect()
-    modules = [one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module)]
-    modules = [one for one in modules if "_modules" in vars(one)]
-    inner = {id(child) for one in modules for child in one.children()}
-    roots = [one for one in modules if id(one) not in inner and next(one.parameters(), None) is not None]
+    modules = [module for module in gc.get_objects() if issubclass(type(module), torch.nn.Module)]
+    modules = [module for module in modules if "_modules" in vars(module)]
+    inner = {id(child) for module in modules for child in module.children()}
+    roots = [
+        module
+        for module in modules
+        if id(module) not in inner and next(module.parameters(), None) is not None
+    ]
     # The collector's order is not the same in every process, but the initial weights are.
     roots.sort(key=lambda root: (type(root).__name__, _signature(root)))
     seen: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""Quick looks at a step's output between the turns of a timing."""
+"""Takes small summaries of a step's output between the turns of a timing."""
 
 import math
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 
 from .leaves import is_numeric, leaves, name_of
 from .outputs import plain_tensor, stride_for
-from .protocol import Glance, Glimpse
+from .protocol import OutputSummary, TensorSummary
 
 _MOST_LEAVES = 64
 _SAMPLES = 128
@@ -21,15 +21,15 @@ _KEPT_TURNS = 32
 _THEN_EVERY = 16
 
 
-class Lookout:
-    """Looks after every turn while that takes under 5% of the steps' time, and else after every 16th."""
+class OutputMonitor:
+    """Summarises every turn while that takes under 5% of the steps' time, and else every 16th."""
 
     def __init__(self) -> None:
-        self._kept: list[Glance] = []
+        self._kept: list[OutputSummary] = []
         self._turns = 0
         self._allowed_s = _FREE_S
 
-    def look(self, output: object, call: int, stepped_s: float) -> None:
+    def observe(self, output: object, call: int, stepped_s: float) -> None:
         self._turns += 1
         self._allowed_s += _TIME_SHARE * stepped_s
         # Both sides keep these turns, so that they have some calls in common.
@@ -37,25 +37,27 @@ class Lookout:
         if not agreed and self._allowed_s < 0:
             return
         start = time.perf_counter()
-        seen = glance(output, call)
+        seen = summarise(output, call)
         if self._turns <= _KEPT_TURNS or agreed or _stands_out(seen, self._kept):
             self._kept.append(seen)
         self._allowed_s -= time.perf_counter() - start
 
-    def report(self) -> list[Glance]:
+    def report(self) -> list[OutputSummary]:
         kept, self._kept, self._turns = self._kept, [], 0
         return kept
 
 
-def _stands_out(seen: Glance, kept: list[Glance]) -> bool:
-    """A new flaw, or a change after a stretch of equal outputs."""
-    last = [one["outputs"] for one in kept[-2:]]
+def _stands_out(seen: OutputSummary, kept: list[OutputSummary]) -> bool:
+    """Tells a new flaw, or a change after a stretch of equal outputs."""
+    last = [summary["outputs"] for summary in kept[-2:]]
     if len(last) < 2 or last[0] == last[1] != seen["outputs"]:
         return True
-    return [one["flaw"] for one in seen["outputs"].values()] != [one["flaw"] for one in last[1].values()]
+    return [tensor["flaw"] for tensor in seen["outputs"].values()] != [
+        tensor["flaw"] for tensor in last[1].values()
+    ]
 
 
-def glance(output: object, call: int) -> Glance:
+def summarise(output: object, call: int) -> OutputSummary:
     found = {}
     for path, value in islice(leaves(output), _MOST_LEAVES):
         # What cannot be read was named as not compared by the check itself.
@@ -70,20 +72,20 @@ def glance(output: object, call: int) -> Glance:
     return {"call": call, "outputs": found}
 
 
-def _of_numbers(values: list[Any]) -> Glimpse:
-    finite = [float(one) if math.isfinite(one) else 0.0 for one in values]
+def _of_numbers(values: list[Any]) -> TensorSummary:
+    finite = [float(value) if math.isfinite(value) else 0.0 for value in values]
     return {
         "size": len(values),
-        "exact": all(isinstance(one, int) for one in values),
-        "flaw": _flaw({str(float(one)) for one in values if not math.isfinite(one)}),
+        "exact": all(isinstance(value, int) for value in values),
+        "flaw": _flaw({str(float(value)) for value in values if not math.isfinite(value)}),
         "rms": min(math.hypot(*finite), sys.float_info.max) / math.sqrt(len(values)),
         "samples": finite[:: stride_for(len(values), _SAMPLES)],
         "sums": [],
     }
 
 
-def _of_array(value: Any) -> Glimpse:
-    """On the tensor's own device, and with calls that torch and NumPy share."""
+def _of_array(value: Any) -> TensorSummary:
+    """Summarises an array on its own device, with calls that torch and NumPy share."""
     xp: Any = sys.modules.get("torch")
     if xp and isinstance(value, xp.Tensor):
         flat = plain_tensor(value).reshape(-1)
@@ -112,7 +114,7 @@ def _of_array(value: Any) -> Glimpse:
         "flaw": flaw,
         "rms": min(rms, sys.float_info.max),
         "samples": flat[:: stride_for(size, _SAMPLES)].tolist(),
-        "sums": [one if math.isfinite(one) else 0.0 for one in sums.tolist()],
+        "sums": [value if math.isfinite(value) else 0.0 for value in sums.tolist()],
     }
 
 
