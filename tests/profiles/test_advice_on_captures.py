@@ -121,7 +121,7 @@ def test_a_replayed_graph_of_products_is_advised_neither_fusion_nor_graph_mode(c
     assert (products.rule, replay.rule, device.fusions) == ("matmul_bound", "graph_replay", [])
     # Triton's products are 67% of it, and those of AMD's library the rest.
     assert "They bound 78.5%" in products.evidence and "quantised already" in products.change
-    assert "1 time(s)" in replay.evidence and "busy for 99.8%" in replay.evidence
+    assert "1 time." in replay.evidence and "busy for 99.8%" in replay.evidence
     assert not any(call.operator.startswith("execute_") for call in device.largest_calls)
 
 

@@ -5,7 +5,7 @@ import pytest
 from fusebench.errors import InputError
 from fusebench.profiles.alignment import matches
 from fusebench.profiles.comparison import compare_analyses
-from fusebench.profiles.results import comparison_summary
+from fusebench.profiles.json_summary import comparison_summary
 from fusebench.profiles.sides import ProfileSide, read_side
 from tests.profiles.captures import LEVEL1, LEVEL2, OUTPUT, kineto, launch, npu_capture
 

@@ -45,7 +45,7 @@ def test_an_unescaped_name_loses_no_kernel(cases, name):
     analysis = analyze(cases / "profiles/one-bad-event" / name)
     (device,) = analysis.devices
     assert (device.kernel_count, device.kernel_total_us, len(device.step_times)) == (20, 3800, 4)
-    assert analysis.gaps == [f"{name}: 1 malformed event(s) were skipped."]
+    assert analysis.gaps == [f"{name}: skipped 1 malformed event."]
 
 
 @pytest.mark.parametrize(("bad", "whole"), [(1, True), (10, False)])
@@ -89,7 +89,7 @@ def test_a_lost_end_costs_only_its_own_call(tmp_path):
     outer, inner = halves(event("aten::linear", 2, 20)), halves(event("aten::addmm", 3, 9))
     analysis = analyze(kineto(tmp_path / "t.json", [outer[0], inner[0], outer[1] | {"name": "aten::linear"}]))
     assert ops_of(analysis) == {"aten::linear": (1, 20)}
-    assert "1 begin or end event(s)" in analysis.gaps[0]
+    assert "1 begin or end event " in analysis.gaps[0]
 
 
 def test_a_legacy_cpu_trace_is_read(cases):
@@ -113,10 +113,10 @@ def test_device_events_that_are_not_read_are_named(tmp_path):
 def test_kernels_that_were_never_stamped_stretch_no_step(cases):
     analysis = analyze(cases / "profiles/zero-timestamps")
     (device,) = analysis.devices
-    # 18 of its 20 kernels have a duration. The other two are not made up.
-    assert (device.kernel_total_us, len(device.step_times)) == (18 * 190, 4)
+    # 18 of its 20 kernels have a duration. The other two are not made up, and their step is left out.
+    assert (device.kernel_total_us, len(device.step_times)) == (18 * 190, 3)
     assert max(time.total_us for time in device.step_times) <= 1000
-    assert "2 device task(s) whose timestamp is 0" in analysis.gaps[0]
+    assert "2 device tasks whose timestamp is 0" in analysis.gaps[0]
 
 
 @pytest.mark.parametrize("start", ["0", "", "12.5", str(2 * EPOCH_US)])
@@ -170,7 +170,7 @@ def test_a_table_appended_to_itself_never_counts_twice(cases, tmp_path):
         analyze(cases / "files/twice.csv")
     analysis = analyze(write_csv(tmp_path / "k.csv", kernel_rows([("Add", 2), ("Mul", 3)]) * 2))
     assert ops_of(analysis) == {"Add": (1, 2), "Mul": (1, 3)}
-    assert "2 device task(s) are listed twice" in analysis.notes[0]
+    assert "2 device tasks that the capture lists twice" in analysis.notes[0]
     path = write_csv(tmp_path / "s.csv", [{"OP Type": "Add", "Count": 2, "Total Time(us)": 4}], "utf-8-sig")
     path.write_bytes(path.read_bytes() * 2)
     with pytest.raises(InputError, match="starts over"):

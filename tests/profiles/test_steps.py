@@ -7,7 +7,7 @@ import random
 import pytest
 
 from fusebench.profiles.analysis import analyze
-from fusebench.profiles.results import analysis_summary, comparison_summary
+from fusebench.profiles.json_summary import analysis_summary, comparison_summary
 from fusebench.reports import compare
 from tests.profiles.captures import compared, event, kineto, launch, npu_capture, real_captures
 from tests.profiles.test_advice_on_captures import random_npu_table, random_trace
@@ -93,9 +93,9 @@ def test_work_that_was_launched_before_the_capture_belongs_to_no_step(tmp_path):
         *launch("a", 1510, 1520, 90),
     ]
     analysis = analyze(kineto(tmp_path / "t.json", backlog + events))
-    assert [time.computing_us for time in analysis.devices[0].step_times] == [90, 90]
+    assert [(time.step, time.computing_us) for time in analysis.devices[0].step_times] == [(2, 90)]
     assert analysis.devices[0].kernel_total_us == 380
-    assert "5 device task(s), 200.0 us in all, were launched before" in analysis.notes[0]
+    assert "belongs to no step: 5 device tasks, 200.0 us in all" in analysis.notes[0]
 
 
 def test_of_many_ranks_the_headline_is_the_slowests(tmp_path):

@@ -12,13 +12,13 @@ from fusebench.profiler.footprint import CALL_RANGE, ModuleCalls
 from fusebench.profiles.advice.ranking import add_advice
 from fusebench.profiles.analysis import summarize_captures
 from fusebench.profiles.comparison import compare_analyses
+from fusebench.profiles.json_summary import comparison_summary
 from fusebench.profiles.readers.discovery import find_captures
 from fusebench.profiles.results import (
     Analysis,
     Bottleneck,
     DeviceProfile,
     ProfileComparison,
-    comparison_summary,
 )
 from fusebench.profiles.summary import typical_step
 from fusebench.profiles.tables import MB, UNKNOWN, Array, Profile, end_ns, known

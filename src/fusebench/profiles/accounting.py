@@ -1,6 +1,6 @@
 """What needs the whole capture, and so is worked out before any step is chosen."""
 
-from fusebench.profiles import critical_path, step_time
+from fusebench.profiles import critical_path, step_clock, step_time
 from fusebench.profiles.tables import UNKNOWN, PathPieces, Profile, StepTrace, is_timed
 
 
@@ -14,6 +14,9 @@ def account(profile: Profile) -> None:
     if profile.accounted:
         return
     profile.accounted, profile.empty_steps = True, step_time.empty_steps(profile)
+    if not step_clock.leave_out_backlog(profile):
+        profile.step_trace = StepTrace()
+        return
     devices = devices_of(profile)
     traces, paths = [], []
     for device in devices or [UNKNOWN]:
@@ -22,15 +25,15 @@ def account(profile: Profile) -> None:
             tasks = tasks[tasks.device.isin((device, UNKNOWN) if device == devices[0] else (device,))]
             trace = trace[trace.device == device]
         steps = step_time.windows(profile, tasks)
-        profile.steps = profile.steps.assign(wall_us=step_time.wall_times(profile.steps, steps))
-        traces.append(step_time.account_for_steps(profile, tasks, trace, steps).assign(device=device))
+        walls = step_clock.timed_steps(profile, tasks, steps)
+        profile.steps = profile.steps.assign(wall_us=step_time.wall_times(profile.steps, walls))
+        trace = step_time.account_for_steps(profile, tasks, trace, walls)
+        traces.append(trace.assign(device=device))
         if profile.platform == "cpu":
             if is_timed(profile.operators) and profile.host_whole:
                 paths.append(critical_path.host_path(profile, steps))
         elif is_timed(tasks) and profile.kernels_whole:
             paths.append(critical_path.device_path(profile, tasks, steps).assign(device=device))
-            if ahead := step_time.running_ahead(tasks, steps):
-                profile.notes.append(ahead)
     profile.step_trace, profile.path = StepTrace.join(traces), PathPieces.join(paths)
     if len(profile.path):
         critical_path.mark_path(profile)

@@ -12,9 +12,18 @@ _MAX_CHANCE_MATCHES = 2
 _SHAPES_AGREE = 0.9
 
 
-class Hunk(NamedTuple):
+class Gap(NamedTuple):
+    """The calls of each side between two that match."""
+
     before: range
     after: range
+
+
+class Hunk(NamedTuple):
+    """The calls of each side that make up one change."""
+
+    before: list[int]
+    after: list[int]
 
 
 def matches(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tuple[int, int]]:
@@ -53,33 +62,67 @@ def align(baseline: TypicalStep, variant: TypicalStep) -> list[tuple[int, int]]:
     return by_shape if len(by_shape) >= _SHAPES_AGREE * len(by_name) else by_name
 
 
-def gaps(pairs: Sequence[tuple[int, int]], lengths: tuple[int, int]) -> Iterator[Hunk]:
+def gaps(pairs: Sequence[tuple[int, int]], lengths: tuple[int, int]) -> Iterator[Gap]:
     i = j = 0
     for next_i, next_j in [*pairs, lengths]:
         if next_i > i or next_j > j:
-            yield Hunk(range(i, next_i), range(j, next_j))
+            yield Gap(range(i, next_i), range(j, next_j))
         i, j = next_i + 1, next_j + 1
 
 
 def _hunks(pairs: Sequence[tuple[int, int]], a: list[str], b: list[str]) -> Iterator[Hunk]:
-    merged: list[Hunk] = []
-    for hunk in gaps(pairs, (len(a), len(b))):
-        last = merged[-1] if merged else None
-        between = a[last.before.stop : hunk.before.start] if last else []
-        anchored = any(names.class_of(name) in names.HEAVY for name in between[: _MAX_CHANCE_MATCHES + 1])
-        if last and len(between) <= _MAX_CHANCE_MATCHES and not anchored and not (all(last) and all(hunk)):
-            merged[-1] = Hunk(
-                range(last.before.start, hunk.before.stop), range(last.after.start, hunk.after.stop)
-            )
+    """Yield the changes. Gaps with only a few light calls between them may be parts of one."""
+    chains: list[list[Gap]] = []
+    for gap in gaps(pairs, (len(a), len(b))):
+        between = a[chains[-1][-1].before.stop : gap.before.start] if chains else []
+        near = chains and len(between) <= _MAX_CHANCE_MATCHES
+        if near and not any(names.class_of(name) in names.HEAVY for name in between):
+            chains[-1].append(gap)
         else:
-            merged.append(hunk)
+            chains.append([gap])
+    partners = dict(pairs)
+    for chain in chains:
+        yield from _passes_of_loop(chain, a, b) or _joined(chain, partners, a, b)
+
+
+def _passes_of_loop(chain: list[Gap], a: list[str], b: list[str]) -> list[Hunk]:
+    """Regroup a loop whose change lies on both sides of a call that stays.
+
+    Each gap but the first and the last then holds the end of one pass and the start of the next.
+    """
+
+    def called(*parts: Gap) -> list[list[str]]:
+        return [[side[at] for part in parts for at in part[index]] for index, side in enumerate((a, b))]
+
+    if len(chain) < 3 or any(called(gap) != called(chain[-1], chain[0]) for gap in chain[1:-1]):
+        return []
+    old, new = map(len, chain[-1])
+    heads = [chain[0], *(Gap(gap.before[old:], gap.after[new:]) for gap in chain[1:-1])]
+    return [
+        Hunk([*head.before, *tail.before[:old]], [*head.after, *tail.after[:new]])
+        for head, tail in zip(heads, chain[1:], strict=True)
+    ]
+
+
+def _joined(chain: list[Gap], partners: dict[int, int], a: list[str], b: list[str]) -> Iterator[Hunk]:
+    """Join neighbouring gaps, unless each is a replacement by itself."""
+    merged = chain[:1]
+    for gap in chain[1:]:
+        if all(last := merged[-1]) and all(gap):
+            merged.append(gap)
+        else:
+            merged[-1] = Gap(
+                range(last.before.start, gap.before.stop), range(last.after.start, gap.after.stop)
+            )
     for before, after in merged:
         while before and after and a[before[0]] == b[after[0]]:
             before, after = before[1:], after[1:]
         while before and after and a[before[-1]] == b[after[-1]]:
             before, after = before[:-1], after[:-1]
-        if before or after:
-            yield Hunk(before, after)
+        stayed = {at for at in before if partners.get(at, -1) in after}
+        hunk = Hunk(sorted(set(before) - stayed), sorted(set(after) - {partners[at] for at in stayed}))
+        if any(hunk):
+            yield hunk
 
 
 def _period(before: tuple[str, ...], after: tuple[str, ...]) -> int:

@@ -1,8 +1,7 @@
 """Analysing whatever lies below a path, one rank at a time, so that memory does not grow with the ranks."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ from fusebench import runs
 from fusebench.config.analyze import AdviceThresholds, AnalyzeConfig
 from fusebench.errors import InputError
 from fusebench.files import safe_name
-from fusebench.profiles import results
+from fusebench.profiles import rank_support, results
 from fusebench.profiles.accounting import account, devices_of
 from fusebench.profiles.advice.ranking import add_advice
 from fusebench.profiles.exports import export
+from fusebench.profiles.json_summary import analysis_summary
 from fusebench.profiles.links import bandwidths, links_of
 from fusebench.profiles.ranks import Activity, activity_of, long_collectives, slow_rank
 from fusebench.profiles.readers.discovery import Capture, find_captures
@@ -39,21 +39,19 @@ def analyze(
 ) -> Analysis:
     """Figures and advice. With `out`, every call is exported to a folder below it."""
     limits = thresholds or AdviceThresholds()
-    activities: list[Activity] = []
+    activities: dict[str, Activity] = {}
 
     def finish(profile: Profile, device: DeviceProfile, folder: str) -> None:
         add_advice(profile, device, limits)
         if activity := activity_of(profile, device):
-            activities.append(activity)
+            activities[folder] = activity
         if out:
             export_device(profile, device, out, f"{CALLS}/{folder}")
 
-    captures = choose_ranks(find_captures(path, capture), ranks, path)
-    analysis = summarize_captures(path, captures, steps, finish)
+    analysis = summarize_captures(path, find_captures(path, capture), steps, finish, ranks)
     analysis.slow_rank = slow_rank(analysis.devices, limits.slow_rank_pct / 100)
-    analysis.long_collectives = long_collectives(activities)
+    analysis.long_collectives = long_collectives(list(activities.values()), analysis.job_ranks)
     analysis.threshold_us = limits.slow_op_us
-    analysis.gaps += absent_ranks(captures, ranks)
     return analysis
 
 
@@ -61,7 +59,7 @@ def analyze_into(path: Path, run_dir: Path, **options: Any) -> Analysis:
     """`analyze`, stored in an existing run folder."""
     analysis = analyze(path, out=run_dir, **options)
     results.save(analysis, run_dir / results.ANALYSIS)
-    runs.update_result(run_dir, **results.analysis_summary(analysis))
+    runs.update_result(run_dir, **analysis_summary(analysis))
     return analysis
 
 
@@ -75,7 +73,7 @@ def export_device(profile: Profile, device: DeviceProfile, run_dir: Path, folder
     device.folder = folder if (run_dir / folder).is_dir() else None
 
 
-def choose_ranks(captures: list[Capture], ranks: Sequence[int], path: Path) -> list[Capture]:
+def _choose_ranks(captures: Sequence[Capture], ranks: Sequence[int], path: Path) -> list[Capture]:
     """msprof's captures have no rank, and are chosen by device."""
     numbers = [capture.device_id if capture.rank is None else capture.rank for capture in captures]
     if absent := [rank for rank in ranks if rank not in numbers]:
@@ -92,14 +90,46 @@ def summarize_captures(
     captures: Sequence[Capture],
     steps: Sequence[int] | None,
     finish: Callable[[Profile, DeviceProfile, str], None],
+    ranks: Sequence[int] = (),
 ) -> Analysis:
-    """`steps` of None means all that are marked, without what ran between them.
+    """Summarize each device, and withhold what the ranks together show to be unsupported.
 
-    `finish` sees each device's tables before they are dropped, and gets a folder name for them.
+    `steps` of None means all that are marked, without what ran between them. `finish` sees each device's
+    tables before they are dropped, and gets a folder name for them. It may see a folder a second time.
     """
+    captures = _choose_ranks(captures, ranks, path)
+    analysis = _read_ranks(path, captures, steps, finish, bool(ranks))
+    rank_support.measure_head_starts(analysis.devices)
+    if early := rank_support.early_ranks(analysis.devices):
+        cause = f"The ranks began up to {max(device.head_start_us for device in early):,.0f} us apart"
+        first = early[0].step_times[0].step
+        if first is not None and all(len(device.step_times) != 1 for device in analysis.devices):
+            # Ranks are read one at a time, so this is known only now.
+            analysis = _read_ranks(path, captures, steps, finish, bool(ranks), left_out={first})
+            analysis.notes.append(f"{cause}, so step {first} is left out of all figures for a step.")
+        else:
+            for device in early:
+                rank_support.withhold_head_start(device)
+            analysis.notes.append(
+                f"{cause}. Those that waited for the others have no step time or bottleneck, and no rank can "
+                "be called slow. Capture several steps."
+            )
+    rank_support.withhold_unlike_bottlenecks(analysis.devices)
+    return analysis
+
+
+def _read_ranks(
+    path: Path,
+    captures: Sequence[Capture],
+    steps: Sequence[int] | None,
+    finish: Callable[[Profile, DeviceProfile, str], None],
+    ranks_chosen: bool,
+    left_out: Collection[int] = (),
+) -> Analysis:
     analysis = Analysis(source=_text(path), devices=[], gaps=[], notes=[])
     links: list[Table] = []
     groups: dict[str, list[int]] = {}
+    world_size = None
     for capture in captures:
         logger.info("Reading %s", capture.path)
         try:
@@ -109,6 +139,8 @@ def summarize_captures(
                 raise
             analysis.gaps.append(_text(error))
             continue
+        whole.left_out_steps.update(left_out)
+        world_size = world_size or whole.world_size
         account(whole)
         if wanted := steps or (whole.steps.step.tolist() if steps is None else ()):
             select_steps(whole, wanted, capture.path)
@@ -129,6 +161,12 @@ def summarize_captures(
     if not analysis.devices:
         raise NothingReadError("\n".join(analysis.gaps))
     analysis.links = bandwidths(links, groups)
+    members = {member for table in links for member in (*table.source, *table.target)}
+    group_size = len(members)
+    analysis.job_ranks = max(world_size or 0, group_size) or None
+    if len(captures) > 1 and not ranks_chosen:
+        present = {capture.rank for capture in captures if capture.rank is not None}
+        rank_support.note_absent_ranks(analysis, present, world_size, group_size)
     return analysis
 
 
@@ -156,19 +194,3 @@ def _by_device(profile: Profile) -> Iterator[Profile]:
             }
         trace = profile.step_trace[profile.step_trace.device == device]
         yield replace(profile, device_id=device, step_trace=trace, **tables)
-
-
-def absent_ranks(captures: Sequence[Capture], chosen: Sequence[int]) -> list[str]:
-    """Those between the ranks that are there, and all of the job's if it recorded its size."""
-    if chosen or len(captures) < 2:
-        return []
-    ranks = sorted({capture.rank for capture in captures if capture.rank is not None})
-    job = captures[0].info.get("distributed_args")
-    if ranks and isinstance(job, dict) and isinstance(size := job.get("world_size"), int):
-        ranks = [-1, *ranks, size]
-    holes = [
-        str(low + 1) if high - low == 2 else f"{low + 1} to {high - 1}"
-        for low, high in pairwise(ranks)
-        if high - low > 1
-    ]
-    return [f"No capture of rank {', '.join(holes)}."] if holes else []

@@ -1,201 +1,38 @@
 """The differences between two analyses."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import compress
 
 from msgspec.structs import asdict, replace
 
 from fusebench.errors import InputError
-from fusebench.profiles import alignment, names
+from fusebench.profiles import alignment
+from fusebench.profiles.comparison_tables import (
+    OPS,
+    OUTSIDE,
+    VIEWS,
+    WALL,
+    Pair,
+    change,
+    compare_table,
+    largest_first,
+)
 from fusebench.profiles.results import (
     LARGEST_CALLS,
     Analysis,
     Change,
     DeviceProfile,
-    HostTotal,
     ProfileComparison,
     Replacement,
     Spread,
-    Total,
     TypicalStep,
 )
 
 _WATERFALL_OPS = 12
 _SPREAD_STEPS = 3
-WALL, OUTSIDE = "Wall time", "Before the first task and after the last"
-# Name, detail, count and value.
-Rows = Iterable[tuple[str, str, float | None, float | None]]
-
-
-class Pair(NamedTuple):
-    baseline: DeviceProfile
-    variant: DeviceProfile
-
-    @property
-    def keyed_alike(self) -> bool:
-        return self.baseline.kind == self.variant.kind and self.baseline.op_key == self.variant.op_key
-
-
-class View(NamedTuple):
-    """One table of the comparison."""
-
-    rows: Callable[[DeviceProfile], Rows | None]
-    """None where a device does not know."""
-    absent_is_zero: Callable[[Pair, DeviceProfile], bool]
-    per_step: bool = True
-
-
-def _totals(rows: Sequence[Total] | None) -> Rows | None:
-    return None if rows is None else [(row.name, row.detail, row.count, row.total_us) for row in rows]
-
-
-def _host(rows: Sequence[HostTotal], figure: str) -> Rows | None:
-    listed = [(row.name, "", row.count, getattr(row, figure)) for row in rows]
-    return listed if any(row[3] is not None for row in listed) else None
-
-
-def _overall(device: DeviceProfile) -> Rows | None:
-    if not (time := device.all_steps):
-        return None
-    parts = {
-        "Step": time.total_us,
-        "Computing": time.computing_us,
-        "Exposed communication": time.exposed_us,
-        "Free": time.free_us,
-        "Overlapped communication": time.overlapped_us,
-        "Preparing": time.preparing_us,
-    }
-    if device.step_wall_us is not None and device.step_count:
-        parts[WALL] = (wall := device.step_wall_us * device.step_count)
-        parts[OUTSIDE] = wall - time.total_us
-    return [(name, "", None, value) for name, value in parts.items() if value is not None]
-
-
-def _path(device: DeviceProfile) -> Rows | None:
-    path = device.critical_path
-    return [(kind, "", None, us) for kind, us in path.parts_us.items()] if path else None
-
-
-def _peaks(device: DeviceProfile) -> Rows | None:
-    if not (memory := device.memory):
-        return None
-    peaks = {
-        "Allocated": memory.peak_allocated_mb,
-        "Reserved": memory.peak_reserved_mb,
-        "Whole process": memory.peak_process_mb,
-    }
-    return [(name, device.label, None, value) for name, value in peaks.items() if value is not None]
-
-
-def _allocations(device: DeviceProfile) -> Rows | None:
-    rows = device.memory.by_operator if device.memory else []
-    return [(row.name, "", row.count, row.total_mb) for row in rows] or None
-
-
-def _collectives(device: DeviceProfile) -> Rows | None:
-    if device.collectives is None:
-        return None
-    return [(names.collective_kind(row.name), "", row.count, row.total_us) for row in device.collectives]
-
-
-def _traffic(device: DeviceProfile) -> Rows | None:
-    rows: list[tuple[str, str, float | None, float | None]] = []
-    for row in device.traffic:
-        figures = {
-            "waiting": row.wait_us,
-            f"{row.link or 'all'} transit": row.transit_us,
-            "idle": row.idle_us,
-        }
-        rows += [
-            (names.collective_kind(row.name), what, None, us)
-            for what, us in figures.items()
-            if us is not None
-        ]
-    return rows or None
-
-
-def _kernels_alike(pair: Pair, side: DeviceProfile) -> bool:
-    return side.ops_whole and pair.keyed_alike
-
-
-def _same_platform(pair: Pair, side: DeviceProfile) -> bool:
-    return side.ops_whole and pair.baseline.kind == pair.variant.kind
-
-
-def _host_whole(pair: Pair, side: DeviceProfile) -> bool:
-    return side.host_whole
-
-
-def _never(pair: Pair, side: DeviceProfile) -> bool:
-    return False
-
-
-OPS = View(lambda device: _totals(device.ops), _kernels_alike)
-VIEWS = {
-    "overall": View(_overall, _never),
-    "path": View(_path, _never),
-    "classes": View(lambda device: _totals(device.by_class or None), lambda pair, side: side.ops_whole),
-    "ops": OPS,
-    "shapes": View(lambda device: _totals(device.by_shape or None), _kernels_alike),
-    "kernel_names": View(lambda device: _totals(device.by_name or None), _same_platform),
-    "cores": View(lambda device: _totals(device.by_core or None), _kernels_alike),
-    "operators_device": View(lambda device: _host(device.operators, "device_total_us"), _host_whole),
-    "operators_host": View(lambda device: _host(device.operators, "self_us"), _host_whole),
-    "modules_device": View(lambda device: _host(device.modules, "device_total_us"), _host_whole),
-    "modules_device_self": View(lambda device: _host(device.modules, "device_self_us"), _host_whole),
-    "modules_host": View(lambda device: _host(device.modules, "total_us"), _host_whole),
-    "api": View(lambda device: _host(device.api, "total_us"), _host_whole),
-    "api_self": View(lambda device: _host(device.api, "self_us"), _host_whole),
-    "collectives": View(_collectives, lambda pair, side: side.ops_whole),
-    "traffic": View(_traffic, _never),
-    "copies": View(lambda device: _totals(device.copies or None), _host_whole),
-    "memory_peaks": View(_peaks, _never, per_step=False),
-    "allocations": View(_allocations, _host_whole),
-}
-
-
-def change(name: str, detail: str, counts: Sequence[float | None], values: Sequence[float | None]) -> Change:
-    before, after = (None if value is None else round(value, 6) for value in values)
-    delta = None if before is None or after is None else round(after - before, 6)
-    percent = 100 * delta / before if delta is not None and before else None
-    old_count, new_count = (None if count is None else round(count, 6) for count in counts)
-    return Change(name, detail, old_count, new_count, before, after, delta, percent)
-
-
-def _table(view: View, pairs: Sequence[Pair], per_step: bool) -> list[Change]:
-    """Summed over the pairs in which both sides know the table. If there is none, one side is shown."""
-    listed = [(pair, [view.rows(device) for device in pair]) for pair in pairs]
-    both = [entry for entry in listed if None not in entry[1]]
-    if not both and view is not OPS:
-        return []
-    sums: list[dict[tuple[str, str], list[float]]] = [defaultdict(lambda: [0, 0.0, 0]) for _ in range(2)]
-    zero = [bool(both), bool(both)]
-    for pair, sides in both or listed:
-        for side, (device, rows) in enumerate(zip(pair, sides, strict=True)):
-            zero[side] &= view.absent_is_zero(pair, device)
-            steps = device.step_count if per_step and view.per_step else None
-            for name, detail, count, value in rows or ():
-                if value is not None:
-                    # Two single captures are compared whatever their ranks are called.
-                    entry = sums[side][name, "" if not view.per_step and len(pairs) == 1 else detail]
-                    entry[0] += (count or 0) / steps if steps else count or 0
-                    entry[1] += value / (steps or 1)
-                    entry[2] = count is not None
-    changes = []
-    for key in {**sums[0], **sums[1]}:
-        found = [sums[side].get(key, [0, 0.0, True] if zero[side] else None) for side in range(2)]
-        counts = [entry[0] if entry and entry[2] else None for entry in found]
-        changes.append(change(*key, counts, [entry[1] if entry else None for entry in found]))
-    return changes
-
-
-def _largest_first(changes: list[Change]) -> list[Change]:
-    return sorted(
-        changes,
-        key=lambda row: (row.delta is None, -abs(row.delta or 0), -(row.baseline or row.variant or 0)),
-    )
+# Operators that both sides have tell how much work each holds, if they take this share of the time.
+_SHARED_SHARE = 0.8
 
 
 def _pairs(baseline: Analysis, variant: Analysis) -> tuple[list[Pair], list[str]]:
@@ -228,22 +65,25 @@ def _pairs(baseline: Analysis, variant: Analysis) -> tuple[list[Pair], list[str]
     return pairs, gaps
 
 
-def _waterfall(tables: dict[str, list[Change]], pairs: Sequence[Pair]) -> list[tuple[str, float]]:
-    """Parts that add up to the difference exactly. What no operator accounts for is a part of its own."""
+def _waterfall(pairs: Sequence[Pair], per_step: bool) -> list[tuple[str, float]]:
+    """Split the difference into parts that add up to it. What no operator explains is a part too."""
+    pairs = [pair for pair in pairs if all(device.all_steps for device in pair)] or pairs
+    tables = {name: compare_table(VIEWS[name], pairs, per_step) for name in ("overall", "ops", "classes")}
+    tables |= {name: largest_first(tables[name]) for name in ("ops", "classes")}
+    whole = all(device.ops_whole for pair in pairs for device in pair)
     overall = {row.name: row for row in tables.get("overall", [])}
     ops = tables.get("ops", [])
     work = ops if ops and all(row.delta is not None for row in ops) else tables.get("classes", [])
-    if any(row.delta is None for row in work):
+    if not whole or any(row.delta is None for row in work):
         work = []
     parts = [(row.name, row.delta or 0) for row in work[:_WATERFALL_OPS]]
     parts.append(("Other operators", sum(row.delta or 0 for row in work[_WATERFALL_OPS:])))
     if overall:
-        timed = WALL in overall and overall[WALL].delta is not None
+        timed = WALL in overall and all(device.walls_us for pair in pairs for device in pair)
         whole_step = overall[WALL if timed else "Step"]
         start, end = whole_step.baseline or 0, whole_step.variant or 0
         rest = (overall["Computing"].delta or 0) - sum(delta for _, delta in parts)
-        whole = all(device.ops_whole for pair in pairs for device in pair)
-        parts.append(("Overlap of operators" if work and whole else "Other computing", rest))
+        parts.append(("Overlap of operators" if work else "Other computing", rest))
         parts += [
             (name, overall[name].delta or 0) for name in ("Exposed communication", "Free", *[OUTSIDE] * timed)
         ]
@@ -277,7 +117,7 @@ def _calls(pairs: Sequence[Pair], notes: list[str]) -> tuple[list[Replacement], 
     uneven = False
     for pair in pairs:
         a, b = (device.typical_step for device in pair)
-        marked = {bool(device.steps) for device in pair}
+        marked = {(bool(device.steps), device.phase) for device in pair}
         if not (
             a and b and pair.keyed_alike and len(marked) == 1 and all(device.ops_whole for device in pair)
         ):
@@ -310,7 +150,8 @@ def _added(one: Replacement, other: Replacement) -> Replacement:
 
 def _spread(devices: Sequence[DeviceProfile]) -> Spread | None:
     """Of the slowest rank. One whose wall time is unknown may be the slowest."""
-    if not all(device.walls_us for device in devices):
+    devices = [device for device in devices if not device.started_early]
+    if not devices or not all(device.walls_us for device in devices):
         return None
     slowest = max(devices, key=lambda device: device.step_wall_us or 0)
     walls = slowest.walls_us
@@ -328,6 +169,43 @@ def _spread_note(before: Spread | None, after: Spread | None) -> list[str]:
         f"Steps take {low:,.0f} to {high:,.0f} us before and {new_low:,.0f} to {new_high:,.0f} us "
         f"after{overlap}. One capture a side is not a verdict: `fusebench run` gives one."
     ]
+
+
+def _phases(pairs: Sequence[Pair]) -> list[Change]:
+    """Compare the step of each phase of a model server, on each side's slowest rank."""
+    before, after = (
+        {phase.name: phase for phase in max(side, key=lambda device: device.step_wall_us or 0).phases}
+        for side in zip(*pairs, strict=True)
+    )
+    rows = []
+    for name in before | after:
+        sides = before.get(name), after.get(name)
+        batches = " to ".join(dict.fromkeys(f"{phase.batch:.3g}" for phase in sides if phase))
+        counts = [len(phase.steps) if phase else 0 for phase in sides]
+        rows.append(change(name, batches, counts, [phase.wall_us if phase else None for phase in sides]))
+    return rows
+
+
+def _unlike_work(pairs: Sequence[Pair], per_step: bool, ops: Sequence[Change]) -> str | None:
+    """Say why the two sides' times are not those of the same work, if they are not."""
+    a, b = pairs[0]
+    if a.phase != b.phase and a.phase and b.phase:
+        return f"The baseline's steps are {a.phase}, and the variant's are {b.phase}."
+    shared = [row for row in ops if row.baseline_count and row.variant_count]
+    if per_step or not shared:
+        return None
+    ratios = [(row.variant_count or 0) / (row.baseline_count or 1) for row in shared]
+    tell = all(
+        sum(getattr(row, side) or 0 for row in shared)
+        >= _SHARED_SHARE * sum(getattr(row, side) or 0 for row in ops)
+        for side in ("baseline", "variant")
+    )
+    if tell and (min(ratios) > 1 or max(ratios) < 1):
+        return (
+            f"The captures mark no steps, and the variant's has {statistics.median(ratios):.3g} times the "
+            "calls of the baseline's. Compare the time of a call, or mark the steps."
+        )
+    return None
 
 
 def _in_steps(device: DeviceProfile) -> DeviceProfile:
@@ -351,6 +229,11 @@ def _caveats(pairs: Sequence[Pair], per_step: bool) -> list[str]:
     if differ := [key for key, value in before.items() if value and after.get(key) not in (None, value)]:
         listed = "; ".join(f"{key} {before[key]} and {after[key]}" for key in differ)
         notes.append(f"The captures were made differently, which moves times by itself: {listed}.")
+    if a.phase and a.phase == b.phase and round(a.phases[0].batch) != round(b.phases[0].batch):
+        notes.append(
+            f"A {a.phase} step has {a.phases[0].batch:.3g} requests before and {b.phases[0].batch:.3g} "
+            "after, which moves times by itself."
+        )
     if a.rank != b.rank and None not in (a.rank, b.rank):
         notes.append(f"Rank {a.rank} of the baseline is compared with rank {b.rank} of the variant.")
     if not per_step:
@@ -361,6 +244,9 @@ def _caveats(pairs: Sequence[Pair], per_step: bool) -> list[str]:
         notes.append(
             f"Times are summed over {len(pairs)} ranks or devices. The headline is the slowest one's."
         )
+    if any(untimed := [not all(device.all_steps for device in pair) for pair in pairs]) and not all(untimed):
+        listed = "; ".join(pair.baseline.label for pair in compress(pairs, untimed))
+        notes.append(f"The parts of the step leave out {listed}, where a side's are unknown.")
     for pair in pairs:
         if any(device.ops is None for device in pair):
             notes.append(
@@ -373,16 +259,25 @@ def compare_analyses(baseline: Analysis, variant: Analysis) -> ProfileComparison
     pairs, gaps = _pairs(baseline, variant)
     counts = [[device.step_count for device in side] for side in zip(*pairs, strict=True)]
     per_step = all(counts[0] + counts[1])
+    op_totals = largest_first(compare_table(OPS, pairs, per_step=False))
+    unlike = _unlike_work(pairs, per_step, op_totals)
     notes = _caveats(pairs, per_step)
+    if unlike:
+        per_step = False
+        notes.insert(0, unlike)
     for role, side in (("Baseline", baseline), ("Variant", variant)):
         gaps += [f"{role}: {gap}" for gap in side.gaps]
         notes += [f"{role}: {note}" for note in side.notes]
-    before, after = (_spread(side) for side in zip(*pairs, strict=True))
+    before, after = (None if unlike else _spread(side) for side in zip(*pairs, strict=True))
     notes += _spread_note(before, after)
     stepped = [Pair(*map(_in_steps, pair)) for pair in pairs] if per_step else pairs
-    tables = {name: _table(view, stepped, per_step) for name, view in VIEWS.items()}
+    tables = {name: compare_table(view, stepped, per_step) for name, view in VIEWS.items()}
+    if unlike:
+        del tables["overall"], tables["path"]
+    elif not (before and after):
+        tables["overall"] = [row for row in tables["overall"] if row.name not in (WALL, OUTSIDE)]
     tables = {
-        name: rows if name == "overall" else _largest_first(rows) for name, rows in tables.items() if rows
+        name: rows if name == "overall" else largest_first(rows) for name, rows in tables.items() if rows
     }
     if all(pair.keyed_alike or pair.baseline.kind != pair.variant.kind for pair in pairs):
         tables.pop("kernel_names", None)
@@ -396,13 +291,15 @@ def compare_analyses(baseline: Analysis, variant: Analysis) -> ProfileComparison
         baseline_steps=steps[0],
         variant_steps=steps[1],
         per_step=per_step,
-        op_totals=_largest_first(_table(OPS, pairs, per_step=False)),
+        op_totals=op_totals,
         tables=tables,
-        waterfall=_waterfall(tables, pairs),
+        waterfall=[] if unlike else _waterfall(stepped, per_step),
         replacements=replacements,
         aligned_calls=[calls[at] for at in sorted(by_size[:LARGEST_CALLS])],
         aligned_call_count=len(calls),
         walls=(before, after),
+        phases=_phases(pairs),
+        not_compared=unlike,
         gaps=gaps,
         notes=notes,
     )

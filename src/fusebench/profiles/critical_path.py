@@ -39,7 +39,7 @@ _PROMPT_NS = 20_000
 _SKEW_NS = 5_000
 # A call, or a silence of the host, that is shorter than this did not wait for anything.
 _BLOCKED_NS = 100_000
-_SYNCHRONISES = re.compile(r"(aclrt|cuda|cu|hip)\w*(Synchronize|Free$)|aclrtMemcpy$")
+SYNCHRONISES = re.compile(r"(aclrt|cuda|cu|hip)\w*(Synchronize|Free$)|aclrtMemcpy$")
 
 
 class _Queue(NamedTuple):
@@ -126,7 +126,7 @@ def _waits(profile: Profile, tasks: Table, queue: _Queue) -> tuple[Array, Array]
     api = profile.api if is_timed(profile.api) else profile.api.iloc[:0]
     api = api[_on_launching_threads(api, tasks)]
     starts, ends = api.start_ns.to_numpy(), end_ns(api)
-    synchronises = mapped(api.name, _SYNCHRONISES.match, bool)
+    synchronises = mapped(api.name, SYNCHRONISES.match, bool)
     last = queue.last_ended(ends + _SKEW_NS)
     # A copy, or a launch in blocking mode, waits for the very task that it starts.
     may_block = (ends - starts >= _BLOCKED_NS) | mapped(api.name, lambda name: "Memcpy" in name, bool)

@@ -23,6 +23,7 @@ from fusebench.profiles.tables import (
     Table,
     categorical,
     is_timed,
+    origin_ns,
 )
 
 DEVICE_CALLS = "device_calls.parquet"
@@ -110,7 +111,7 @@ def _write_trace(profile: Profile, path: Path) -> None:
     lanes = {name: table for name, table in every.items() if is_timed(table)}
     if not lanes:
         return
-    origin = min(table.start_ns.min() for table in lanes.values())
+    origin = origin_ns(profile)
     durations = np.sort(np.concatenate([table.duration_us for table in lanes.values()]))
     shortest = durations[-MAX_TRACE_EVENTS - 1] if len(durations) > MAX_TRACE_EVENTS else -1
     suffix = f" (cut to those over {shortest:g} us)" if shortest >= 0 else ""

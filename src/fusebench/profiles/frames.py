@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from fusebench.profiles import results
-from fusebench.profiles.comparison import VIEWS
+from fusebench.profiles.comparison_tables import VIEWS
 from fusebench.profiles.results import Analysis, DeviceProfile, ProfileComparison
 
 _WHERE = ["rank", "device_id"]
@@ -40,6 +40,7 @@ def analysis_frames(analysis: Analysis) -> dict[str, pd.DataFrame]:
         "critical_path": _by_device(
             results.PathShare, [(one, one.critical_path.largest) for one in devices if one.critical_path]
         ),
+        "phases": _by_device(results.PhaseTime, [(one, one.phases) for one in devices]),
         "links": _of(results.Bandwidth, analysis.links),
         "long_collectives": _of(results.LongCollective, analysis.long_collectives),
         "notes": _notes(analysis),
@@ -57,6 +58,7 @@ def comparison_frames(comparison: ProfileComparison) -> dict[str, pd.DataFrame]:
             )
             for name, view in VIEWS.items()
         },
+        "phases": _of(results.Change, comparison.phases),
         "replacements": _of(results.Replacement, comparison.replacements),
         "notes": _notes(comparison),
     }

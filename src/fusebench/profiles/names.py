@@ -88,6 +88,11 @@ def collective_kind(name: str) -> str:
     return found[0] if found else name
 
 
+def plural(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 call" and "1,200 calls"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def shortened(name: str, limit: int = 70) -> str:
     """For a chart's axis or a terminal: both ends of a long name say more than its start."""
     name = name.removeprefix("void ")

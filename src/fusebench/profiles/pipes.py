@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from fusebench.profiles.names import plural
 from fusebench.profiles.results import Bottleneck, PipeUse, StepTime
 from fusebench.profiles.tables import PIPES, Array, Table, known
 
@@ -34,8 +35,8 @@ def discard_implausible(tasks: Table) -> str | None:
     busiest = known(np.fmax.reduce(ratios[:, first]))
     ratio = "" if busiest is None else f", with a top pipe ratio of {busiest:.2f}"
     return (
-        f"The counters of {wrong.sum():,} kernel(s) are implausible and were left out, such as those of "
-        f"{task['name']}: {task.core_us:,.1f} us of core time in a "
+        f"The counters of {plural(wrong.sum(), 'kernel')} are implausible and were left out, "
+        f"such as those of {task['name']}: {task.core_us:,.1f} us of core time in a "
         f"{task.duration_us:,.1f} us task{ratio}."
     )
 

@@ -23,15 +23,17 @@ from fusebench.profiles.tables import (
 
 # A collective is long from this share of a step. A rank is late if the others waited this share of it.
 _LONG_SHARE, _LATE_SHARE = 0.01, 0.05
+# If ranks are missing, the last of those that were captured may itself have waited for most of the call.
+_LATE_SHARE_OF_SOME = 0.5
 _MOST_LISTED = 100
 # The members of a collective leave it within this time, or this share of its duration, of each other.
 _TOGETHER_US, _TOGETHER_SHARE = 100, 0.25
 
 
 def slow_rank(devices: Sequence[DeviceProfile], spread: float) -> SlowRank | None:
-    """Ranks end a step together, so the slow one is that which spends most of it not communicating."""
+    """Find the rank that the others wait for: it spends least time in collectives, and most outside them."""
     timed = [(device, device.all_steps) for device in devices if device.all_steps]
-    if len(timed) < 2:
+    if len(timed) < 2 or any(device.started_early for device in devices):
         return None
     steps = np.array([[device.step_count or 1] for device, _ in timed])
     # A wait for data lies outside the device's tasks. Wall times count it, if all ranks have them.
@@ -41,15 +43,17 @@ def slow_rank(devices: Sequence[DeviceProfile], spread: float) -> SlowRank | Non
         / steps
     )
     own, mean_step = figures[:, :2].sum(axis=1), figures.sum(axis=1).mean()
-    slow, quick = int(own.argmax()), int(own.argmin())
+    # Where a rank's marks begin moves its idle time, but not how long the others wait for it.
+    lateness = -figures[:, 2] if figures[:, 2].any() else own
+    slow, quick = int(lateness.argmax()), int(lateness.argmin())
     lag = own[slow] - own[quick]
-    if lag <= spread * mean_step or not mean_step:
+    if min(lag, np.ptp(lateness)) <= spread * mean_step or not mean_step:
         return None
-    computing, free, _ = figures[slow] - figures[quick]
+    computing, idle, _ = figures[slow] - figures[quick]
     device = timed[slow][0]
     evidence = (
         f"Outside communication it spends {lag:,.0f} us a step more than {timed[quick][0].label} "
-        f"({lag / mean_step:.1%} of the step): {computing:+,.0f} us computing and {free:+,.0f} us free."
+        f"({lag / mean_step:.1%} of the step): {computing:+,.0f} us computing and {idle:+,.0f} us idle."
     )
     return SlowRank(device.label, device.rank, device.device_id, evidence)
 
@@ -67,7 +71,11 @@ def activity_of(profile: Profile, device: DeviceProfile) -> Activity | None:
     tasks, operators = profile.tasks, profile.operators
     if not is_timed(tasks) or not (tasks.kind == COLLECTIVE).any():
         return None
-    calls = tasks[tasks.kind == COLLECTIVE].sort_values("start_ns")
+    calls = tasks[(tasks.kind == COLLECTIVE) & ~tasks.step.isin(profile.left_out_steps)].sort_values(
+        "start_ns"
+    )
+    if calls.empty:
+        return None
     # HCCL numbers each group's calls in their names. Elsewhere only their order tells them apart.
     numbered = mapped(calls.name, lambda name: name.startswith("hcom_"), bool)
     calls = pd.DataFrame(
@@ -89,7 +97,7 @@ def activity_of(profile: Profile, device: DeviceProfile) -> Activity | None:
     )
 
 
-def long_collectives(ranks: Sequence[Activity]) -> list[LongCollective]:
+def long_collectives(ranks: Sequence[Activity], job_ranks: int | None) -> list[LongCollective]:
     """Longest wait first. All leave a collective together, so the rank that is in it least came last."""
     if len(ranks) < 2:
         return []
@@ -116,10 +124,14 @@ def long_collectives(ranks: Sequence[Activity]) -> list[LongCollective]:
     calls = calls.assign(members=calls.groupby("call").call.transform("size"))
     last = calls[calls.members > 1].sort_values("us", kind="stable").drop_duplicates("call")
     last = last.assign(wait_us=last.longest_us - last.us).nlargest(_MOST_LISTED, ["wait_us", "longest_us"])
+    late_share = _LATE_SHARE_OF_SOME if (job_ranks or 0) > len(ranks) else _LATE_SHARE
+    head_start_us = max(rank.device.head_start_us for rank in ranks)
+    skewed = any(rank.device.started_early for rank in ranks)
     rows = []
     for call in last.itertuples():
         rank = ranks[call.rank]
-        late = call.wait_us > 0 and call.wait_us >= _LATE_SHARE * call.longest_us
+        wait_us = call.wait_us - head_start_us * (call.step == rank.collectives.step.iloc[0])
+        late = not skewed and wait_us > 0 and wait_us >= late_share * call.longest_us
         rows.append(
             LongCollective(
                 name=call.name,

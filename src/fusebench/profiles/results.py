@@ -1,7 +1,7 @@
 """What an analysis and a comparison find, as stored in analysis.json and comparison.json."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -195,6 +195,19 @@ class Bottleneck(Struct, frozen=True):
     evidence: str
 
 
+class PhaseTime(Struct, frozen=True):
+    """The mean step of one phase of a model server, such as prefill or decode."""
+
+    name: str
+    steps: list[int]
+    batch: float
+    wall_us: float | None
+    computing_us: float | None
+    exposed_us: float | None
+    idle_us: float | None
+    bottleneck: str | None
+
+
 class Fusion(Struct, frozen=True):
     name: str
     sequence: list[str]
@@ -284,6 +297,16 @@ class DeviceProfile(Struct, kw_only=True):
     critical_path: CriticalPath | None = None
     in_steps: Sums | None = None
     """Without the work that belongs to no counted step, if there is any."""
+    phases: list[PhaseTime] = []
+    """Of a model server. All other figures for a step are those of the first."""
+    head_start_us: float = 0
+    """How long it waited in its first step only because it began that step before another rank."""
+    started_early: bool = False
+    """Its only step is lengthened by that wait, so it has no wall time and no bottleneck."""
+
+    @property
+    def phase(self) -> str | None:
+        return self.phases[0].name if self.phases else None
 
     @property
     def label(self) -> str:
@@ -310,6 +333,8 @@ class Analysis(Struct, kw_only=True):
     threshold_us: float | None = None
     links: list[Bandwidth] = []
     long_collectives: list[LongCollective] = []
+    job_ranks: int | None = None
+    """The least number of ranks that the job had, if the captures tell."""
 
     @property
     def step_wall_us(self) -> float | None:
@@ -392,6 +417,10 @@ class ProfileComparison(Struct, kw_only=True):
     aligned_calls: list[Change]
     aligned_call_count: int
     walls: tuple[Spread | None, Spread | None] = (None, None)
+    phases: list[Change] = []
+    """The wall time of a step in each phase of a model server. Counts are of steps."""
+    not_compared: str | None = None
+    """Why the captures do not show which side is faster."""
     gaps: list[str]
     notes: list[str]
 
@@ -418,86 +447,3 @@ def load(kind: type[StoredT], path: Path) -> StoredT | None:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: damaged ({error}). Analyse the profile again.") from None
-
-
-def analysis_summary(analysis: Analysis) -> dict[str, Any]:
-    """What `analyze --json` prints, and result.json holds."""
-    return {
-        "complete": not analysis.gaps,
-        "notes": analysis.gaps + analysis.notes,
-        "step_wall_us": analysis.step_wall_us,
-        **{
-            name: msgspec.to_builtins(getattr(analysis, name))
-            for name in ("slow_rank", "links", "long_collectives")
-        },
-        "devices": [_device_summary(device) for device in analysis.devices],
-    }
-
-
-def _device_summary(device: DeviceProfile) -> dict[str, Any]:
-    def listed(rows: list[Total] | None) -> list[dict[str, Any]] | None:
-        if rows is None:
-            return None
-        return [{"op_type": row.name, "count": row.count, "total_us": row.total_us} for row in rows]
-
-    memory = device.memory
-    peaks = ("peak_allocated_mb", "peak_reserved_mb", "peak_process_mb", "growth_mb_per_step")
-    plain = (
-        "rank",
-        "device_id",
-        "kind",
-        "chip",
-        "source",
-        "steps",
-        "op_key",
-        "kernel_count",
-        "kernel_total_us",
-        "step_wall_us",
-    )
-    nested = ("step_times", "traffic", "critical_path", "bottleneck", "fusions", "advice")
-    return {
-        **{name: getattr(device, name) for name in plain},
-        **{name: listed(getattr(device, name)) for name in ("ops", "collectives")},
-        "copies": listed(device.copies or None),
-        "memory": memory and {name: getattr(memory, name) for name in peaks},
-        **{name: msgspec.to_builtins(getattr(device, name)) for name in nested},
-    }
-
-
-def comparison_summary(comparison: ProfileComparison) -> dict[str, Any]:
-    """What `compare --json` prints, and result.json holds."""
-    per_step = {row.name: row for row in comparison.tables.get("ops", []) if comparison.per_step}
-    ops = [
-        {
-            "op_type": row.name,
-            "baseline_count": row.baseline_count,
-            "variant_count": row.variant_count,
-            "baseline_total_us": row.baseline,
-            "variant_total_us": row.variant,
-            "delta_us": row.delta,
-            "baseline_per_call_us": row.baseline_mean,
-            "variant_per_call_us": row.variant_mean,
-            "baseline_per_step_us": step.baseline if (step := per_step.get(row.name)) else None,
-            "variant_per_step_us": step.variant if step else None,
-            "delta_per_step_us": step.delta if step else None,
-        }
-        for row in comparison.op_totals
-    ]
-    overall = [
-        {"part": row.name, "baseline_us": row.baseline, "variant_us": row.variant, "delta_us": row.delta}
-        for row in comparison.tables.get("overall", [])
-    ]
-    walls = dict(zip(("baseline", "variant"), comparison.walls, strict=True))
-    return {
-        "step_wall_us": {role: wall and wall.mean_us for role, wall in walls.items()},
-        "step_spread": msgspec.to_builtins(walls),
-        "ranks": comparison.ranks,
-        "baseline_steps": comparison.baseline_steps,
-        "variant_steps": comparison.variant_steps,
-        "complete": not comparison.gaps,
-        "notes": comparison.gaps + comparison.notes,
-        "per_step": comparison.per_step,
-        "overall": overall,
-        "replacements": msgspec.to_builtins(comparison.replacements),
-        "ops": ops,
-    }

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusebench import runs
+from fusebench.config.analyze import AdviceThresholds
 from fusebench.config.compare import CompareConfig
 from fusebench.errors import FusebenchError
 from fusebench.profiles import results
-from fusebench.profiles.analysis import absent_ranks, choose_ranks, export_device, summarize_captures
+from fusebench.profiles.advice.ranking import add_advice
+from fusebench.profiles.analysis import export_device, summarize_captures
 from fusebench.profiles.comparison import compare_analyses
+from fusebench.profiles.json_summary import comparison_summary
 from fusebench.profiles.readers.discovery import find_captures
 from fusebench.profiles.results import Analysis, DeviceProfile
 from fusebench.profiles.summary import typical_step
@@ -27,20 +30,23 @@ class ProfileSide(NamedTuple):
     capture: str | None = None
     steps: Sequence[int] | None = ()
     ranks: Sequence[int] = ()
+    advise: bool = False
+    """Whether to give advice for the first device."""
 
 
 def read_side(side: ProfileSide, out: Path | None) -> Analysis:
+    folders: list[str] = []
+
     def finish(profile: Profile, device: DeviceProfile, folder: str) -> None:
         device.typical_step = typical_step(profile)
+        if side.advise and next(iter(folders), folder) == folder:
+            add_advice(profile, device, AdviceThresholds())
+        folders.append(folder)
         if out:
             export_device(profile, device, out, f"{side.role}/{folder}")
 
     captures = find_captures(side.path, side.capture, f"{side.role}_capture")
-    analysis = summarize_captures(
-        side.path, choose_ranks(captures, side.ranks, side.path), side.steps, finish
-    )
-    analysis.gaps += absent_ranks(captures, side.ranks)
-    return analysis
+    return summarize_captures(side.path, captures, side.steps, finish, side.ranks)
 
 
 def sides_of(config: CompareConfig) -> tuple[ProfileSide, ProfileSide]:
@@ -55,9 +61,10 @@ def sides_of(config: CompareConfig) -> tuple[ProfileSide, ProfileSide]:
 
 def compare_configured(config: CompareConfig, run_dir: Path) -> None:
     """Compare, and store the result and every call in an existing run folder."""
-    comparison = compare_analyses(*_read_both(*sides_of(config), run_dir))
+    baseline, variant = sides_of(config)
+    comparison = compare_analyses(*_read_both(baseline, variant._replace(advise=True), run_dir))
     results.save(comparison, run_dir / results.COMPARISON)
-    runs.update_result(run_dir, **results.comparison_summary(comparison))
+    runs.update_result(run_dir, **comparison_summary(comparison))
 
 
 def _read_both(baseline: ProfileSide, variant: ProfileSide, out: Path) -> tuple[Analysis, Analysis]:

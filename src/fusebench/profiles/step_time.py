@@ -25,8 +25,6 @@ from fusebench.profiles.tables import (
 )
 
 _PARTS = ["computing_us", "exposed_us", "free_us"]
-# The host is ahead of the device, by enough to matter, if the lag grew by this share of the steps' time.
-_AHEAD_SHARE = 0.05
 _WAITS = ("c10d::", "_c10d_functional::wait_tensor", "record_param_comms")
 
 
@@ -37,7 +35,7 @@ def step_numbers(profile: Profile) -> list[int]:
 
 def counted_steps(profile: Profile) -> list[int]:
     """Those that figures for a step are the mean of."""
-    return sorted(set(step_numbers(profile)) - {*profile.empty_steps, *profile.damaged_steps})
+    return sorted(set(step_numbers(profile)) - {*profile.empty_steps, *profile.left_out_steps})
 
 
 def empty_steps(profile: Profile) -> list[int]:
@@ -64,12 +62,14 @@ def windows(profile: Profile, tasks: Table) -> Table:
         marks = Steps(step=first.index, start_ns=first)
     else:
         return Steps()
-    marks = marks[marks.step.isin(counted_steps(profile))].sort_values("start_ns")
+    # A step that is left out still ends the one before it. An empty one may only be the profiler stopping.
+    marks = marks[~marks.step.isin([UNKNOWN, *profile.empty_steps])].sort_values("start_ns")
     lengths = marks.duration_us.to_numpy(copy=True)
     # A schedule leaves out steps between its cycles.
     follows = np.diff(marks.step) == 1
     lengths[:-1][follows] = np.diff(marks.start_ns)[follows] / 1000
-    return Steps(step=marks.step, start_ns=marks.start_ns, duration_us=lengths)
+    steps = Steps(step=marks.step, start_ns=marks.start_ns, duration_us=lengths)
+    return steps[steps.step.isin(counted_steps(profile))].reset_index(drop=True)
 
 
 def host_work(profile: Profile) -> Table:
@@ -80,7 +80,7 @@ def host_work(profile: Profile) -> Table:
 
 
 def account_for_steps(profile: Profile, tasks: Table, trace: Table, steps: Table) -> Table:
-    """A device's step trace with wall times. `trace` is the profiler's own, and `steps` are the windows."""
+    """Return a device's step trace, with the wall times of `steps`. `trace` is the profiler's own."""
     if profile.platform == "cpu":
         trace = _of_host(profile) if is_timed(profile.operators) and profile.host_whole else StepTrace()
     elif trace.empty and is_timed(tasks) and profile.kernels_whole:
@@ -139,26 +139,6 @@ def _of_host(profile: Profile) -> Table:
         )
     free = np.fmax(lengths - times.computing_us - times.exposed_us, 0)
     return StepTrace(step=times.index, free_us=free, **times)
-
-
-def running_ahead(tasks: Table, steps: Table) -> str | None:
-    """Marks are the host's. If it never waits for the device, they show how fast it fills the queue."""
-    work = tasks[tasks.kind != COPY]
-    if steps.empty or not is_timed(work) or steps.duration_us.isna().any():
-        return None
-    ends, own = end_ns(work), work.step.isin(steps.step).to_numpy()
-    if not own.any():
-        return None
-    began = steps.start_ns.min()
-    inherited = ends[~own & (work.launch_ns < began).to_numpy()].max(initial=began) - began
-    lag_us, wall_us = (ends[own].max() - end_ns(steps).max() - inherited) / 1000, steps.duration_us.sum()
-    if lag_us <= _AHEAD_SHARE * wall_us:
-        return None
-    return (
-        f"The host ran ahead: the device fell {lag_us:,.0f} us further behind during these steps, so their "
-        f"wall time understates its pace of {(wall_us + lag_us) / len(steps):,.0f} us a step. "
-        "Synchronise before each step ends."
-    )
 
 
 def step_times(trace: Table) -> list[StepTime]:

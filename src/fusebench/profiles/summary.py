@@ -12,6 +12,7 @@ from fusebench.profiles.accounting import account
 from fusebench.profiles.links import traffic
 from fusebench.profiles.memory import summarize_memory
 from fusebench.profiles.path_summary import named_pieces, path_lane, summarize_path
+from fusebench.profiles.phases import split_phases
 from fusebench.profiles.results import (
     LARGEST_CALLS,
     DeviceProfile,
@@ -33,6 +34,7 @@ from fusebench.profiles.tables import (
     categorical,
     is_timed,
     mapped,
+    origin_ns,
 )
 from fusebench.profiles.totals import host_totals, range_totals, totals
 
@@ -86,6 +88,7 @@ def summarize(profile: Profile, source: str) -> DeviceProfile:
     if implausible := pipes.discard_implausible(tasks):
         profile.notes.append(implausible)
     kernels = kernels_of(profile)
+    phases = split_phases(profile, kernels)
     listed = not kernels.empty if on_host else profile.has_kernel_table
     typed = bool((kernels.op_type != "").any()) or kernels.empty
     keys, steps = op_keys(kernels), step_time.counted_steps(profile)
@@ -97,7 +100,8 @@ def summarize(profile: Profile, source: str) -> DeviceProfile:
     _note_steps(profile, kernels, steps, len(walls))
     sums = _sums(profile, kernels)
     pieces = named_pieces(profile) if len(profile.path) else profile.path
-    timeline, timeline_cut, origin = _timeline(profile, pieces)
+    origin = origin_ns(profile)
+    timeline, timeline_cut = _timeline(profile, pieces, origin)
     return DeviceProfile(
         kind="host" if profile.platform == "cpu" else profile.platform,
         rank=profile.rank,
@@ -119,9 +123,11 @@ def summarize(profile: Profile, source: str) -> DeviceProfile:
         memory=summarize_memory(profile.memory, profile.allocations),
         pipes_by_core=pipes.utilisation(kernels, kernels.core),
         pipes_by_type=pipes.utilisation(kernels, keys),
-        bottleneck=pipes.bottleneck(step_time.summed(times), kernels, on_host),
+        bottleneck=pipes.bottleneck(
+            step_time.summed(times), kernels[~kernels.step.isin(profile.left_out_steps)], on_host
+        ),
         call_count=len(single),
-        largest_calls=_largest_calls(single),
+        largest_calls=_largest_calls(single, origin),
         timeline=timeline,
         timeline_cut=timeline_cut,
         heat=_heat(kernels, keys, steps),
@@ -129,6 +135,7 @@ def summarize(profile: Profile, source: str) -> DeviceProfile:
         walls_us=walls.tolist(),
         critical_path=summarize_path(pieces, origin),
         in_steps=_in_steps(profile, steps, sums),
+        phases=phases,
         **asdict(sums),
     )
 
@@ -210,10 +217,9 @@ def _collectives(profile: Profile, has_rows: bool) -> list[Total] | None:
     return totals(calls, calls.op_type) if len(calls) or (has_rows and profile.kernels_whole) else None
 
 
-def _largest_calls(calls: Table) -> list[SlowCall]:
-    origin = calls.start_ns.min() if is_timed(calls) else None
+def _largest_calls(calls: Table, origin: int) -> list[SlowCall]:
     top = calls.nlargest(LARGEST_CALLS, "duration_us")
-    starts = [None] * len(top) if origin is None else ((top.start_ns - origin) / 1000).tolist()
+    starts = ((top.start_ns - origin) / 1000).tolist() if is_timed(calls) else [None] * len(top)
     steps = [None if step == UNKNOWN else step for step in top.step.tolist()]
     durations = top.duration_us.round(4).tolist()
     name, op_type, shapes, operator, module = (
@@ -222,8 +228,8 @@ def _largest_calls(calls: Table) -> list[SlowCall]:
     return list(map(SlowCall, name, op_type, shapes, steps, starts, durations, operator, module))
 
 
-def _timeline(profile: Profile, path: Table) -> tuple[list[Track], bool, int]:
-    """The longest slices, whether there are more, and the time that they count from."""
+def _timeline(profile: Profile, path: Table, origin: int) -> tuple[list[Track], bool]:
+    """Return the longest slices of each lane, and whether there are more."""
     outer = profile.operators[profile.operators.outermost]
     tasks = profile.tasks
     lanes = {
@@ -233,7 +239,6 @@ def _timeline(profile: Profile, path: Table) -> tuple[list[Track], bool, int]:
         "Copies": tasks[tasks.kind == COPY],
     }
     lanes = {name: calls for name, calls in lanes.items() if is_timed(calls)}
-    origin = min((calls.start_ns.min() for calls in (*lanes.values(), path) if len(calls)), default=0)
     drawn = [path_lane(path, origin, LANE_SLICES)] if len(path) else []
     for name, calls in lanes.items():
         kept = calls.nlargest(LANE_SLICES, "duration_us").sort_index()
@@ -241,7 +246,7 @@ def _timeline(profile: Profile, path: Table) -> tuple[list[Track], bool, int]:
         starts = ((kept.start_ns - origin) / 1000).tolist()
         shapes = mapped(kept.shapes, names.shortened).tolist()
         drawn.append(Track(name, labels, starts, kept.duration_us.round(3).tolist(), shapes=shapes))
-    return drawn, any(len(calls) > LANE_SLICES for calls in lanes.values()), origin
+    return drawn, any(len(calls) > LANE_SLICES for calls in lanes.values())
 
 
 def _heat(kernels: Table, keys: pd.Series, steps: list[int]) -> list[tuple[str, list[float]]]:
@@ -267,7 +272,9 @@ def typical_step(profile: Profile) -> TypicalStep | None:
     codes, _ = pd.factorize(keys)
     groups = sorted(calls.groupby("step").indices.items())
     alike = defaultdict(list)
-    for _, rows in [group for group in groups if group[0] not in (UNKNOWN, *profile.damaged_steps)] or groups:
+    for _, rows in [
+        group for group in groups if group[0] not in (UNKNOWN, *profile.left_out_steps)
+    ] or groups:
         alike[codes[rows].tobytes()].append(rows)
     if not alike:
         return None

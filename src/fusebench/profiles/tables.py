@@ -135,8 +135,8 @@ Spans = Schema(
     # Within a call of the same name, whose total already has this one's time.
     reentrant=_Column(False, np.bool_),
 )
-# The host's marks. `wall_us` runs until the next step's start.
-Steps = Schema(step=_ID, start_ns=_ID, duration_us=_NUMBER, wall_us=_NUMBER)
+# The host's marks. Only those of a model server have a phase, such as decode, and a batch size.
+Steps = Schema(step=_ID, start_ns=_ID, duration_us=_NUMBER, wall_us=_NUMBER, phase=_TEXT, batch=_ID)
 # The account of each step: the profiler's own, or one worked out from the tasks.
 StepTrace = Schema(
     device=_ID,
@@ -207,8 +207,9 @@ class Profile(Struct):
     """The ranks of each group of processes, by the number that `links` calls it."""
     path: Table = field(default_factory=PathPieces)
     empty_steps: list[int] = field(default_factory=list)
-    damaged_steps: list[int] = field(default_factory=list)
-    """These and the empty ones are left out of all figures for a step."""
+    left_out_steps: set[int] = field(default_factory=set)
+    """Damaged, disturbed by how the capture began, or of another phase. They enter no figure for a step."""
+    world_size: int | None = None
     accounted: bool = False
     has_kernel_table: bool = False
     kernels_whole: bool = True
@@ -225,6 +226,16 @@ def end_ns(table: Table) -> Array:
 
 def is_timed(table: Table) -> bool:
     return len(table) > 0 and bool((table.start_ns.to_numpy() != UNKNOWN).all())
+
+
+def is_serving(profile: Profile) -> bool:
+    return bool((profile.steps.phase != "").any())
+
+
+def origin_ns(profile: Profile) -> int:
+    """Return the time that every chart, table and exported trace counts from."""
+    tables = (profile.tasks, profile.operators, profile.modules, profile.ranges, profile.path)
+    return min((int(table.start_ns.min()) for table in tables if is_timed(table)), default=0)
 
 
 def first_filled(*tables: Table | None) -> Table:

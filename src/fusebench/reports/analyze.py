@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fusebench import runs
 from fusebench.profiles import results
+from fusebench.profiles.json_summary import analysis_summary as summary
+from fusebench.profiles.names import plural
 from fusebench.profiles.results import Advice, Analysis, DeviceProfile, HostTotal, Total
-from fusebench.profiles.results import analysis_summary as summary
 from fusebench.render.document import Block, Cell, Column, Document, Link, Section, Table, Text
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
@@ -22,13 +23,15 @@ __all__ = ["document", "outcome", "sheets", "summary", "write_reports"]
 
 _DEVICES_ON_PAGE = 4
 _BRIEF_ADVICE = 3
+_LISTED_STEPS = 8
 _COUNT = Column("Calls", ",d")
 _PARTS = {
     "wall_us": "Wall time",
     "computing_us": "Computing",
     "exposed_us": "Exposed communication",
-    "free_us": "Free",
+    "idle_us": "Idle",
     "total_us": "First task to last",
+    "free_us": "Free between tasks",
     "overlapped_us": "Overlapped communication",
     "preparing_us": "Preparing",
 }
@@ -59,6 +62,34 @@ def _host(title: str, rows: Sequence[HostTotal], name: str) -> Table:
     return table_of(title, rows, columns, "A total includes the calls within; only self times add up.")
 
 
+def _steps_text(device: DeviceProfile, count: int) -> str:
+    return plural(count, f"{device.phase} step" if device.phase else "step")
+
+
+def _phases(device: DeviceProfile) -> Table:
+    parts = ("wall_us", "computing_us", "exposed_us", "idle_us")
+    columns = [
+        Column("Phase"),
+        Column("Steps", ",d"),
+        Column("Requests", US),
+        *(Column(f"{_PARTS[part]} (us)", US) for part in parts),
+        Column("Bottleneck"),
+        Column("Step numbers"),
+    ]
+    rows: list[list[Cell]] = [
+        [
+            phase.name,
+            len(phase.steps),
+            phase.batch,
+            *(getattr(phase, part) for part in parts),
+            phase.bottleneck,
+            ", ".join(map(str, phase.steps[:_LISTED_STEPS])) + ", …" * (len(phase.steps) > _LISTED_STEPS),
+        ]
+        for phase in device.phases
+    ]
+    return Table("Steps by phase", columns, rows, "The mean step of each phase.")
+
+
 def _breakdown(device: DeviceProfile) -> Table:
     time, count = device.all_steps, device.step_count or 1
     assert time
@@ -72,7 +103,9 @@ def _breakdown(device: DeviceProfile) -> Table:
     }
     rows = [(name, us / count) for name, us in parts.items() if us is not None]
     steps = (
-        f"The mean of {count} step(s)." if device.step_count else "Over the capture, which marks no steps."
+        f"The mean of {_steps_text(device, count)}."
+        if device.step_count
+        else "Over the capture, which marks no steps."
     )
     note = f"{steps} The rows above the whole step add up to it."
     return Table("Where the time went", [Column("Part"), Column("Time (us)", US, bar=True)], rows, note)
@@ -130,7 +163,13 @@ def _tables(device: DeviceProfile, threshold_us: float | None) -> dict[str, Tabl
             advice,
             "Gains are upper bounds on the critical path, and do not overlap.",
         ),
-        "steps": table_of("Steps", device.step_times, step_columns),
+        "phases": _phases(device),
+        "steps": table_of(
+            "Steps",
+            device.step_times,
+            step_columns,
+            "Free is the vendor's figure, from the first task to the last. Idle covers the whole wall time.",
+        ),
         **path_tables(device.critical_path),
         "ops": _totals(ops_title, device.ops, "Operator"),
         "classes": _totals("By class", device.by_class, "Class"),
@@ -197,7 +236,7 @@ def _tables(device: DeviceProfile, threshold_us: float | None) -> dict[str, Tabl
 
 
 def _overview(analysis: Analysis) -> Table:
-    parts = ("computing_us", "exposed_us", "free_us")
+    parts = ("computing_us", "exposed_us", "idle_us")
     columns = [
         Column("Where"),
         Column("Steps", "d"),
@@ -227,7 +266,8 @@ def _headline(analysis: Analysis) -> list[Block]:
         return []
     slowest = next(device for device in analysis.devices if device.step_wall_us == wall_us)
     where = f" on the slowest, {slowest.label}" * (len(analysis.devices) > 1)
-    text = f"{wall_us:,.1f} us by the wall clock{where}: the mean of {len(slowest.walls_us)} step(s)."
+    steps = _steps_text(slowest, len(slowest.walls_us))
+    text = f"{wall_us:,.1f} us by the wall clock{where}: the mean of {steps}."
     return [Text(text, heading="Step time")]
 
 
@@ -246,14 +286,12 @@ def _device_sections(analysis: Analysis, device: DeviceProfile, brief: bool) -> 
 
     top: list[Block] = []
     if device.bottleneck:
-        top += [
-            Text(device.bottleneck.evidence, heading=f"Bottleneck: {device.bottleneck.kind}"),
-            _breakdown(device),
-        ]
+        top.append(Text(device.bottleneck.evidence, heading=f"Bottleneck: {device.bottleneck.kind}"))
+    times = [*([_breakdown(device)] if device.all_steps else []), *shown("phases")]
     if brief:
         main = shown("ops", "collectives", "peaks") or shown("operators", "api", "allocated")
         parts: dict[str, Sequence[Block]] = {
-            label: [*top, *main],
+            label: [*top, *times, *main],
             "Advice": [advice_text(advice) for advice in device.advice[:_BRIEF_ADVICE]],
         }
         return [Section(title, blocks) for title, blocks in parts.items() if blocks]
@@ -265,7 +303,9 @@ def _device_sections(analysis: Analysis, device: DeviceProfile, brief: bool) -> 
     calls = [shared.largest_calls([(label, device)]).without("Where")] if device.largest_calls else []
     fusions = shown("fusions")
     parts = {
-        "Step": [*top[1:], *charts.breakdown([(label, device)])] if len(analysis.devices) == 1 else top,
+        "Step": [*times, *charts.breakdown([(label, device)])]
+        if len(analysis.devices) == 1
+        else [*top, *times],
         "Critical path": shown("path", "on_path"),
         "Advice": [*timed, *[untimed] * bool(rest), *fusions],
         "Operators": [
@@ -311,7 +351,8 @@ def document(analysis: Analysis, brief: bool = False) -> Document:
     if many:
         top.append(_overview(analysis))
     ordered = sorted(
-        analysis.devices, key=lambda device: (device.ops is None, not slow or device.label != slow.label)
+        analysis.devices,
+        key=lambda device: (device.ops is None, device.started_early, not slow or device.label != slow.label),
     )
     detailed = ordered[: 1 if brief else _DEVICES_ON_PAGE]
     if not brief:

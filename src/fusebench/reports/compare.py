@@ -8,6 +8,7 @@ import msgspec
 
 from fusebench import runs
 from fusebench.profiles import results
+from fusebench.profiles.json_summary import comparison_summary
 from fusebench.profiles.results import Change, DeviceProfile, ProfileComparison
 from fusebench.render.document import Block, Column, Document, Link, Section, Table, Text
 from fusebench.render.html import write_html
@@ -44,6 +45,7 @@ _PAGE = {
     "Framework": ("operators_device", "operators_host", "modules_device", "modules_host", "api"),
     "Communication": ("collectives", "traffic", "copies"),
 }
+_NO_TIMES = "A side has neither step times nor a whole table of kernels."
 _ONE_CAPTURE = " One capture a side shows where time moved, not whether it would again."
 
 
@@ -55,11 +57,14 @@ def _unit(comparison: ProfileComparison, key: str = "") -> str:
 
 def _changes(titles: tuple[str, str, str], rows: list[Change], note: str, means: bool = False) -> Table:
     title, name, detail = titles
+    count_format = shared.count_format(
+        count for row in rows for count in (row.baseline_count, row.variant_count)
+    )
     columns = {
         "name": Column(name, operator=name in ("Operator", "Kernel", "Collective")),
         "detail": Column(detail),
-        "baseline_count": Column("Calls before", "g"),
-        "variant_count": Column("Calls after", "g"),
+        "baseline_count": Column("Calls before", count_format),
+        "variant_count": Column("Calls after", count_format),
         "baseline": Column("Baseline", shared.US),
         "variant": Column("Variant", shared.US),
         "saving": Column("Saving", "+,.1f", bar=True),
@@ -87,6 +92,12 @@ def _tables(comparison: ProfileComparison) -> dict[str, Table]:
         for key, titles in _TITLES.items()
         if key in comparison.tables
     }
+    if comparison.phases:
+        phases = _changes(
+            ("Steps by phase", "Phase", "Requests"), comparison.phases, "Wall time, in us a step."
+        )
+        columns = [replace(column, title=column.title.replace("Calls", "Steps")) for column in phases.columns]
+        tables["phases"] = replace(phases, columns=columns)
     if "overall" in tables:
         note = (
             f"In {_unit(comparison)}. Computing, exposed communication and free add up to the step, "
@@ -115,9 +126,14 @@ def _headline(comparison: ProfileComparison) -> list[Block]:
         how = f"{abs(gain):.1%} {'less' if gain > 0 else 'more'}" if round(gain, 3) else "the same"
         text = f"{before.mean_us:,.1f} us before and {after.mean_us:,.1f} us after, by the wall clock: {how}."
         spread = before.min_us and after.min_us
-        return [Text(text + _ONE_CAPTURE * (not spread), heading="Step time")]
+        phase = comparison.baseline.devices[0].phase
+        return [
+            Text(text + _ONE_CAPTURE * (not spread), heading=f"Step time: {phase}" if phase else "Step time")
+        ]
     if not comparison.waterfall:
-        return []
+        return [
+            Text(comparison.not_compared or _NO_TIMES, "warn", "These captures do not show which is faster")
+        ]
     what = "From the first task to the last" if "overall" in comparison.tables else "Operator time"
     text = (
         f"{comparison.waterfall[0][1]:,.1f} before, "
@@ -139,7 +155,10 @@ def document(comparison: ProfileComparison, brief: bool = False) -> Document:
     )
     picture = [] if brief else charts.waterfall(comparison.waterfall, _unit(comparison))
     top = [*_headline(comparison), *shared.remarks(comparison.gaps, []), *picture]
-    top += [*map(Text, comparison.notes), *shown("overall")]
+    top += [
+        *(Text(note) for note in comparison.notes if note != comparison.not_compared),
+        *shown("phases", "overall"),
+    ]
     steps = " and ".join(
         str(count or "unmarked") for count in (comparison.baseline_steps, comparison.variant_steps)
     )
@@ -149,7 +168,7 @@ def document(comparison: ProfileComparison, brief: bool = False) -> Document:
         main = shown("ops") if alike else shown("classes", "operators_device") or shown("ops")
         return Document("Profile comparison", [Section("", [*top, *main, *became])], subtitle)
     first, every = _devices(comparison, 1), _devices(comparison)
-    calls = shared.largest_calls(first)
+    calls = shared.largest_calls(every)
     overview = [*became, *charts.breakdown(every)]
     sections: dict[str, Sequence[Block]] = {
         "Summary": [*top, *overview, *shown("path", "classes")],
@@ -158,7 +177,7 @@ def document(comparison: ProfileComparison, brief: bool = False) -> Document:
         "Heat and pipes": [
             chart for draw in (charts.heat_map, charts.pipe_map) for side in first for chart in draw(*side)
         ],
-        "Advice for the variant": [advice_text(one) for _, device in first[1:] for one in device.advice],
+        "Advice for the variant": [advice_text(advice) for advice in comparison.variant.devices[0].advice],
         "Timeline": [
             *charts.timeline(first),
             *([calls] if calls.rows else []),
@@ -203,7 +222,7 @@ def sheets(comparison: ProfileComparison) -> list[Table]:
 def outcome(run_dir: Path) -> Outcome:
     if not (comparison := results.load(ProfileComparison, run_dir / results.COMPARISON)):
         return shared.unfinished(run_dir)
-    summary = {"run_dir": str(run_dir), **results.comparison_summary(comparison)}
+    summary = {"run_dir": str(run_dir), **comparison_summary(comparison)}
     return Outcome(summary, shared.with_location(document(comparison, brief=True), run_dir))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from fusebench.profiles.names import shortened
+from fusebench.profiles.names import plural, shortened
 from fusebench.profiles.results import DeviceProfile, Track
 from fusebench.render.document import BASELINE_COLOUR, GAIN_COLOUR, LOSS_COLOUR, VARIANT_COLOUR, Chart
 
@@ -43,6 +43,7 @@ def breakdown(devices: Labelled) -> list[Chart]:
         (label if time.step is None else f"{label}, step {time.step}", time)
         for label, device in devices
         for time in device.step_times
+        if not device.started_early
     ]
     if not bars:
         return []
@@ -73,7 +74,9 @@ def breakdown(devices: Labelled) -> list[Chart]:
 def largest_operators(label: str, device: DeviceProfile) -> list[Chart]:
     ops = device.ops or []
     rows = [(one.name, one.total_us) for one in ops[:_LARGEST]]
-    rows += [(f"{len(rest)} others", sum(one.total_us for one in rest))] if (rest := ops[_LARGEST:]) else []
+    rows += (
+        [(plural(len(rest), "other"), sum(one.total_us for one in rest))] if (rest := ops[_LARGEST:]) else []
+    )
     trace = {
         "type": "bar",
         "orientation": "h",

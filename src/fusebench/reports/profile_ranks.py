@@ -40,7 +40,7 @@ def collectives_table(analysis: Analysis) -> Table:
         Column("It was doing"),
     ]
     rows = [
-        (one.name, one.step, one.duration_us, one.wait_us, one.late or "none captured", one.doing or "")
+        (one.name, one.step, one.duration_us, one.wait_us, one.late or "not known", one.doing or "")
         for one in analysis.long_collectives
     ]
     return Table("Long collectives", columns, rows, "Among the ranks that were captured.")
@@ -59,7 +59,10 @@ def findings(analysis: Analysis) -> list[Block]:
         lines += [f"And {len(slow) - _NAMED_LINKS} more."] * (len(slow) > _NAMED_LINKS)
         found.append(Text("\n".join(lines), "warn", "Slow links"))
     if worst := next((one for one in analysis.long_collectives if one.late), None):
-        text = f"The others waited {worst.wait_us:,.0f} us for it at {worst.name}. {worst.doing}"
+        text = (
+            f"The others waited {worst.wait_us:,.0f} us for it, of the {worst.duration_us:,.0f} us that "
+            f"{worst.name} took. {worst.doing}"
+        )
         found.append(Text(text, heading=f"Late: {worst.late}"))
     return found
 

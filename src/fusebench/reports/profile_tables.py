@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from fusebench import runs
-from fusebench.profiles.names import shortened
+from fusebench.profiles.names import plural, shortened
 from fusebench.profiles.results import LARGEST_CALLS, DeviceProfile
 from fusebench.render.document import Block, Column, Document, Link, Section, Table, Text
 from fusebench.reports.outcome import Outcome
@@ -28,6 +28,11 @@ def table_of(title: str, rows: Iterable[Any], columns: Mapping[str, Column], not
     )
 
 
+def count_format(counts: Iterable[float | None]) -> str:
+    """Choose a format for counts, which have a fraction only where they are means over steps."""
+    return ",.1f" if any(count and count % 1 for count in counts) else ",.0f"
+
+
 def first_rows(table: Table, count: int | None) -> Table:
     """For a terminal: the top of a table with long names shortened, and one row for the rest. None is all."""
     if count is None:
@@ -40,7 +45,7 @@ def first_rows(table: Table, count: int | None) -> Table:
             sum(one for row in rest if isinstance(one := row[at], int | float)) if column.bar else ""
             for at, column in enumerate(table.columns[1:], 1)
         )
-        rows.append([f"{len(rest):,} others", *sums])
+        rows.append([plural(len(rest), "other"), *sums])
     return replace(table, rows=rows)
 
 
@@ -65,7 +70,7 @@ def replacements_table(rows: Sequence[Mapping[str, Any]], unit: str) -> Table:
     columns = [
         Column("These"),
         Column("Became"),
-        Column("Times", "g"),
+        Column("Times", count_format(row["times"] for row in rows)),
         Column("Before", US),
         Column("After", US),
         Column("New casts within After", US),

@@ -30,7 +30,8 @@ def exposed_communication(facts: Evidence) -> Iterator[Advice]:
             f"It takes {spent:,.0f} us, {share:.1%} of all tasks' time. How much is hidden is not recorded."
         )
     if kinds and sum(row.total_us for row in kinds) >= spent / 2:
-        evidence += f" {kinds[0].count:,} call(s) of {names.shortened(kinds[0].name, 50)} take the most."
+        calls_text = names.plural(kinds[0].count, "call")
+        evidence += f" The largest is {names.shortened(kinds[0].name, 50)}, with {calls_text}."
     calls = [row for row in facts.device.traffic if not row.link and row.transit_us and row.total_us]
     transit, total = sum(row.transit_us or 0 for row in calls), sum(row.total_us or 0 for row in calls)
     change = f"If it is waiting, {_FIND_THE_LATE}. Otherwise {_OVERLAP}."

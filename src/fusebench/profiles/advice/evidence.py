@@ -12,7 +12,7 @@ from fusebench.profiles.advice.budget import Budget, Stretches
 from fusebench.profiles.advice.labels import CAST, labels_of
 from fusebench.profiles.advice.remedies import remedy
 from fusebench.profiles.intervals import Cover
-from fusebench.profiles.names import CONVERSIONS, shortened
+from fusebench.profiles.names import CONVERSIONS, plural, shortened
 from fusebench.profiles.results import Advice, DeviceProfile
 from fusebench.profiles.step_time import host_work
 from fusebench.profiles.summary import classes_of, kernels_of, op_keys
@@ -160,7 +160,8 @@ class Evidence:
             f"{shortened(row.name, 40)} {row.total_us:,.0f} us" for row in totals(found, op_keys(found))[:3]
         )
         share = spent / (self.kernel_us or 1)
-        return f"{found['count'].sum():,} call(s) take {spent:,.0f} us, {share:.1%} of operator time ({top})."
+        calls = plural(found["count"].sum(), "call")
+        return f"{calls}, {spent:,.0f} us, {share:.1%} of operator time ({top})."
 
     def advise(
         self, rule: str, title: str, found: Table, change: str, fraction: Array | float = 1, why: str = ""

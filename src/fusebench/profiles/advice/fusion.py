@@ -10,6 +10,7 @@ from fusebench.profiles import names
 from fusebench.profiles.advice import sequences
 from fusebench.profiles.advice.evidence import Evidence
 from fusebench.profiles.advice.labels import bare, is_light
+from fusebench.profiles.names import plural
 from fusebench.profiles.results import Advice, Fusion
 from fusebench.profiles.step_time import host_work
 from fusebench.profiles.tables import COLLECTIVE, Array, Table, end_ns, is_timed, mapped
@@ -112,8 +113,8 @@ def _advise(facts: Evidence, calls: _Calls, name: str, forms: list[Array], chang
     spent, gain = sum(one.total_us for one in fusions), sum(one.gain_us for one in fusions)
     if fusions and spent >= facts.worth_us:
         listed = ", ".join(names.shortened(label, 40) for label in fusions[0].sequence)
-        alike = f", and {len(forms) - 1} more such sequence(s)" * (len(forms) > 1)
-        evidence = f"{listed}{alike}: {sum(one.count for one in fusions):,} time(s), {spent:,.0f} us."
+        alike = f", and {plural(len(forms) - 1, 'more such sequence')}" * (len(forms) > 1)
+        evidence = f"{listed}{alike}: {plural(sum(one.count for one in fusions), 'time')}, {spent:,.0f} us."
         yield Advice("fusion", name, evidence + facts.off_the_path(gain, most), change, spent, gain)
 
 

@@ -73,7 +73,7 @@ def _stall(
     facts: Evidence, rule: str, title: str, calls: Table, change: str, even_if_hidden: bool = False
 ) -> Iterator[Advice]:
     spent, budget = float(calls.duration_us.sum()), facts.budget
-    evidence = f"{calls['count'].sum():,} call(s) take {spent:,.0f} us on the host."
+    evidence = f"The host spends {spent:,.0f} us in {names.plural(calls['count'].sum(), 'call')}."
     if not facts.device.all_steps:
         yield Advice(rule, title, evidence, change, spent)
         return
@@ -83,7 +83,7 @@ def _stall(
         # What the host does behind a busy device costs nothing.
         if free_us < min(spent / 20, facts.whole_us / 100) and not even_if_hidden:
             return
-        evidence += f" The device is free for {free_us:,.0f} us of that."
+        evidence += f" The device is idle for {free_us:,.0f} us of that."
     if not placed:
         gain = budget.take_free(spent)
     elif facts.linked:
@@ -180,7 +180,8 @@ def synchronisation(facts: Evidence) -> Iterator[Advice]:
         yield Advice(
             "synchronisation",
             "The host synchronises within the step",
-            f"The device runs dry after {len(waits):,} wait(s) of the host, and that costs {idle:,.0f} us.",
+            f"The device runs dry after {names.plural(len(waits), 'wait')} of the host, "
+            f"and that costs {idle:,.0f} us.",
             "Remove .item(), .cpu(), printing and tests of tensor values from the step, "
             "and copy with non_blocking=True.",
             idle,
@@ -193,24 +194,24 @@ def dispatch(facts: Evidence) -> Iterator[Advice]:
     free_us, idle, time = facts.budget.free_us, facts.budget.idle, facts.device.all_steps
     if not time or not free_us or 100 * free_us < facts.limits.free_pct * facts.whole_us:
         return
-    other = "another " * (free_us < 0.8 * time.idle_us)
-    share = f"{other}{free_us:,.0f} us, {free_us / facts.whole_us:.1%} of the step"
+    share = f"{free_us:,.0f} us, {free_us / facts.whole_us:.1%} of the step"
+    if round(free_us) < round(time.idle_us):
+        share = f"{time.idle_us:,.0f} us. No other cause is found for {share}"
     if facts.on_host:
         title, evidence = "Time between operators", f"No operator runs for {share}."
         change = f"Make fewer, larger calls, or remove the Python between them.{facts.remedy('compile')}"
     else:
         count = facts.kernels["count"].sum() * facts.device.ops_whole
         mean_us = facts.kernel_us / count if count else 0
-        title, evidence = "The device waits for the host", f"It is free for {share}."
+        title, evidence = "The device waits for the host", f"It is idle for {share}."
         evidence += f" The mean kernel lasts {mean_us:,.1f} us." * bool(mean_us)
         change = _fewer_launches(facts, mean_us)
     if idle is not None:
         gaps = idle.cover
         evidence += _host_doing(facts, gaps)
         if (long := at_least(gaps, _LONG_GAP_US)).length_us > gaps.length_us / 2:
-            evidence += (
-                f" Most of it is in {len(long.starts):,} gap(s) of over 1 ms. {_longest_gap(facts, long)}"
-            )
+            count = names.plural(len(long.starts), "gap")
+            evidence += f" Most of it is in {count} of over 1 ms. {_longest_gap(facts, long)}"
             change = (
                 "Such gaps are more than the cost of a call. See on the timeline what the host does in them, "
                 "and take it out of the step. If it is start-up, warm up before profiling."

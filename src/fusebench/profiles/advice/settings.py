@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from fusebench.profiles.advice.evidence import Evidence, named
+from fusebench.profiles.names import plural
 from fusebench.profiles.results import Advice
 
 # CANN keeps this many prepared operators, unless ACLNN_CACHE_LIMIT says otherwise.
@@ -13,7 +14,7 @@ _FRAGMENTED_MB, _FRAGMENTED_FACTOR = 256, 1.25
 def graph_replay(facts: Evidence) -> Iterator[Advice]:
     if facts.replays.empty:
         return
-    evidence = f"The host replays a graph {facts.replays['count'].sum():,} time(s)."
+    evidence = f"The host replays a graph {plural(facts.replays['count'].sum(), 'time')}."
     if facts.replayed.any():
         evidence += f" Graphs launch {facts.replayed.sum():,} of the {len(facts.kernels):,} recorded kernels."
     time = facts.device.all_steps

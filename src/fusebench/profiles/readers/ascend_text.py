@@ -305,9 +305,13 @@ def read_csv(path: Path, role: str, profile: Profile) -> list[Table]:
             profile.gaps.append(f"{path.name}: rows are missing, as its ratios add up to only {pct:.1f}%.")
     if file.damaged_lines:
         count, first = len(file.damaged_lines), file.damaged_lines[0]
-        profile.gaps.append(f"{path.name}: {count} cut-off or damaged row(s), the first at line {first}.")
+        profile.gaps.append(
+            f"{path.name}: {names.plural(count, 'cut-off or damaged row')}, the first at line {first}."
+        )
     if unusable:
-        profile.gaps.append(f"{path.name}: {unusable} row(s) without a valid duration were left out.")
+        profile.gaps.append(
+            f"{path.name}: left out {names.plural(unusable, 'row')} without a valid duration."
+        )
     if file.rounded_times:
         profile.notes.append(
             f"{path.name}: a spreadsheet rounded the timestamps, so whatever needs them is left out."

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fusebench.errors import InputError
+from fusebench.profiles.names import plural
 from fusebench.profiles.readers.ascend_text import busiest_unit, number_after, task_kind, unquoted
 from fusebench.profiles.readers.communication import each_transfer_once
 from fusebench.profiles.readers.trace import modules_among, set_host_calls
@@ -114,7 +115,9 @@ def read_database(path: Path, profile: Profile) -> None:
         unmatched = len(db.columns("COMPUTE_TASK_INFO", globalTaskId="i")["globalTaskId"]) - len(kernels)
         if unmatched > 0:
             profile.kernels_whole = False
-            profile.gaps.append(f"{path.name}: {unmatched} kernel(s) have no valid time in its TASK table.")
+            profile.gaps.append(
+                f"{path.name}: its TASK table has no valid time for {plural(unmatched, 'kernel')}."
+            )
 
 
 def _only(ids: Array) -> int | None:

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 
 from fusebench.errors import InputError, suggest
 from fusebench.files import read_json
+from fusebench.profiles.names import plural
 from fusebench.profiles.readers import archives
 from fusebench.profiles.readers.ascend_text import role_by_header
 from fusebench.profiles.readers.signatures import FOREIGN_SUFFIXES, what_else
@@ -178,13 +179,13 @@ def _choose(found: Sequence[Capture], path: Path, choice: str | None, key: str) 
         return chosen[0]
     lines = [
         f"  {number}  {_relative(ranks[0], path)}"
-        + (f" and {len(ranks) - 1} more rank(s)" * (len(ranks) > 1))
+        + (f" and {plural(len(ranks) - 1, 'more rank')}" * (len(ranks) > 1))
         for number, ranks in enumerate(sessions[:50], 1)
     ]
     asked = "" if choice is None else f", and '{choice}' does not name exactly one"
     raise InputError(
-        f"{path}: holds {len(sessions)} capture(s){asked}. Give the path of one, or its number or a part of "
-        f"its name with {key} (--{key.replace('_', '-')}):\n" + "\n".join(lines)
+        f"{path}: holds {plural(len(sessions), 'capture')}{asked}. Give the path of one, or its number "
+        f"or a part of its name with {key} (--{key.replace('_', '-')}):\n" + "\n".join(lines)
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fusebench.profiles.intervals import Cover
+from fusebench.profiles.names import plural
 from fusebench.profiles.tables import (
     COPY,
     UNKNOWN,
@@ -15,7 +16,9 @@ from fusebench.profiles.tables import (
     Table,
     end_ns,
     is_timed,
+    look_up,
     mapped,
+    pick,
 )
 
 _LAUNCH = re.compile(r"(cuda|cu|hip)(GraphLaunch|(Ext)?(Module)?Launch(Cooperative)?Kernel)")
@@ -23,17 +26,19 @@ _LAUNCH = re.compile(r"(cuda|cu|hip)(GraphLaunch|(Ext)?(Module)?Launch(Cooperati
 _LINKED_SHARE = 0.9
 # Up to this many lost kernels, or this share of them, leave a step's figures good.
 _FEW, _FEW_SHARE = 2, 0.01
+# Unless the gaps that they may have filled are this share of the step.
+_GAP_SHARE = 0.25
 
 
 def check_launches(profile: Profile) -> None:
     tasks = profile.tasks
     if profile.platform == "cpu" or not is_timed(tasks) or (tasks.launch_ns == UNKNOWN).all():
         return
-    early = _launched_earlier(tasks)
+    early = _launched_earlier(tasks, links_graphs=profile.platform == "cuda")
     if (early & (tasks.step != UNKNOWN)).any():
         profile.notes.append(
-            f"{early.sum():,} device task(s), {tasks.duration_us[early].sum():,.1f} us in all, were launched "
-            "before the capture began. They belong to no step."
+            f"Work launched before the capture began belongs to no step: "
+            f"{plural(early.sum(), 'device task')}, {tasks.duration_us[early].sum():,.1f} us in all."
         )
         tasks["step"] = tasks.step.mask(early, UNKNOWN)
         if profile.kernels_whole:
@@ -42,7 +47,7 @@ def check_launches(profile: Profile) -> None:
         _judge_losses(profile, unlinked=tasks[(tasks.launch_ns == UNKNOWN) & ~early & (tasks.kind != COPY)])
 
 
-def _launched_earlier(tasks: Table) -> Array:
+def _launched_earlier(tasks: Table, links_graphs: bool) -> Array:
     """A stream keeps its order, so these are the tasks that ran ahead of the first with a launch."""
     linked = tasks.launch_ns != UNKNOWN
     # torch_npu links few of its copies.
@@ -54,6 +59,9 @@ def _launched_earlier(tasks: Table) -> Array:
     ahead = tasks.start_ns < first
     share = linked.astype(float).where(telling & ~ahead).groupby(streams).transform("mean")
     early = ahead & telling & (share >= _LINKED_SHARE)
+    if links_graphs and linked[telling & ~ahead].mean() >= _LINKED_SHARE:
+        began = tasks.start_ns.groupby(streams).transform("min")
+        early |= share.isna() & telling & (began <= tasks.start_ns[linked].min())
     if early.any():
         # A stream with no launch at all may hold a graph's kernels. Only those amid the backlog are old.
         early |= share.isna() & ahead & (tasks.start_ns < end_ns(tasks[early]).max())
@@ -75,6 +83,25 @@ def _launch_calls(api: Table) -> Table:
     return calls[~inner & ~recording]
 
 
+def _gap_shares(profile: Profile, calls: Table, lost: Array) -> Array:
+    """For each lost kernel, find how long the device shows no work in its place, as a share of its step."""
+    work = profile.tasks[(profile.tasks.launch_ns != UNKNOWN) & (profile.tasks.kind != COPY)]
+    work, launches, marks = work.sort_values("launch_ns"), calls.start_ns.to_numpy(), profile.steps
+    if work.empty:
+        return np.zeros(len(calls))
+    mark = look_up(calls.step.to_numpy(), marks.step.to_numpy())
+    last_ns = max(end_ns(work).max(), end_ns(profile.api).max())
+    after = np.searchsorted(work.launch_ns, launches)
+    opens = np.maximum(launches, pick(np.maximum.accumulate(end_ns(work)), after - 1))
+    closes = np.append(work.start_ns, last_ns)[after]
+    if marks.empty:
+        opens = np.maximum(opens, work.start_ns.min())
+    gap_ns = np.maximum(closes - opens, 0) - Cover.of(work).within(opens, np.maximum(opens, closes))
+    step_us = pick(marks.duration_us, mark, (last_ns - launches.min()) / 1000)
+    shares: Array = lost * gap_ns / np.maximum(1000 * step_us, 1)
+    return shares
+
+
 def _judge_losses(profile: Profile, unlinked: Table) -> None:
     """Where kernels are missing, their time would pass for free time."""
     calls, tasks = _launch_calls(profile.api), profile.tasks
@@ -88,12 +115,15 @@ def _judge_losses(profile: Profile, unlinked: Table) -> None:
     if not lost.any():
         return
     graph = mapped(calls.name, lambda name: "Graph" in name, bool)
-    counts = (
-        pd.DataFrame({"calls": 1, "lost": lost, "graphs": lost & graph}, calls.index)
-        .groupby(calls.step)
-        .sum()
-    )
-    damaged = counts.index[(counts.graphs > 0) | (counts.lost > np.maximum(_FEW, _FEW_SHARE * counts.calls))]
+    figures = {
+        "calls": 1,
+        "lost": lost,
+        "graphs": lost & graph,
+        "gap_share": _gap_shares(profile, calls, lost),
+    }
+    counts = pd.DataFrame(figures, calls.index).groupby(calls.step).sum()
+    many = counts.lost > np.maximum(_FEW, _FEW_SHARE * counts.calls)
+    damaged = counts.index[(counts.graphs > 0) | many | (counts.gap_share > _GAP_SHARE)]
     steps = set(tasks.step.tolist()) - {UNKNOWN}
     if steps:
         damaged = damaged.drop(UNKNOWN, errors="ignore")
@@ -101,8 +131,8 @@ def _judge_losses(profile: Profile, unlinked: Table) -> None:
         return
     what, among = ("graph launches", graph) if (lost & graph).any() else ("launches", ~graph)
     missing = f"{(lost & among).sum():,} of {among.sum():,} {what} have no kernels in the capture"
-    if steps - set(damaged):
-        profile.damaged_steps = damaged.tolist()
+    if steps - set(damaged) - profile.left_out_steps:
+        profile.left_out_steps |= set(damaged)
         profile.gaps.append(f"{missing}. The steps that lack them are left out of all figures for a step.")
     else:
         profile.kernels_whole = False

@@ -14,6 +14,7 @@ from fusebench.profiles.tables import (
     categorical,
     end_ns,
     first_filled,
+    is_serving,
     is_timed,
     mapped,
     pick,
@@ -150,7 +151,9 @@ def _module_paths(tree: Tree) -> Array:
 
 def _assign_steps(profile: Profile) -> None:
     tasks = profile.tasks
-    steps, marked = first_filled(profile.steps, _steps_of_tasks(tasks)), not profile.steps.empty
+    steps = first_filled(profile.steps, _steps_of_tasks(tasks))
+    # A server samples its tokens after the mark has closed, so its step lasts until the next mark.
+    marked = not profile.steps.empty and not is_serving(profile)
     if steps.empty:
         return
     steps = steps.sort_values("start_ns")

@@ -17,7 +17,8 @@ from fusebench.profiles.readers.database import open_database, read_analysis, re
 from fusebench.profiles.readers.discovery import Capture
 from fusebench.profiles.readers.launches import check_launches
 from fusebench.profiles.readers.nesting import connect
-from fusebench.profiles.readers.screening import screen
+from fusebench.profiles.readers.screening import leave_out_overruns, screen
+from fusebench.profiles.readers.serving import take_serving_marks
 from fusebench.profiles.readers.trace import Trace
 from fusebench.profiles.step_time import step_numbers
 from fusebench.profiles.tables import (
@@ -70,6 +71,9 @@ def _read(capture: Capture) -> Profile:
     if isinstance(environment := capture.info.get("ENV_VARIABLES"), dict):
         profile.environment = {name: str(value) for name, value in environment.items()}
     profile.setup = _setup(capture.info)
+    job = capture.info.get("distributed_args")
+    if isinstance(job, dict) and isinstance(job.get("world_size"), int):
+        profile.world_size = job["world_size"]
     reader = _Reader(capture, profile)
     reader.read_calls()
     reader.read_summaries()
@@ -78,9 +82,11 @@ def _read(capture: Capture) -> Profile:
         raise NothingReadError(_why_empty(capture, profile, reader.unread))
     _tidy_tasks(profile)
     reader.check_kernels()
-    screen(profile)
+    overruns_ns = screen(profile)
     take_host_collectives(profile)
+    take_serving_marks(profile)
     connect(profile)
+    leave_out_overruns(profile, overruns_ns)
     recognise_collectives(profile)
     check_launches(profile)
     return profile
@@ -235,7 +241,10 @@ class _Reader:
             elif profile.platform == "npu":
                 profile.platform = "cpu"
             elif profile.platform == "cuda":
-                profile.gaps.append("The trace has launches, but no kernels.")
+                profile.gaps.append(
+                    "The trace comes from a GPU, but has no device records, so it shows only the host. "
+                    "Profile with ProfilerActivity.CUDA, and look in the program's log for a CUPTI warning."
+                )
             return
         if whole_folder and not self.files.keys() & {"kernels", "database"} and "statistics" in self.files:
             profile.gaps.append("No kernel_details.csv or op_summary: only totals by type are known.")

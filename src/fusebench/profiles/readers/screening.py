@@ -2,30 +2,50 @@
 
 import numpy as np
 
-from fusebench.profiles import names
-from fusebench.profiles.tables import KERNEL, UNKNOWN, Array, Profile, Table, end_ns, is_timed
+from fusebench.profiles.names import plural, shortened
+from fusebench.profiles.tables import (
+    COLLECTIVE,
+    KERNEL,
+    UNKNOWN,
+    Array,
+    Profile,
+    StepTrace,
+    Table,
+    end_ns,
+    is_timed,
+)
 
 _SECOND_NS = 10**9
 _MONTH_NS = 30 * 86_400 * _SECOND_NS
 # A spreadsheet keeps 15 digits, which of a timestamp in microseconds since 1970 is 10 us.
 _EPOCH_NS, _SHEET_NS = 10**18, 10_000
 # Kernels of a graph, or launched as dependents, do overlap a neighbour or two on their stream.
-_COVERED_KERNELS, _TIMES_USUAL = 3, 10
+_COVERED_KERNELS = 3
+# A duration is damaged only if it is also this many times that of its namesakes, or else of any kernel.
+_TIMES_USUAL, _TIMES_ANY = 3, 10
+_DEVICE_SYNCS = (
+    "cudaDeviceSynchronize",
+    "hipDeviceSynchronize",
+    "aclrtSynchronizeDevice",
+    "aclrtSynchronizeDeviceWithTimeout",
+)
+_CLOCK_SKEW_NS = 500_000
+_MINOR_SHARE = 0.15
 
 
-def screen(profile: Profile) -> None:
+def screen(profile: Profile) -> Array:
+    """Drop or correct such rows. Return the starts of the kernels whose duration was damaged."""
     for name in ("tasks", "operators", "api", "modules"):
         _drop_strays(profile, name)
-    if not is_timed(profile.tasks):
-        return
-    if _are_rounded(profile.tasks):
+    if is_timed(profile.tasks) and _are_rounded(profile.tasks):
         profile.tasks = profile.tasks.assign(start_ns=UNKNOWN, launch_ns=UNKNOWN)
         profile.notes.append(
             "A spreadsheet rounded the timestamps to 10 us, so whatever needs them is left out."
         )
-        return
+    if not is_timed(profile.tasks):
+        return np.zeros(0, np.int64)
     _drop_copies(profile)
-    _name_overlong(profile)
+    return _cut_overruns(profile)
 
 
 def _drop_strays(profile: Profile, name: str) -> None:
@@ -46,18 +66,18 @@ def _drop_strays(profile: Profile, name: str) -> None:
         has_timed_kernels = (table.kind.to_numpy()[starts > 0] == KERNEL).sum() > 1
         stray |= (starts == UNKNOWN) & has_timed_kernels
     if stray.any():
-        what = "device task(s)" if name == "tasks" else "host call(s)"
+        what = plural(stray.sum(), "device task" if name == "tasks" else "host call")
         profile.gaps.append(
-            f"{stray.sum():,} {what} whose timestamp is 0, missing or far outside the capture were left out "
+            f"Left out {what} whose timestamp is 0, missing or far outside the capture "
             f"({table.duration_us[stray].sum():,.1f} us in all)."
         )
         setattr(profile, name, table[~stray].reset_index(drop=True))
 
 
-def _by_stream(tasks: Table) -> tuple[Table, Array]:
+def _by_stream(tasks: Table, kinds: tuple[int, ...] = (KERNEL,)) -> tuple[Table, Array]:
     """Kernels in the order of their streams, and whether the next row is on the same one."""
-    columns = ["name", "device", "stream", "start_ns", "duration_us"]
-    kernels = tasks.loc[tasks.kind == KERNEL, columns].sort_values(["device", "stream", "start_ns"])
+    columns = ["name", "device", "stream", "start_ns", "duration_us", "launch_ns"]
+    kernels = tasks.loc[tasks.kind.isin(kinds), columns].sort_values(["device", "stream", "start_ns"])
     return kernels, (np.diff(kernels.stream) == 0) & (np.diff(kernels.device) == 0)
 
 
@@ -78,27 +98,61 @@ def _drop_copies(profile: Profile) -> None:
     alike = ["start_ns", "duration_us", "name", "stream", "device", "shapes", "blocks"]
     copy = tasks.duplicated(alike) & (tasks.duration_us > 1)
     if copy.any():
-        profile.notes.append(f"{copy.sum():,} device task(s) are listed twice, and count once.")
+        profile.notes.append(f"Left out {plural(copy.sum(), 'device task')} that the capture lists twice.")
         profile.tasks = tasks[~copy].reset_index(drop=True)
 
 
-def _name_overlong(profile: Profile) -> None:
-    kernels, together = _by_stream(profile.tasks)
-    ends, ahead = end_ns(kernels), _COVERED_KERNELS
+def _cut_overruns(profile: Profile) -> Array:
+    """Cut each impossible duration to the longest that it can have been. Return those kernels' starts."""
+    kernels, together = _by_stream(
+        profile.tasks, (KERNEL, COLLECTIVE) if profile.platform == "cuda" else (KERNEL,)
+    )
+    starts, ends, ahead = kernels.start_ns.to_numpy(), end_ns(kernels), _COVERED_KERNELS
     lanes = np.concatenate([[0], np.cumsum(~together)])
-    covers = (lanes[:-ahead] == lanes[ahead:]) & (ends[:-ahead] > ends[ahead:]) if len(ends) > ahead else []
-    suspects = kernels.iloc[np.flatnonzero(covers)]
-    suspects = suspects[suspects.stream != UNKNOWN]
-    if not len(suspects):
-        return
-    usual = kernels.drop(suspects.index).groupby("name", observed=True).duration_us.median()
-    usual_us = usual.reindex(suspects.name).fillna(kernels.duration_us.median()).to_numpy()
-    suspects = suspects[suspects.duration_us > _TIMES_USUAL * usual_us]
-    if len(suspects):
-        worst = suspects.loc[suspects.duration_us.idxmax()]
+    latest = np.minimum(ends, _next_idle_ns(profile, kernels))
+    impossible = ends > latest + _CLOCK_SKEW_NS
+    if len(ends) > ahead:
+        covers = (lanes[:-ahead] == lanes[ahead:]) & (ends[:-ahead] > ends[ahead:])
+        covers &= kernels.stream.to_numpy()[:-ahead] != UNKNOWN
+        rows = np.flatnonzero(covers)
+        impossible[rows], latest[rows] = True, np.minimum(latest[rows], starts[rows + 1])
+    if not impossible.any():
+        return starts[:0]
+    suspects, sound = kernels.assign(most_us=(latest - starts) / 1000)[impossible], kernels[~impossible]
+    usual_us = sound.groupby("name", observed=True).duration_us.median().reindex(suspects.name)
+    limit_us = (_TIMES_USUAL * usual_us).fillna(_TIMES_ANY * kernels.duration_us.median())
+    damaged = suspects[suspects.duration_us > limit_us.to_numpy()]
+    if len(damaged):
+        worst = damaged.loc[damaged.duration_us.idxmax()]
         profile.gaps.append(
-            f"{len(suspects):,} kernel(s) have a duration that covers later kernels of their own stream, "
-            f"so it is probably damaged. The longest is {names.shortened(worst['name'])}, "
-            f"{worst.duration_us:,.1f} us. Totals and steps include all "
-            f"{suspects.duration_us.sum():,.1f} us as recorded."
+            f"The duration of {plural(len(damaged), 'kernel')} covers later kernels of the same stream, or a "
+            f"synchronisation, so it is probably damaged. The longest is {shortened(worst['name'])}, "
+            f"{worst.duration_us:,.1f} us. Totals count such a kernel only until it must have ended."
         )
+        profile.tasks.loc[damaged.index, "duration_us"] = damaged.most_us
+        profile.step_trace = StepTrace()
+    found: Array = damaged.start_ns.to_numpy()
+    return found
+
+
+def _next_idle_ns(profile: Profile, kernels: Table) -> Array:
+    """For each kernel, find when the first synchronisation of the device after its launch returned."""
+    calls = profile.api[profile.api.name.isin(_DEVICE_SYNCS) & (profile.api.start_ns != UNKNOWN)]
+    calls = calls.sort_values("start_ns")[: len(calls) * (kernels.device.nunique() == 1)]
+    launches, never = kernels.launch_ns.to_numpy(), np.iinfo(np.int64).max // 2
+    returned = np.append(end_ns(calls), never)[np.searchsorted(calls.start_ns, launches)]
+    return np.where((launches != UNKNOWN) & (returned > kernels.start_ns), returned, never)
+
+
+def leave_out_overruns(profile: Profile, starts_ns: Array) -> None:
+    """Leave out the steps with a damaged duration. If all have a major one, withhold their times."""
+    if not len(starts_ns):
+        return
+    tasks = profile.tasks
+    damaged = tasks[tasks.start_ns.isin(starts_ns)]
+    if set(tasks.step) - {UNKNOWN, *damaged.step}:
+        profile.left_out_steps |= set(damaged.step) - {UNKNOWN}
+        profile.notes.append("Steps with a damaged duration are left out of all figures for a step.")
+    elif damaged.duration_us.sum() > _MINOR_SHARE * tasks.duration_us.sum():
+        profile.kernels_whole = False
+        profile.notes.append("With a damaged duration in every step, computing and idle time are unknown.")

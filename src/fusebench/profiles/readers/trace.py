@@ -68,6 +68,14 @@ _SAME_START_NS = 500
 _LEGACY_HOST, _LEGACY_DEVICES = "CPU functions", ("CUDA functions", "NPU functions")
 # Up to this many lost events, or this share of them, cost only themselves. More, and the times are withheld.
 _FEW_EVENTS, _FEW_SHARE = 2, 0.01
+_GPU_SYNCHRONISE = "<built-in function _cuda_synchronize>"
+# Calls that only a GPU makes, and calls that only a CPU makes or that fusebench adds to its own captures.
+_GPU_WORK = re.compile(
+    r"^(cu|hip|ur|ze)\w*Launch|^aten::(_?cudnn|miopen)_|^aten::_(flash|efficient)_attention_|^nccl:"
+)
+_CPU_WORK = re.compile(
+    r"mkl|onednn|_for_cpu|cpp_fused|^aten::(resolve_conj|_?slow_conv|thnn_conv)|^fusebench::"
+)
 _DEVICE_PARTS = ("gpu", "gpu_copy", "npu", "ascend")
 
 
@@ -85,6 +93,7 @@ class Trace:
         self._halves: list[Event] = []
         self._lost: Counter[str] = Counter()
         self._unusable = 0
+        self._synchronised = False
         self.unread: set[str] = set()
         """The categories of the slices that were passed over."""
         self.whole = True
@@ -97,19 +106,27 @@ class Trace:
                 profile.gaps.append(file.fault)
             if file.malformed:
                 self._lose(list(file.malformed.elements()))
-                profile.gaps.append(f"{path.name}: {file.malformed.total()} malformed event(s) were skipped.")
+                profile.gaps.append(
+                    f"{path.name}: skipped {names.plural(file.malformed.total(), 'malformed event')}."
+                )
             if profile.rank is None:
                 profile.rank = rank_in(file.surroundings)
             profile.setup.update(re.findall(r'"(cuda_\w+_version)"\s*:\s*"?([\w.]+)', file.surroundings))
+            if size := re.search(
+                r'"distributedInfo"[^{}]*\{[^{}]*?"world_size"\s*:\s*(\d{1,9})', file.surroundings
+            ):
+                profile.world_size = int(size[1])
             if chip := re.search(r'"deviceProperties"[^\]]*?"name"\s*:\s*"([^"]*)"', file.surroundings):
                 profile.chip = chip[1]
         joined, lone = join_pairs(self._halves)
         self._add(joined)
         if lone:
             self._lose([half.cat or "" for half in lone])
-            profile.gaps.append(f"{len(lone)} begin or end event(s) without the other half were left out.")
+            profile.gaps.append(
+                f"Left out {names.plural(len(lone), 'begin or end event')} without the other half."
+            )
         if self._unusable:
-            profile.gaps.append(f"{self._unusable} trace event(s) with no valid time were left out.")
+            profile.gaps.append(f"Left out {names.plural(self._unusable, 'trace event')} with no valid time.")
         self._judge_losses(profile)
         self._fill(profile)
 
@@ -124,7 +141,9 @@ class Trace:
         if lost > max(_FEW_EVENTS, _FEW_SHARE * kept):
             self.whole = False
         elif lost:
-            profile.notes.append(f"{lost} lost event(s) may have been work, whose time then counts as free.")
+            profile.notes.append(
+                f"{names.plural(lost, 'lost event')} may have been work, which then counts as idle."
+            )
         if unread := sorted(name for name in self.unread if name.startswith(("mtia_ccp", *_LEGACY_DEVICES))):
             profile.gaps.append(
                 f"Device events of the kind '{unread[0]}' are not read: figures are the host's."
@@ -159,6 +178,7 @@ class Trace:
 
     def _add_host(self, groups: dict[str, list[Event]]) -> None:
         modules = [event for event in groups["python"] if event.name.startswith(names.MODULE_MARK)]
+        self._synchronised |= any(event.name == _GPU_SYNCHRONISE for event in groups["python"])
         shapes = [_shapes(bytes(_args(event).shapes)) for event in groups["operator"]]
         dtypes = [_dtypes(bytes(_args(event).dtypes)) for event in groups["operator"]]
         self._keep("operator", Spans, groups["operator"], shapes=shapes, dtypes=dtypes)
@@ -256,13 +276,25 @@ class Trace:
             return table()
         return table(**{name: np.concatenate([one[name] for one in batches]) for name in batches[0]}, **more)
 
+    def _used_gpu(self, profile: Profile) -> bool:
+        """Tell whether a trace without device records is of a program that ran on a GPU.
+
+        CUPTI may have failed to start, and Kineto writes kernels last, so a cut-off trace loses them first.
+        """
+        parts = ("operator", "annotation", "runtime")
+        called = {name for part in parts for batch in self._parts[part] for name in batch["name"]}
+        if any(map(_GPU_WORK.search, called)) or any(
+            (batch["device"] >= 0).any() for batch in self._parts["memory"]
+        ):
+            return True
+        # A trace lists the machine's GPUs even if the program uses none.
+        return self._synchronised or (profile.chip is not None and not any(map(_CPU_WORK.search, called)))
+
     def _fill(self, profile: Profile) -> None:
         parts = self._parts
         on_npu = any(parts[key] for key in ("npu", "cann")) or "Ascend Hardware" in self._lanes.values()
         on_npu = on_npu or any(flows.size for flows in parts["s"])
-        # Kineto writes kernels last, so a cut-off trace may have only their launches.
-        on_gpu = parts["gpu"] or any("Launch" in name for calls in parts["runtime"] for name in calls["name"])
-        profile.platform = "npu" if on_npu else "cuda" if on_gpu else "cpu"
+        profile.platform = "npu" if on_npu else "cuda" if parts["gpu"] or self._used_gpu(profile) else "cpu"
         operators = self._table("operator", Spans), self._table("annotation", Spans, annotation=True)
         set_host_calls(profile, Spans.join(operators))
         profile.steps = first_filled(profile.steps, _steps(self._table("iteration", Spans), " "))
