@@ -77,6 +77,20 @@ def test_a_name_far_down_a_file_is_read_as_utf8(tmp_path):
     assert ops_of(analyze(write_csv(tmp_path / "k.csv", rows))) == {"Add": (6000, 6000), "矩阵乘": (1, 2)}
 
 
+def test_a_gbk_name_far_down_a_file_is_read_also_in_a_row_that_is_cut(tmp_path):
+    rows = kernel_rows([*[("Add", 1)] * 2000, ("矩阵乘", 2, {"Block Dim": 8, "Stream ID": 1})])
+    path = write_csv(tmp_path / "k.csv", rows, "gbk")
+    path.write_bytes(path.read_bytes().rstrip()[:-2])
+    analysis = analyze(path)
+    assert ops_of(analysis) == {"Add": (2000, 2000), "矩阵乘": (1, 2)}
+    assert analysis.gaps == ["k.csv: 1 cut-off or damaged row, the first at line 2002."]
+
+
+def test_a_row_past_the_limit_is_refused(tmp_path):
+    with pytest.raises(InputError, match="longer than 4 MB"):
+        analyze(write_csv(tmp_path / "k.csv", kernel_rows([("Add", 1), ("x" * (9 << 20), 1)])))
+
+
 def test_timestamps_keep_every_nanosecond():
     stamps = [
         "1736408883704643.212",

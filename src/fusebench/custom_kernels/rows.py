@@ -33,27 +33,28 @@ class Row:
 
 def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
     """`required` are titles in lower case. An added column of remarks is passed over."""
-    header = CsvFile(path, {title: [title] for title in required}, required, ()).header
+    header = CsvFile(path, {title: [title] for title in required}, required).header
     joiner = " " if " " in required[0] else "_"
     spellings = {bare(title): title for title in (*required, *_TEXT)}
     titles = [spellings.get(bare(title)) or _tidy(title, joiner) for title in header if bare(title)]
     numeric = [title for title in titles if title not in _TEXT and _is_counter(title)]
     textual = [title for title in titles if title in _TEXT]
-    file = CsvFile(path, {title: [title] for title in (*numeric, *textual)}, required, numeric)
-    rows = []
-    for batch in file:
-        texts = {title: batch.raw(title) for title in textual}
-        numbers = {title: batch.numbers(title).tolist() for title in numeric}
-        for at in range(len(batch)):
-            said = {title: cells[at] for title, cells in texts.items() if cells[at] not in ("", "NA", "N/A")}
-            counted = {title: cells[at] for title, cells in numbers.items() if not math.isnan(cells[at])}
-            rows.append(Row(path, said, counted))
-    if file.damaged_lines:
+    table = CsvFile(path, {title: [title] for title in (*numeric, *textual)}, required).read(numeric)
+    texts = {title: table.raw(title) for title in textual}
+    numbers = {title: table.numbers(title).tolist() for title in numeric}
+    if table.damaged_lines:
         raise InputError(
-            f"{path}, line {file.damaged_lines[0]}: the row does not have the header's columns. "
+            f"{path}, line {table.damaged_lines[0]}: the row does not have the header's columns. "
             "The file is cut short or was edited: collect it again, or remove the row."
         )
-    return rows
+    return [
+        Row(
+            path,
+            {title: cells[at] for title, cells in texts.items() if cells[at] not in ("", "NA", "N/A")},
+            {title: cells[at] for title, cells in numbers.items() if not math.isnan(cells[at])},
+        )
+        for at in range(len(table))
+    ]
 
 
 def _tidy(title: str, joiner: str) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from fusebench.profiles import names
-from fusebench.profiles.readers.csv_rows import Aliases, Batch, CsvFile, NoHeaderError, bare
+from fusebench.profiles.readers.csv_rows import Aliases, CsvFile, NoHeaderError, Rows, bare
 from fusebench.profiles.tables import (
     COLLECTIVE,
     COPY,
@@ -119,7 +120,7 @@ def unquoted(shapes: str) -> str:
     return "" if shapes == "N/A" else shapes.strip('"').replace("\r", "").replace("\n", "")
 
 
-def _starts(rows: Batch) -> Array:
+def _starts(rows: Rows) -> Array:
     """`Task Start Time`, with no unit, is nanoseconds in the oldest exports and microseconds later."""
     if bare(rows.file.titles.get("start", "")) == "taskstarttime":
         whole = [
@@ -127,14 +128,14 @@ def _starts(rows: Batch) -> Array:
             for cell in rows.raw("start")
             if re.fullmatch(r"\d{1,19}(\.0*)?", cell)
         ]
-        if len(whole) == len(rows) and max(whole) < 1 << 62:
+        if 0 < len(whole) == len(rows) and max(whole) < 1 << 62:
             spacing = np.median(np.diff(sorted(whole))) if len(whole) > 1 else np.inf
             if not spacing < _NANOSECOND_SPACING * np.median(rows.numbers("duration")):
                 return np.array(whole, np.int64)
     return rows.times("start")
 
 
-def _kernels(rows: Batch) -> Table:
+def _kernels(rows: Rows) -> Table:
     name, core, op_type = rows.text("name"), mapped(rows.text("core"), str.upper), rows.text("type")
     collective = mapped(core, lambda text: text in ("HCCL", "COMMUNICATION"), bool)
     collective |= mapped(name, lambda text: text.startswith("hcom_"), bool)
@@ -161,10 +162,10 @@ def busiest_unit(ratios: dict[str, Array]) -> dict[str, Array]:
     return {pipe: np.fmax.reduce(columns) for pipe, columns in by_pipe.items() if columns}
 
 
-def _task_times(rows: Batch) -> Table:
+def _task_times(rows: Rows) -> Table:
     name, core = rows.text("name"), rows.text("core")
     kinds = np.array(
-        [UNKNOWN if (k := task_kind(*row)) is None else k for row in zip(name, core, strict=True)]
+        [UNKNOWN if (kind := task_kind(*row)) is None else kind for row in zip(name, core, strict=True)]
     )
     tasks = Tasks(
         name=np.where(name == "", core, name),
@@ -178,7 +179,7 @@ def _task_times(rows: Batch) -> Table:
     return tasks[kinds != UNKNOWN]
 
 
-def _statistics(rows: Batch) -> Table:
+def _statistics(rows: Rows) -> Table:
     op_type, core, count = rows.text("type"), mapped(rows.text("core"), str.upper), rows.integers("count")
     collective = [task_kind(*row) == COLLECTIVE for row in zip(op_type, core, strict=True)]
     return Tasks(
@@ -192,7 +193,7 @@ def _statistics(rows: Batch) -> Table:
     )
 
 
-def _listed_pct(rows: Batch) -> float:
+def _listed_pct(rows: Rows) -> float:
     """How much of the time a table of statistics accounts for, if its ratios do follow its totals."""
     ratios, totals = rows.numbers("ratio"), rows.numbers("duration")
     pct = ratios * np.where(["%" in cell for cell in rows.raw("ratio")], 100, 1)
@@ -201,7 +202,7 @@ def _listed_pct(rows: Batch) -> float:
     return float(pct.sum()) if follow and pct.sum() > 1.01 else 100.0
 
 
-def _step_trace(rows: Batch) -> Table:
+def _step_trace(rows: Rows) -> Table:
     times = ("computing", "exposed", "overlapped", "free", "preparing")
     return StepTrace(
         device=rows.integers("device"),
@@ -210,7 +211,7 @@ def _step_trace(rows: Batch) -> Table:
     )
 
 
-def _operators(rows: Batch) -> Table:
+def _operators(rows: Rows) -> Table:
     spans = Spans(
         name=rows.text("name"),
         shapes=mapped(rows.text("shapes"), unquoted),
@@ -223,11 +224,11 @@ def _operators(rows: Batch) -> Table:
     return spans[~mapped(spans.name, lambda name: name.startswith(marks), bool)]
 
 
-def _api(rows: Batch) -> Table:
+def _api(rows: Rows) -> Table:
     return Spans(name=rows.text("name"), count=rows.integers("count"), duration_us=rows.numbers("duration"))
 
 
-def _device_numbers(rows: Batch) -> Array:
+def _device_numbers(rows: Rows) -> Array:
     return mapped(rows.text("where"), lambda text: number_after(":", text), np.int64)
 
 
@@ -236,7 +237,7 @@ def number_after(mark: str, text: str) -> int:
     return int(found[1]) if found else UNKNOWN
 
 
-def _memory(rows: Batch) -> Table:
+def _memory(rows: Rows) -> Table:
     return MemoryRecords(
         component=rows.text("component"),
         device=_device_numbers(rows),
@@ -246,7 +247,7 @@ def _memory(rows: Batch) -> Table:
     )
 
 
-def _allocations(rows: Batch) -> Table:
+def _allocations(rows: Rows) -> Table:
     table = Allocations(
         name=rows.text("name"),
         device=_device_numbers(rows),
@@ -254,11 +255,11 @@ def _allocations(rows: Batch) -> Table:
         size_mb=rows.numbers("size") / 1024,
     )
     # The other rows release what was allocated before the capture began.
-    return table[(table.size_mb > 0) & np.array([bool(cell) for cell in rows.raw("start")])]
+    return table[(table.size_mb > 0) & np.array([bool(cell) for cell in rows.raw("start")], bool)]
 
 
-# For each role: its columns, how many of the first are required, and the reader of a batch.
-_FORMATS: dict[str, tuple[Aliases, int, Callable[[Batch], Table]]] = {
+# For each role: its columns, how many of the first are required, and the reader of its rows.
+_FORMATS: dict[str, tuple[Aliases, int, Callable[[Rows], Table]]] = {
     "operators": (_OPERATORS, 3, _operators),
     "allocations": (_ALLOCATIONS, 3, _allocations),
     "kernels": (_KERNELS, 2, _kernels),
@@ -272,7 +273,7 @@ _FORMATS: dict[str, tuple[Aliases, int, Callable[[Batch], Table]]] = {
 
 def _open(path: Path, role: str) -> CsvFile:
     columns, required, _ = _FORMATS[role]
-    return CsvFile(path, columns, list(columns)[:required], [key for key in columns if key not in _TEXTUAL])
+    return CsvFile(path, columns, list(columns)[:required])
 
 
 def role_by_header(path: Path) -> str | None:
@@ -285,35 +286,34 @@ def role_by_header(path: Path) -> str | None:
     return None
 
 
-def read_csv(path: Path, role: str, profile: Profile) -> list[Table]:
-    """The tables in one file of a role, a batch each. What is damaged is recorded in `profile`."""
-    parts = []
-    file, unusable = _open(path, role), 0
-    for batch in file:
-        part = _FORMATS[role][2](batch)
-        if "duration_us" in part or role == "step_trace":
-            spent = (
-                part.computing_us + part.exposed_us + part.free_us
-                if role == "step_trace"
-                else part.duration_us
-            )
-            usable = (spent >= 0) & (spent < 1e15)
-            unusable += int((~usable).sum())
-            part = part if usable.all() else part[usable]
-        parts.append(part)
-        if role == "statistics" and "_slice_" not in path.name and (pct := _listed_pct(batch)) < _WHOLE_PCT:
-            profile.gaps.append(f"{path.name}: rows are missing, as its ratios add up to only {pct:.1f}%.")
-    if file.damaged_lines:
-        count, first = len(file.damaged_lines), file.damaged_lines[0]
-        profile.gaps.append(
-            f"{path.name}: {names.plural(count, 'cut-off or damaged row')}, the first at line {first}."
+def read_csv(path: Path, role: str, profile: Profile) -> Table:
+    """Read one file of a role. What is damaged is recorded in `profile`."""
+    columns, _, to_table = _FORMATS[role]
+    rows = _open(path, role).read([key for key in columns if key not in _TEXTUAL])
+    table, unusable = to_table(rows), 0
+    if "duration_us" in table or role == "step_trace":
+        spent = (
+            table.computing_us + table.exposed_us + table.free_us
+            if role == "step_trace"
+            else table.duration_us
         )
+        usable = (spent >= 0) & (spent < 1e15)
+        if unusable := int((~usable).sum()):
+            table = table[usable]
+    if role == "statistics" and "_slice_" not in path.name and (pct := _listed_pct(rows)) < _WHOLE_PCT:
+        profile.gaps.append(f"{path.name}: rows are missing, as its ratios add up to only {pct:.1f}%.")
+    if rows.damaged_lines:
+        damaged = names.plural(len(rows.damaged_lines), "cut-off or damaged row")
+        profile.gaps.append(f"{path.name}: {damaged}, the first at line {rows.damaged_lines[0]}.")
     if unusable:
         profile.gaps.append(
             f"{path.name}: left out {names.plural(unusable, 'row')} without a valid duration."
         )
-    if file.rounded_times:
+    if rows.rounded_times:
         profile.notes.append(
             f"{path.name}: a spreadsheet rounded the timestamps, so whatever needs them is left out."
         )
-    return parts
+    del rows
+    # Arrow would keep its buffers, which nothing else can use.
+    pa.default_memory_pool().release_unused()
+    return table

@@ -1,123 +1,63 @@
-"""A profiler's CSV file, read in batches, whether as it was written or as a spreadsheet saved it again.
-
-The csv module splits it. pandas and pyarrow pad or drop a cut-off row, and lose the numbers of the lines.
-"""
+"""A profiler's CSV file, whether as it was written or as a spreadsheet saved it again."""
 
 import csv
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from fusebench.errors import InputError
 from fusebench.profiles.readers.signatures import what_else
-from fusebench.profiles.tables import UNKNOWN, Array, nanoseconds, texts
+from fusebench.profiles.tables import UNKNOWN, Array, mapped, nanoseconds
 from fusebench.worker.text import encoding_of
 
 _HEAD_BYTES = 1 << 16
-_MAX_LINE_CHARS = 16 << 20
-_BATCH_ROWS = 8192
+_MAX_ROW_BYTES = 4 << 20
 _LINES_ABOVE_HEADER = 30
-_MISSING = frozenset({"", "N/A", "NA", "n/a", "na", "#N/A", "-", "None", "null", "NULL", "nan", "NaN"})
-_TOTAL_ROW = re.compile(r"(grand |sub)?totals?:?|sum|合计|总计|汇总", re.IGNORECASE)
+_MISSING = ("", "N/A", "NA", "n/a", "na", "#N/A", "-", "None", "null", "NULL", "nan", "NaN")
+_TOTAL_LABEL = r"(?i)^((grand |sub)?totals?:?|sum|合计|总计|汇总)$"
 _KERNEL_KEYS = ("name", "type", "core", "start")
 _GROUPING = str.maketrans("．，", ".,", " \u00a0\u202f'’")
 # A number that can be read one way only, when `{0}` is the decimal mark and `{1}` the other.
 _PROOF = r"^-?(\d*{0}(\d\d?|\d{{4,}}|\d+[eE].*)|(0|\d{{4,}}){0}\d+|.*{1}\d{{3}}({0}\d+|{1}\d{{3}}))%?$"
-_FEW_DIGITS = re.compile(r"^\d([.,]\d{0,12})?E\+0*1\d$", re.IGNORECASE | re.MULTILINE)
+# Spreadsheets show, and then save, an epoch timestamp as 1.69953E+15.
+_FEW_DIGITS = r"(?i)^\d([.,]\d{0,12})?E\+0*1\d$"
 _ROUND_NS = 10**11
 
 Aliases = Mapping[str, Sequence[str]]
 
 
+class NoHeaderError(InputError):
+    """The file is empty, or some other table."""
+
+
 def bare(title: str) -> str:
-    """A column's title without case, spaces or punctuation."""
+    """Return a column's title without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", title.lower().replace("µ", "u").replace("μ", "u"))
-
-
-class Batch:
-    """Some rows of a file, by column. A column that the file lacks reads as missing values."""
-
-    def __init__(self, file: "CsvFile", rows: list[list[str]], lines: list[int]) -> None:
-        self.file, self._lines = file, lines
-        self._cells = {key: [row[at].strip() for row in rows] for key, at in file.positions.items()}
-
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def raw(self, key: str) -> list[str]:
-        return self._cells.get(key) or [""] * len(self)
-
-    def text(self, key: str) -> Array:
-        return np.array(texts("" if cell in ("N/A", "#N/A") else cell for cell in self.raw(key)), object)
-
-    def numbers(self, key: str) -> Array:
-        cells = self.raw(key)
-        if not self.file.decimal_comma:
-            try:
-                values = np.array([np.nan if cell in _MISSING else float(cell) for cell in cells])
-                return np.where(np.isinf(values), np.nan, values)
-            except ValueError:
-                pass
-        return np.array([self._number(key, at, cell) for at, cell in enumerate(cells)])
-
-    def integers(self, key: str) -> Array:
-        values = self.numbers(key)
-        return np.where((values >= 0) & (values < 2**53), values, UNKNOWN).astype(np.int64)
-
-    def times(self, key: str) -> Array:
-        cells = self.raw(key)
-        # Spreadsheets show, and then save, an epoch timestamp as 1.69953E+15.
-        if "+" in (column := "\n".join(cells)) and _FEW_DIGITS.search(column):
-            self.file.rounded_times = True
-            return np.full(len(self), UNKNOWN)
-        times = nanoseconds(cells)
-        for at in np.flatnonzero(times == UNKNOWN):
-            times[at] = nanoseconds([self._ungrouped(cells[at])])[0]
-        # The next program to save it writes the lost digits as zeros.
-        if len(given := times[times != UNKNOWN]) > 1 and given.min() > 0 and not (given % _ROUND_NS).any():
-            self.file.rounded_times = True
-            return np.full(len(self), UNKNOWN)
-        return times
-
-    def _ungrouped(self, cell: str) -> str:
-        cell = cell.translate(_GROUPING)
-        return cell.replace(".", "").replace(",", ".") if self.file.decimal_comma else cell.replace(",", "")
-
-    def where(self, key: str, at: int) -> str:
-        cell, title = self.raw(key)[at][:40], self.file.titles[key]
-        return f"{self.file.path}, line {self._lines[at]}: '{cell}' under '{title}'"
-
-    def _number(self, key: str, at: int, cell: str) -> float:
-        if cell in _MISSING:
-            return np.nan
-        where = self.where(key, at)
-        if "," in cell and self.file.decimal_comma is None:
-            raise InputError(
-                f"{where} is ambiguous: the comma may mark decimals or thousands. "
-                "Save the file with a decimal point and no thousands separator."
-            )
-        plain = self._ungrouped(cell)
-        try:
-            value = float(plain[:-1]) / 100 if plain.endswith("%") else float(plain)
-        except ValueError:
-            raise InputError(f"{where} is not a number. Correct it, or export the profile again.") from None
-        return value if np.isfinite(value) else np.nan
 
 
 class CsvFile:
     """`columns` maps our key to the titles it goes by. The header is the first line with all `required`."""
 
-    def __init__(self, path: Path, columns: Aliases, required: Sequence[str], numeric: Sequence[str]) -> None:
-        self.path, self._numeric = path, numeric
-        self.decimal_comma: bool | None = None
-        self.rounded_times = False
-        self.damaged_lines: list[int] = []
-        for self._offset, line in enumerate(islice(_lines(path, _HEAD_BYTES), _LINES_ABOVE_HEADER), 1):
-            for self._delimiter in ",;\t|":
-                self.header = _split(line, self._delimiter)
+    def __init__(self, path: Path, columns: Aliases, required: Sequence[str]) -> None:
+        self.path, self._lists_kernels = path, "core" in columns
+        try:
+            with path.open("rb") as file:
+                head = file.read(_HEAD_BYTES)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+        self._encoding = encoding_of(head)
+        lines = re.split(r"\r\n|\r|\n", head.decode(self._encoding, "replace"), maxsplit=_LINES_ABOVE_HEADER)
+        for self._header_line, line in enumerate(lines[:_LINES_ABOVE_HEADER], 1):
+            for self.delimiter in ",;\t|":
+                self.header = self._split(line)
                 found = [bare(title) for title in self.header]
                 self.positions = {
                     key: found.index(bare(title))
@@ -127,129 +67,257 @@ class CsvFile:
                 }
                 if all(key in self.positions for key in required):
                     self.titles = {key: self.header[at].strip() for key, at in self.positions.items()}
-                    self._lists_kernels = "core" in columns
-                    self._refuse_twins(found)
+                    if twins := [key for key, at in self.positions.items() if found.count(found[at]) > 1]:
+                        raise InputError(
+                            f"{path}: two columns are called '{self.titles[twins[0]]}'. Remove one."
+                        )
                     return
         wanted = ", ".join(f"'{columns[key][0]}'" for key in required)
         cause = what_else(path) or f"no header with the columns {wanted} in its first lines."
         raise NoHeaderError(f"{path}: {cause}")
 
-    def _refuse_twins(self, found: list[str]) -> None:
-        for key, at in self.positions.items():
-            if found.count(found[at]) > 1:
-                raise InputError(f"{self.path}: two columns are called '{self.titles[key]}'. Remove one.")
-
-    def __iter__(self) -> Iterator[Batch]:
-        numbered = self._rows()
-        while part := list(islice(numbered, _BATCH_ROWS)):
-            batch = Batch(self, [row for row, _ in part], [line for _, line in part])
-            if self.decimal_comma is None:
-                self._find_decimal_mark(batch)
-            yield batch
-
-    def _rows(self) -> Iterator[tuple[list[str], int]]:
-        width = max(at for at, title in enumerate(self.header) if title.strip()) + 1
-        lines = islice(_lines(self.path), self._offset, None)
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
-        limit = csv.field_size_limit(_MAX_LINE_CHARS)
-        opening, after_header = None, True
+    def _split(self, line: str) -> list[str]:
         try:
-            for row in reader:
-                line = self._offset + reader.line_num
-                first = row[0].strip() if row else ""
-                if not first[:1].isdigit() and self._is_decoration(row, first):
-                    after_header |= self._is_header(row)
-                    continue
-                if after_header:
-                    if row == opening:
-                        raise InputError(
-                            f"{self.path}, line {line}: the table starts over, so rows would count twice. "
-                            "Remove the second copy."
-                        )
-                    opening, after_header = opening or row, False
-                if len(row) < width or (len(row) > len(self.header) and any(row[len(self.header) :])):
-                    self.damaged_lines.append(line)
-                    # A row that lacks only its last cells has lost at most counters, and its very last cell.
-                    if len(row) > width or len(row) - 1 <= self._last_essential():
-                        continue
-                    row = [*row[:-1], *[""] * (width - len(row) + 1)]
-                yield row, line
-        except csv.Error as error:
-            line = self._offset + reader.line_num
-            raise InputError(f"{self.path}, line {line}: not valid CSV ({error}).") from None
-        finally:
-            csv.field_size_limit(limit)
+            return next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True), [])
+        except csv.Error:
+            return []
 
-    def _last_essential(self) -> int:
-        return self.positions.get("duration", max(self.positions.values()))
+    def read(self, numeric: Sequence[str]) -> "Rows":
+        """Read the rows that hold data. The decimal mark is told from the `numeric` columns."""
+        used = sorted({0, *self.positions.values()})
+        table, ragged = self._parse(used)
+        widths = np.full(len(table), len(self.header))
+        lines = np.setdiff1d(np.arange(len(table) + len(ragged)) + self._header_line + 1, list(ragged))
+        if ragged:
+            mended = [self._mend(row) for row in ragged.values()]
+            more = {str(at): pa.array([row[at] for row, _ in mended], pa.string()) for at in used}
+            lines, widths = np.append(lines, list(ragged)), np.append(widths, [width for _, width in mended])
+            order = np.argsort(lines)
+            table, lines, widths = (
+                pa.concat_tables([table, pa.table(more)]).take(order),
+                lines[order],
+                widths[order],
+            )
+        cells = dict(zip(used, self._decoded(table.columns), strict=True))
+        data = ~self._decoration(cells, lines, widths == len(self.header))
+        damaged = data & (widths != len(self.header))
+        # A row that lacks only its last cells has lost at most counters.
+        essential = self.positions.get("duration", max(self.positions.values()))
+        data &= ~damaged | ((essential < widths) & (widths < len(self.header)))
+        columns = {key: cells[at].filter(data) for key, at in self.positions.items()}
+        return Rows(self, columns, lines[data], lines[damaged].tolist(), numeric)
 
-    def _is_header(self, row: list[str]) -> bool:
-        # A file that was appended to another brings its byte order mark along.
-        return row[1:] == self.header[1:] and bare(row[0] if row else "") == bare(self.header[0])
+    def _parse(self, used: list[int]) -> tuple[Any, dict[int, list[str]]]:
+        """Return the `used` columns of the rows that have the header's width, and the other rows by line."""
+        ragged = {}
 
-    def _is_decoration(self, row: list[str], first: str) -> bool:
-        """A blank row, a comment, a sum that someone added, or the header once more."""
-        if self._is_header(row) or first.startswith(("#", "```")) or _TOTAL_ROW.fullmatch(first):
-            return True
-        # A sum under a table of kernels may have any label, anywhere, or none. A kernel has more than a name.
-        if self._lists_kernels and len(row) == len(self.header):
-            cells = [row[self.positions[key]].strip() for key in _KERNEL_KEYS if key in self.positions]
-            labels = [cell for cell in cells if cell and not _TOTAL_ROW.fullmatch(cell)]
-            if len(labels) < (2 if len(cells) == len(_KERNEL_KEYS) else not first):
-                return True
-        return not "".join(row[1:]).strip() and (not first or len(row) == len(self.header))
+        def set_aside(row: Any) -> str:
+            ragged[row.number] = self._split(row.text)
+            return "skip"
 
-    def _find_decimal_mark(self, batch: Batch) -> None:
-        cells = "\n".join(chain.from_iterable(batch.raw(key) for key in self._numeric))
+        # Latin-1 passes every byte through, so that the encoding can be told from all the names afterwards.
+        encoding = self._encoding if self._is_wide else "latin-1"
+        names = list(map(str, range(len(self.header))))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.input_stream(pa.OSFile(os.fsencode(self.path))),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=_MAX_ROW_BYTES,
+                    skip_rows=self._header_line - 1,
+                    column_names=names,
+                    encoding=encoding,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=set_aside,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    include_columns=list(map(str, used)), column_types=dict.fromkeys(names, pa.string())
+                ),
+            )
+        except (pa.ArrowInvalid, UnicodeError) as error:
+            long = f"a row is longer than {_MAX_ROW_BYTES >> 20} MB, or a quotation mark is never closed"
+            raise InputError(
+                f"{self.path}: not valid CSV ({long if 'straddl' in str(error) else error})."
+            ) from None
+        return (table if ragged.pop(self._header_line, None) else table[1:]), ragged
+
+    @property
+    def _is_wide(self) -> bool:
+        return self._encoding.lower().startswith(("utf-16", "utf-32"))
+
+    def _mend(self, row: list[str]) -> tuple[list[str], int]:
+        """Pad a row, and count its sound cells. The last cell of a short row may have been cut."""
+        width = len(self.header)
+        if len(row) > width:
+            return row, len(row) if any(row[width:]) else width
+        if "".join(self.header[len(row) :]).strip():
+            return [*(row[:-1] or row), *[""] * width], len(row) - 1
+        return [*row, *[""] * width], width
+
+    def _decoded(self, columns: list[Any]) -> list[Any]:
+        """Decode and trim the cells. Only the few that are not plain ASCII pass through Python."""
+        columns = [column.combine_chunks() for column in columns]
+        odd = [pc.invert(pc.ascii_is_printable(pc.ascii_trim_whitespace(column))) for column in columns]
+        odd = [pc.or_(mask, pc.starts_with(column, ' "')) for mask, column in zip(odd, columns, strict=True)]
+        texts = {
+            text
+            for column, mask in zip(columns, odd, strict=True)
+            for text in column.filter(mask).unique().to_pylist()
+        }
+        source = "utf-8" if self._is_wide else "latin-1"
+        sample = "".join(f"{text}," for text in sorted(texts)).encode(source)
+        encoding = source if self._is_wide or not texts else encoding_of(sample)
+
+        def decode(text: str) -> str:
+            decoded = text.encode(source).decode(encoding, "backslashreplace").replace("\0", "\\x00")
+            return "".join(self._split(decoded)) if text.startswith(' "') else decoded
+
+        for at, mask in enumerate(odd):
+            if len(cells := columns[at].filter(mask)):
+                decoded = pa.array(mapped(cells.to_numpy(zero_copy_only=False), decode), pa.string())
+                columns[at] = pc.replace_with_mask(columns[at], mask, decoded)
+        return [pc.utf8_trim_whitespace(column) for column in columns]
+
+    def _decoration(self, cells: dict[int, Any], lines: Array, whole: Array) -> Array:
+        """Find blank rows, comments, sums that someone added, and the header once more."""
+        filled = {at: np.asarray(pc.not_equal(column, "")) for at, column in cells.items()}
+        others = [at for at in cells if at]
+        # A file that was appended to another brings its byte order mark along, so the first cell may differ.
+        header = np.all([np.asarray(pc.equal(cells[at], self.header[at].strip())) for at in others], axis=0)
+        found: Array = header | _matches(cells[0], "^(#|```)") | _matches(cells[0], _TOTAL_LABEL)
+        found |= ~np.any([filled[at] for at in others], axis=0) & (whole | ~filled[0])
+        if self._lists_kernels:
+            # A sum may have any label, anywhere, or none. A kernel has more than a name.
+            keys = [self.positions[key] for key in _KERNEL_KEYS if key in self.positions]
+            labels = sum(filled[at] & ~_matches(cells[at], _TOTAL_LABEL) for at in keys)
+            found |= whole & (labels < (2 if len(keys) == len(_KERNEL_KEYS) else ~filled[0]))
+        found &= ~_matches(cells[0], r"^\d")
+        data = np.flatnonzero(~found)
+        for row in data[1:][np.diff(np.cumsum(header & found)[data]) > 0]:
+            if all(column[row] == column[data[0]] for column in cells.values()):
+                raise InputError(
+                    f"{self.path}, line {lines[row]}: the table starts over, so rows would count twice. "
+                    "Remove the second copy."
+                )
+        return found
+
+
+def _matches(cells: Any, pattern: str) -> Array:
+    return np.asarray(pc.match_substring_regex(cells, pattern))
+
+
+class Rows:
+    """The rows of a file, by column. A column that the file lacks reads as missing values."""
+
+    def __init__(
+        self,
+        file: CsvFile,
+        columns: dict[str, Any],
+        lines: Array,
+        damaged_lines: list[int],
+        numeric: Sequence[str],
+    ) -> None:
+        self.file, self.damaged_lines, self.rounded_times = file, damaged_lines, False
+        self._columns, self._lines = columns, lines
+        self._decimal_comma = self._find_decimal_mark([key for key in numeric if key in columns])
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def raw(self, key: str) -> list[str]:
+        return self._columns[key].to_pylist() if key in self._columns else [""] * len(self)
+
+    def text(self, key: str) -> Array:
+        if key not in self._columns:
+            return np.full(len(self), "", object)
+        cells = self._columns[key].dictionary_encode()
+        distinct = ["" if cell in ("N/A", "#N/A") else cell for cell in cells.dictionary.to_pylist()]
+        texts: Array = np.array(distinct, object)[cells.indices.to_numpy()]
+        return texts
+
+    def numbers(self, key: str) -> Array:
+        if key not in self._columns:
+            return np.full(len(self), np.nan)
+        cells = self._columns[key]
+        values = None
+        if not self._decimal_comma:
+            with suppress(pa.ArrowInvalid):
+                values = np.asarray(
+                    pc.if_else(pc.is_in(cells, pa.array(_MISSING)), "nan", cells).cast("double")
+                )
+        if values is None:
+            values = np.array([self._number(key, at, cell) for at, cell in enumerate(self.raw(key))])
+        return np.where(np.isinf(values), np.nan, values)
+
+    def integers(self, key: str) -> Array:
+        values = self.numbers(key)
+        return np.where((values >= 0) & (values < 2**53), values, UNKNOWN).astype(np.int64)
+
+    def times(self, key: str) -> Array:
+        if key not in self._columns:
+            return np.full(len(self), UNKNOWN)
+        cells = self.raw(key)
+        times = nanoseconds(cells)
+        for at in np.flatnonzero(times == UNKNOWN):
+            times[at] = nanoseconds([self._ungrouped(cells[at])])[0]
+        given = times[times != UNKNOWN]
+        # The next program to save a rounded timestamp writes the lost digits as zeros.
+        zeros = len(given) > 1 and given.min() > 0 and not (given % _ROUND_NS).any()
+        if zeros or _matches(self._columns[key], _FEW_DIGITS).any():
+            self.rounded_times = True
+            return np.full(len(self), UNKNOWN)
+        return times
+
+    def _ungrouped(self, cell: str) -> str:
+        cell = cell.translate(_GROUPING)
+        return cell.replace(".", "").replace(",", ".") if self._decimal_comma else cell.replace(",", "")
+
+    def _where(self, key: str, at: int) -> str:
+        cell = self._columns[key][at].as_py()[:40]
+        return f"{self.file.path}, line {self._lines[at]}: '{cell}' under '{self.file.titles[key]}'"
+
+    def _number(self, key: str, at: int, cell: str) -> float:
+        if cell in _MISSING:
+            return np.nan
+        if "," in cell and self._decimal_comma is None:
+            raise InputError(
+                f"{self._where(key, at)} is ambiguous: the comma may mark decimals or thousands. "
+                "Save the file with a decimal point and no thousands separator."
+            )
+        plain = self._ungrouped(cell)
+        try:
+            return float(plain[:-1]) / 100 if plain.endswith("%") else float(plain)
+        except ValueError:
+            raise InputError(
+                f"{self._where(key, at)} is not a number. Correct it, or export the profile again."
+            ) from None
+
+    def _find_decimal_mark(self, numeric: list[str]) -> bool | None:
+        """Tell whether it is a comma. None means that no number settles it."""
+        has_commas = any(pc.any(pc.match_substring(self._columns[key], ",")).as_py() for key in numeric)
         # Semicolons are the sign of a locale in which a point groups thousands.
-        if "," not in cells and self._delimiter != ";":
-            self.decimal_comma = False if "." in cells else None
-            return
-        has_commas = "," in cells
-        if not has_commas:
-            cells += "\n" + "\n".join(batch.raw("start"))
-        cells = cells.translate(_GROUPING)
+        if not has_commas and self.file.delimiter != ";":
+            return False
+        keys = numeric if has_commas else [*numeric, "start"]
+        cells = "\n".join(cell for key in keys for cell in self.raw(key)).translate(_GROUPING)
         comma = re.search(_PROOF.format(",", r"\."), cells, re.MULTILINE)
         point = re.search(_PROOF.format(r"\.", ","), cells, re.MULTILINE)
         if comma and point:
             raise InputError(
-                f"{self.path}: has both decimal commas ({comma[0]}) and decimal points ({point[0]}). "
+                f"{self.file.path}: has both decimal commas ({comma[0]}) and decimal points ({point[0]}). "
                 "Save it with one of them."
             )
-        self.decimal_comma = bool(comma) if comma or point else None
-        if self.decimal_comma is None and not has_commas:
-            self._refuse_points(batch)
-
-    def _refuse_points(self, batch: Batch) -> None:
-        for key in self._numeric:
-            for at, cell in enumerate(batch.raw(key)):
-                if re.fullmatch(r"-?\d{1,3}\.\d{3}", cell):
-                    raise InputError(
-                        f"{batch.where(key, at)} is ambiguous: in a file with semicolons the point may mark "
-                        "decimals or thousands. Save the file with commas between the cells, a decimal point "
-                        "and no thousands separator."
-                    )
-
-
-class NoHeaderError(InputError):
-    """The file is empty, or some other table."""
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-
-
-def _lines(path: Path, sample_bytes: int = -1) -> Iterator[str]:
-    try:
-        with path.open("rb") as raw:
-            encoding = encoding_of(raw.read(sample_bytes))
-        with path.open(encoding=encoding, errors="backslashreplace") as file:
-            while line := file.readline(_MAX_LINE_CHARS):
-                if len(line) == _MAX_LINE_CHARS:
-                    raise InputError(f"{path}: has a line longer than {_MAX_LINE_CHARS >> 20} MB.")
-                yield line.replace("\0", "\\x00")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+        if comma or point:
+            return bool(comma)
+        for key in () if has_commas else numeric:
+            if len(doubtful := np.flatnonzero(_matches(self._columns[key], r"^-?\d{1,3}\.\d{3}$"))):
+                raise InputError(
+                    f"{self._where(key, doubtful[0])} is ambiguous: in a file with semicolons the point may "
+                    "mark decimals or thousands. Save the file with commas between the cells, a decimal "
+                    "point and no thousands separator."
+                )
+        return None

@@ -144,12 +144,12 @@ class _Reader:
     def _parts(self, role: str, paths: list[Path]) -> list[Table]:
         parts = []
         for path in paths:
-            read = read_csv(path, role, self.profile)
+            part = read_csv(path, role, self.profile)
             # The old layout names the device and the iteration in the file's name alone.
             if old := re.fullmatch(r"op_\w+?_(\d{1,3})_\d+_(\d{1,9})\.csv", path.name):
                 named = {"device": {UNKNOWN: int(old[1])}, "step": {UNKNOWN: int(old[2])}}
-                read = [part.replace(named) for part in read]
-            parts += read
+                part = part.replace(named)
+            parts.append(part)
         return parts
 
     def kernel_csv(self, role: str) -> Table | None:
