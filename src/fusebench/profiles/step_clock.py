@@ -148,6 +148,6 @@ def _without_pauses(profile: Profile, tasks: Table, steps: Table, walls_us: Arra
     pause_us = np.maximum(steps.duration_us.to_numpy() - active_us, 0)
     ended = (steps.step < profile.steps.step.max()).to_numpy()
     if not ended.any():
-        return np.maximum(walls_us, active_us)
+        return np.where(walls_us > active_us, walls_us, active_us)
     usual_us = np.quantile(pause_us[ended], 0.5, method="lower")
     return np.where(ended & (pause_us <= np.maximum(active_us, _PAUSE_FACTOR * usual_us)), walls_us, np.nan)

@@ -117,7 +117,7 @@ def _cut_overruns(profile: Profile) -> Array:
         rows = np.flatnonzero(covers)
         impossible[rows], latest[rows] = True, np.minimum(latest[rows], starts[rows + 1])
     if not impossible.any():
-        return starts[:0]
+        return np.zeros(0, np.int64)
     suspects, sound = kernels.assign(most_us=(latest - starts) / 1000)[impossible], kernels[~impossible]
     usual_us = sound.groupby("name", observed=True).duration_us.median().reindex(suspects.name)
     limit_us = (_TIMES_USUAL * usual_us).fillna(_TIMES_ANY * kernels.duration_us.median())
