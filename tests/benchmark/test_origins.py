@@ -120,11 +120,14 @@ def test_a_library_is_not_hidden_by_a_folder_of_the_same_name(project, tmp_path)
 
 def test_the_baseline_sees_no_file_that_the_change_adds(project):
     module = "__import__('importlib.util').util.find_spec('fast')"
-    found = f"[os.path.exists('new.json'), os.path.exists('uncommitted'), {module}]"
+    found = f"[os.path.exists('new.json'), os.path.exists('uncommitted'), {module}, open('env/pyvenv.cfg')]"
     project.write(f"sum(map(bool, {found}))", {"src/old.py": ""}, {"src/fast.py": "", "new.json": "1"})
     (project.top / "uncommitted").touch()
+    # An interpreter that git does not ignore is still no part of the change.
+    (project.top / "env").mkdir()
+    (project.top / "env/pyvenv.cfg").touch()
     (project.site / "mylib.pth").write_text(str(project.top / "src"))
-    assert project.answers() == [0, 3]
+    assert project.answers() == [1, 4]
 
 
 def test_a_data_file_comes_from_the_side_s_revision_by_any_path(project, tmp_path, monkeypatch):

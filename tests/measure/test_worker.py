@@ -50,7 +50,7 @@ def hanging(device):
 
 def unhooked(device):
     def step():
-        assert type(builtins.open) is type(len)
+        assert type(builtins.open) is type(len) and "startup" not in os.environ.get("PYTHONPATH", "")
     return step
 """
 

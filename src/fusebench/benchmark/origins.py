@@ -77,7 +77,8 @@ def _foreign_files(checkout: checkouts.Checkout, side: Side) -> dict[Path, str]:
         for name in checkout.products
     }
     # A variant's functions are part of the config, which is always the current one.
-    functions = {Path(entry.get("function", "").rpartition(":")[0]).resolve() for entry in side.optimizations}
+    references = filter(None, (entry.get("function") for entry in side.optimizations))
+    functions = {Path(reference.rpartition(":")[0]).resolve() for reference in references}
     for path in {top / name for name in checkout.foreign} - functions:
         # Python reads a module's bytecode, and only looks at the time of its source.
         cached = (

@@ -134,7 +134,7 @@ def _patched(git: "Git", root: Path, tree: str, patches: Sequence[Patch]) -> str
 
 
 def _scratch_repository(git_dir: Path, root: Path) -> "Git":
-    """Git over `root`, deaf to the user's settings and to any repository that `root` lies in."""
+    """Open git over `root`, without the user's settings or any repository that `root` lies in."""
     git = open_git(root)
     git.update_environment(
         GIT_DIR=str(git_dir),
@@ -169,11 +169,12 @@ def _check_out(git: "Git", git_dir: Path, root: Path, snapshot: Snapshot) -> str
 
 
 def own_files(folder: Path, names: Sequence[str]) -> list[Path]:
-    """Of the files that git does not track, those that are the user's, and not of our own run folders."""
+    """Keep the untracked files that are the user's own, and belong to no run or virtual environment."""
     paths = [folder / name for name in names if name and "__pycache__/" not in name]
     runs = {path.parent for path in paths if path.name == "result.json"}
     runs = {run for run in runs if run != folder and (run / "config.json").is_file()}
-    paths = [path for path in paths if runs.isdisjoint(path.parents)]
+    left_out = runs | {path.parent for path in paths if path.name == "pyvenv.cfg"}
+    paths = [path for path in paths if left_out.isdisjoint(path.parents)]
     if sum(path.lstat().st_size for path in paths) > MAX_FOLDER_BYTES:
         raise InputError(
             f"{folder} holds more than {MAX_FOLDER_BYTES >> 20} MB, too much to copy for each side. "

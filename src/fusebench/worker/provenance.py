@@ -76,6 +76,11 @@ class Provenance:
 
     def stop_noting(self) -> None:
         """Take the journal's cost off the steps that follow."""
+        if reads.VARIABLE in os.environ and not self._checkout and "PYTHONPATH" in os.environ:
+            entries = [
+                entry for entry in os.environ.pop("PYTHONPATH").split(os.pathsep) if entry != startup.FOLDER
+            ]
+            os.environ.update({"PYTHONPATH": os.pathsep.join(entries)} if entries else {})
         reads.stop()
 
     def imported_sources(self) -> dict[str, str]:
@@ -96,7 +101,8 @@ class Provenance:
         reads.note_loaded()
         named = [text for text in self._named if any(map(str.isalnum, text)) and os.path.exists(text)]  # noqa: PTH110
         entries = [(reads.OPENED, str(Path.cwd()), path) for path in (*named, *map(str, programs))]
-        entries += self._entries()
+        # An address is no file, and may hold a password.
+        entries += [entry for entry in self._entries() if "://" not in entry[2]]
         written = {Path(cwd, path).resolve() for how, cwd, path in entries if how == reads.WRITTEN}
         written |= {folder for path in written for folder in path.parents}
         found = {*site.getsitepackages(), site.getusersitepackages()}

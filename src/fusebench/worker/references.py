@@ -24,14 +24,14 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def _load_module(name: str) -> ModuleType:
-    """An installed module, or else one in the working directory."""
+    """Import an installed module, or else one in the working directory."""
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         sys.path.append(str(Path.cwd()))
     return importlib.import_module(name)
 
 
 def _load_file(path: Path) -> ModuleType:
-    """Under its own name where that is free, so that the user's other files import this same module."""
+    """Import a file under its own name where that is free, so that the user's other files import this same module."""
     if str(path.parent) not in sys.path:
         # Behind a source's workspace, which must win; ahead of the installed packages, as for a script.
         sys.path.insert(1 if _WORKSPACE else 0, str(path.parent))
@@ -51,12 +51,14 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _load_within_package(path: Path, root: Path) -> ModuleType:
-    """Relative imports work in no other way."""
+    """Import a file as part of its package, since relative imports work in no other way."""
     # A package's own folder would hide the package behind a file of the same name, as in model/model.py.
     sys.path.insert(1 if _WORKSPACE else 0, str(root))
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     module = importlib.import_module(name)
-    if Path(module.__file__ or "").resolve() != path.resolve():
+    found = Path(module.__file__ or "").resolve()
+    # A package of the repository comes from the checkout, with every file in it.
+    if found != path.resolve() and not any(found.is_relative_to(folder.resolve()) for folder in _WORKSPACE):
         raise WorkloadError(f"{path} cannot be imported as {name}, which is {module.__file__}")
     return module
 
