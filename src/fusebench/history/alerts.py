@@ -57,7 +57,9 @@ def alerts_of(store: Store | None, run: Run) -> list[Alert]:
     if store and run.flow == "bisect":
         answered = load_shifts(store, name=run.name)
         alerts += [
-            _bisected(one, run) for one in answered if one.bisected and one.bisected.run_id == run.run_id
+            _bisected(shift, run)
+            for shift in answered
+            if shift.bisected and shift.bisected.run_id == run.run_id
         ]
     for kind in _VERDICTS:
         bad = [item for item in run.comparisons if item.verdict == kind]

@@ -45,7 +45,7 @@ def code_around(before: Run, after: Run, variant: str) -> CodeAround | None:
 def environment_changes(changes: Sequence[FactChange]) -> list[FactChange]:
     """All but the code: the machine, its software, and the job's settings."""
     code = ("source.variants.", _UNCOMMITTED)
-    return [one for one in changes if one.what != "commit" and not one.what.startswith(code)]
+    return [change for change in changes if change.what != "commit" and not change.what.startswith(code)]
 
 
 def cause_of(code: CodeAround | None, changes: Sequence[FactChange]) -> Cause:

@@ -112,7 +112,7 @@ def _own_model(config: Mapping[str, Any]) -> list[object]:
     workload, model, capture = (_mapping(config.get(key)) for key in ("workload", "model", "capture"))
     code = (workload.get("factory"), model.get("factory"), capture.get("script"))
     sizes = [model.get(key) for key in ("saved_model", "signature", "inputs", "params")]
-    names = [Path(_text(one) or "").name for one in code]
+    names = [Path(_text(entry) or "").name for entry in code]
     # Only where they are set, so that a series goes on from the releases that lacked them.
     metric = _mapping(config.get("measure")).get("metric")
     newer = filter(None, [workload.get("ranks"), metric != "latency_s" and metric])

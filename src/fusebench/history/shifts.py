@@ -81,7 +81,7 @@ class Shift:
         if not (self.code and self.code.good != self.code.bad):
             return None
         slower = [move.series for move in self.moves if move.worse and move.series.metric in _TIME]
-        return min((one.variant for one in slower), key=bool, default=None)
+        return min((series.variant for series in slower), key=bool, default=None)
 
     @property
     def status(self) -> Status:

@@ -46,7 +46,7 @@ def cause_lines(shift: Shift) -> list[str]:
     """Whether the code or the environment changed, and how to find the commit."""
     code, lines = shift.code, []
     if code and shift.cause == "environment":
-        names = [one.what for one in environment_changes(shift.changes)]
+        names = [change.what for change in environment_changes(shift.changes)]
         listed = ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
         lines.append(
             f"The environment changed ({listed}) and the code did not: it is still {_short(code.bad)}."

@@ -72,7 +72,7 @@ class Table:
     note: str = ""
 
     def without(self, column: str) -> "Table":
-        at = [one.title for one in self.columns].index(column)
+        at = [known.title for known in self.columns].index(column)
         rows = [[*row[:at], *row[at + 1 :]] for row in self.rows]
         return replace(self, columns=[*self.columns[:at], *self.columns[at + 1 :]], rows=rows)
 

@@ -90,7 +90,9 @@ def add_sheet(book: Workbook, table: Table) -> None:
     sheet.auto_filter.ref = f"A1:{get_column_letter(len(columns))}{len(rows) + 1}"
     # The indent keeps a title clear of its filter button.
     aligned = Alignment(), Alignment("right", indent=2)
-    titles = [new_cell(sheet, one.title, alignment=aligned[bool(one.format)], **_HEADER) for one in columns]
+    titles = [
+        new_cell(sheet, column.title, alignment=aligned[bool(column.format)], **_HEADER) for column in columns
+    ]
     beside = [None, new_cell(sheet, note.strip(), font=Font(italic=True, **_FONT))] if note else []
     sheet.append([*titles, *beside])
     # A cell is written as it is appended, so one of each style serves every row: styling is slow.
@@ -121,7 +123,7 @@ def add_sheet(book: Workbook, table: Table) -> None:
 
 
 def _bars(values: list[Cell]) -> Rule:
-    finite = [0, *(one for one in values if isinstance(one, int | float) and math.isfinite(one))]
+    finite = [0, *(value for value in values if isinstance(value, int | float) and math.isfinite(value))]
     size = float(max(map(abs, finite)))
     if min(finite) < 0:
         # openpyxl's bars have no axis, so the largest loss would get the shortest. A shade shows size.
