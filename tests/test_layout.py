@@ -45,7 +45,9 @@ def test_the_worker_imports_nothing_else_of_ours():
 
 def test_the_wheel_lists_every_package_and_kind_of_file():
     project = (ROOT / "pyproject.toml").read_text()
-    for marker in SOURCE.rglob("__init__.py"):
+    catalogue = SOURCE / "worker" / "optimizations"
+    assert '"fusebench.worker.optimizations" = ["*/*.*"]' in project
+    for marker in set(SOURCE.rglob("__init__.py")) - set(catalogue.glob("*/__init__.py")):
         assert f'"{".".join(marker.parent.relative_to(SOURCE.parent).parts)}",' in project
     folders = [SOURCE, ROOT / "configs", ROOT / "deployments"]
     kinds = {path.suffix for folder in folders for path in folder.rglob("*.*") if path.is_file()}

@@ -9,7 +9,7 @@ from fusebench.accuracy.modules import first_wrong_module
 from fusebench.config.models import SanaVideoParams
 from fusebench.worker import module_outputs
 from fusebench.worker.module_outputs import record
-from fusebench.worker.optimizations.base import swapped_forwards
+from fusebench.worker.optimizations.finding.swapping import swapped_forwards
 from fusebench.worker.workloads.base import Request
 
 TOLERANCE = 1e-3

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -7,38 +6,31 @@ import pytest
 from fusebench.config.validation import validate
 from fusebench.config.variant import Variant
 from fusebench.errors import InputError
+from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
-from fusebench.worker.optimizations import prepare_optimization
-from fusebench.worker.optimizations.traits import FOLDER, catalogue
+from fusebench.worker.optimizations.traits import catalogue
 from fusebench.worker.workloads.base import Workload
 
-NEW = """
-import torch_npu
 
-TRAITS: Traits = {"precision": "lossy", "options": {"mode": {"about": "how.", "takes": ["int8"]}}}
-"""
-USE = """
-import sys, pathlib
-from fusebench.worker.optimizations import traits
-traits.catalogue().update(traits.catalogue(pathlib.Path(sys.argv[1])))
-from fusebench.config.variant import Variant
-print(Variant(name="v", optimizations=[{"quantise": "int8"}]).optimizations[0].mode)
-Variant(name="v", optimizations=[{"torch_compile": "int8"}])
-"""
+def test_the_host_checks_every_entrys_options_without_torch():
+    script = "import sys, fusebench.config.variant; assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_every_optimisation_declares_its_traits():
-    assert catalogue().keys() == {
-        path.stem for path in FOLDER.glob("*.py") if re.search(r"\ndef (prepare|find)\(", path.read_text())
-    }
-
-
-def test_a_new_optimisation_is_one_file_which_the_host_does_not_import(tmp_path):
-    (tmp_path / "quantise.py").write_text(NEW)
-    done = subprocess.run([sys.executable, "-c", USE, tmp_path], capture_output=True, text=True)
-    assert done.stdout == "int8\n"
-    assert "'int8' is not valid for torch_compile" in done.stderr
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"threads": 0}, "greater than 0"),
+        ({"name": "threads"}, "needs 'count'"),
+        ({"autocast": {"frozen": True}}, "an option of torch_compile, not of autocast"),
+        ({"step_cache": {"layers": "blocks"}}, "not of step_cache"),
+        ({"fused_gate": {"layers": []}}, "at least 1"),
+    ],
+)
+def test_an_option_is_checked_by_its_type_and_its_owner(entry, message):
+    with pytest.raises(InputError, match=message):
+        validate(Variant, {"name": "v", "optimizations": [entry]})
 
 
 def test_the_settings_worth_trying_are_valid():
@@ -56,4 +48,4 @@ def test_conflicts_and_unsuited_devices_are_refused(monkeypatch):
     with pytest.raises(InputError, match="autocast cannot be combined with torch_compile"):
         validate(Variant, {"name": "v", "optimizations": ["torch_compile", "autocast"]})
     with pytest.raises(NotApplied, match="it is for npu"):
-        prepare_optimization(Workload(lambda: int, int), create_backend("cpu"), {"name": "autocast"})
+        Arm(Workload(lambda: int, int), create_backend("cpu"), [{"name": "autocast"}])

@@ -84,7 +84,7 @@ import fusebench_recipe, waiting
 step = fusebench_recipe.apply(waiting.build("cpu"))
 print(step().tolist(), waiting.SAVED_S, fusebench_recipe.CONFIRMED_ON["device"])
 """
-    done = run_without_fusebench(script, tuned["recipe"])
+    done = run_without_fusebench(script, tuned["recipe"], Path(FILE).parent)
     assert done.stdout.strip() == f"[1.0, 4.0, 9.0] { ({QUOTED: 0.005}) } cpu"
     assert "QUICK=1" in done.stderr
 

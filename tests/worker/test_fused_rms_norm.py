@@ -8,9 +8,9 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
-from fusebench.worker.transforms import cpu_rms_norm
-from fusebench.worker.transforms.cpu_rms_norm import cpu_rms_norm as kernel
-from fusebench.worker.transforms.unsupported import Unsupported
+from fusebench.worker.optimizations.fused_rms_norm import cpu_kernel as cpu_rms_norm
+from fusebench.worker.optimizations.fused_rms_norm.cpu_kernel import cpu_rms_norm as kernel
+from fusebench.worker.optimizations.runtime.unsupported import Unsupported
 from fusebench.worker.workloads.base import Workload
 from fusebench.worker.workloads.weights import draw_parameters
 from tests.worker.optimizations.layer_models import one_plus_norm, tokens
@@ -148,7 +148,7 @@ def test_refused_layers_are_listed_beside_the_fused_ones():
 def test_neither_the_class_nor_its_attributes_need_a_known_name():
     arm = fused(one_plus_norm(), tokens())
     plan = {"layers": [""], "eps": 0.03, "weight": "g", "one_plus_weight": True}
-    assert arm.optimizations[0].steps == [{"part": "rms_norm", "plan": plan}]
+    assert arm.optimizations[0].plan["steps"] == [plan]
 
 
 def test_without_a_c_compiler_the_error_says_what_to_install(monkeypatch):

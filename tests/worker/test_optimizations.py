@@ -43,12 +43,13 @@ def calls(arm):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_autocast_counts_the_products_that_it_lowered(name, dtype):
+def test_autocast_counts_the_products_that_it_lowered_and_returns_fp32(name, dtype):
     arm = arm_with({"name": "autocast", "dtype": name})
     assert calls(arm) == [2]
     with arm.active():
-        assert arm.step().dtype == dtype
-    assert arm.step().dtype == torch.float32
+        lowered = arm.step()
+    assert lowered.dtype == torch.float32 and lowered.equal(lowered.to(dtype).float())
+    assert not arm.step().equal(lowered)
 
 
 def test_autocast_to_the_models_own_precision_is_not_applied():
@@ -117,8 +118,8 @@ def test_at_depth_20_in_bf16_reordered_rounding_passes_and_a_dropped_weight_fail
     assert calls(arm) == [4 * 20 + 1]
     with arm.active():
         rounded = judge_outputs(tmp_path / "fused", reference, [workload.probe()])
-    for layer in arm.optimizations[0].targets:
-        layer.weight.data.fill_(1)
+    for name in arm.optimizations[0].plan["targets"]:
+        workload.module.get_submodule(name).weight.data.fill_(1)
     assert (rounded.status, rounded.precision, rounded.relative_l2 > 1e-3) == ("passed", "bfloat16", True)
     assert judge_outputs(tmp_path / "dropped", reference, [workload.probe()]).status == "failed"
 

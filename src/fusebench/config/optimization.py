@@ -1,6 +1,10 @@
-"""The config of an optimisation, made from the traits that each declares."""
+"""The config of an optimisation, made from the traits and the typed options that each declares."""
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+import dataclasses
+import operator
+from functools import cache, reduce
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, create_model, model_validator
 
@@ -8,15 +12,40 @@ from fusebench.config.base import FunctionReference, Model, Params, Text, checks
 from fusebench.config.dtype import short_dtype
 from fusebench.config.signatures import check_call
 from fusebench.errors import suggest
-from fusebench.worker.optimizations.traits import Option, Traits, catalogue
+from fusebench.worker.optimizations.traits import Function, Traits, catalogue, options_class
 
 _NOT_YES_OR_NO = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
-_TYPES: dict[str, Any] = {
-    "flag": bool,
-    "count": Annotated[int, Field(gt=0), _NOT_YES_OR_NO],
-    "number": Annotated[float, Field(gt=0, allow_inf_nan=False), _NOT_YES_OR_NO],
-    "function": FunctionReference,
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
+_CHECKED: dict[Any, Any] = {
+    int: Annotated[int, Field(gt=0), _NOT_YES_OR_NO],
+    float: Annotated[float, Field(gt=0, allow_inf_nan=False), _NOT_YES_OR_NO],
+    str: Text,
+    list[str]: Annotated[list[Text], Field(min_length=1), _AS_LIST],
+    Function: FunctionReference,
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Option:
+    kind: Any
+    about: str
+    needed: bool
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
+
+
+@cache
+def _options(name: str) -> dict[str, _Option]:
+    """Read an entry's typed options. Those that it declares itself come first."""
+    options = {}
+    for field in sorted(dataclasses.fields(options_class(name)), key=lambda field: field.kw_only is True):
+        kind, about = get_args(field.type)
+        if get_origin(kind) in (Union, UnionType):
+            (kind,) = set(get_args(kind)) - {NoneType}
+        options[field.name] = _Option(kind, about, field.default is field.default_factory)
+    return options
 
 
 class _Named(Model):
@@ -30,40 +59,43 @@ class _Named(Model):
 
     @model_validator(mode="after")
     def _check_options(self, info: ValidationInfo) -> "_Named":
-        own = self.traits.get("options", {})
+        own = _options(self.name)
         for key, value in self:
             if value and key != "name" and key not in own:
                 raise problem(f"this is an option of {' and '.join(_owners(key))}, not of {self.name}.", key)
         for key, option in own.items():
-            value, takes = getattr(self, key), option["takes"]
-            if value and isinstance(takes, list) and value not in takes:
-                raise problem(f"'{value}' is not valid for {self.name}. {suggest(value, takes)}", key)
-            if (takes == "function" or option.get("needed")) and not value:
+            value = getattr(self, key)
+            if value and option.choices and value not in option.choices:
+                raise problem(
+                    f"'{value}' is not valid for {self.name}. {suggest(value, option.choices)}", key
+                )
+            if option.needed and not value:
                 raise problem(f"the optimisation '{self.name}' needs '{key}'.")
-            if takes == "function" and checks_files(info):
+            if option.kind is Function and checks_files(info):
                 check_call(value, 1, dict(self)["params"], key=key)
         return self
 
 
-def _owners(key: str) -> dict[str, Option]:
-    declared = {name: traits.get("options", {}) for name, traits in catalogue().items()}
-    return {name: options[key] for name, options in declared.items() if key in options}
+def _owners(key: str) -> dict[str, _Option]:
+    return {name: _options(name)[key] for name in catalogue() if key in _options(name)}
 
 
 def _field(key: str) -> tuple[Any, Any]:
-    """One field serves all the optimisations that have an option of this name."""
+    """Make the one field that serves all the optimisations with an option of this name."""
     owners = _owners(key)
-    about = " ".join(f"For {name}: {option['about']}" for name, option in owners.items())
-    kinds = [option["takes"] for option in owners.values()]
-    if "params" in kinds:
+    about = " ".join(
+        f"For {', '.join(name for name in owners if owners[name].about == text)}: {text}"
+        for text in dict.fromkeys(option.about for option in owners.values())
+    )
+    kinds = list(dict.fromkeys(option.kind for option in owners.values()))
+    if kinds == [dict[str, Any]]:
         return Params, Field(default_factory=dict, description=about)
-    kind = next((kind for takes, kind in _TYPES.items() if takes in kinds), Text)
-    if all(isinstance(one, list) for one in kinds):
-        kind = Annotated[
-            Literal[tuple(dict.fromkeys(value for one in kinds for value in one))],
-            BeforeValidator(short_dtype),
-        ]
-    return kind | None, Field(None, description=about)
+    if all(option.choices for option in owners.values()):
+        choices = dict.fromkeys(choice for option in owners.values() for choice in option.choices)
+        kinds = [Annotated[Literal[tuple(choices)], BeforeValidator(short_dtype)]]
+    return reduce(operator.or_, [_CHECKED.get(kind, kind) for kind in kinds]) | None, Field(
+        None, description=about
+    )
 
 
 if TYPE_CHECKING:
@@ -76,12 +108,12 @@ else:
             Literal[tuple(catalogue())],
             Field(description="What to change. `python` calls your own function."),
         ),
-        **{key: _field(key) for traits in catalogue().values() for key in traits.get("options", {})},
+        **{key: _field(key) for name in catalogue() for key in _options(name)},
     )
 
 
 def _long_form(item: Any) -> Any:
-    """`fused_rms_norm`, `opt.py:apply` and `autocast: bf16` as the mappings that they stand for."""
+    """Write `fused_rms_norm`, `opt.py:apply` and `autocast: bf16` as the mappings that they stand for."""
     if isinstance(item, str):
         return {"name": "python", "function": item} if ":" in item else {"name": item}
     if not isinstance(item, dict) or "name" in item:
@@ -92,7 +124,7 @@ def _long_form(item: Any) -> Any:
         return item
     ((name, options),) = item.items()
     if isinstance(options, str | int | float):
-        declared = catalogue()[name].get("options", {}) if name in catalogue() else {}
+        declared = _options(name) if name in catalogue() else {}
         options = {next(iter(declared), "mode"): options}
     return {"name": name, **(options or {})} if isinstance(options, dict | None) else item
 

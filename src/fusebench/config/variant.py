@@ -18,7 +18,7 @@ class Variant(Model):
     name: Name
     """Names the variant in reports. With nothing else set it is a control: the baseline against itself."""
     optimizations: Optimizations = Field(default_factory=list)
-    """Changes to the loaded model, applied in this order."""
+    """Changes to the loaded model, which go on in a fixed order of their own."""
     params: Params = Field(default_factory=dict)
     """Merged over the workload's parameters."""
     env: Environment = Field(default_factory=dict)

@@ -148,11 +148,13 @@ def _time_exported(
     folder, candidate, known = bench.run_dir / recipe.FOLDER, pruned.candidate, pruned.seen
     facts = {"device": bench.device.kind, **runs.load_result(bench.run_dir).fingerprint}
     facts = {key: value for key, value in facts.items() if value is not None}
-    recipe.write_recipe(folder, candidate, known.recipe_calls, facts, reference.has_module)
+    env = recipe.write_recipe(
+        folder, variant_of("-", candidate), known.recipe_calls, facts, reference.has_module
+    )
     entry = [{"name": "recipe", "function": f"{folder / recipe.MODULE}:apply"}] if known.recipe_calls else []
     # Empty caches, so that the time to compile is what a new machine would see.
     caches = {name: str(bench.work / "compiled" / name) for name in _COMPILE_CACHES}
-    data = {"name": recipe.FOLDER, "optimizations": entry, "env": environment_of(candidate) | caches}
+    data = {"name": recipe.FOLDER, "optimizations": entry, "env": env | caches}
     variant = validate(Variant, data | {"accuracy": variant_of("-", candidate).accuracy}, check_files=False)
     side = replace(prepare(bench, variant, reference.side), within=known.side.optimizations)
     inspected: list[Inspection] = []

@@ -4,12 +4,14 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from .arm import Arm
-from .optimizations import in_order, needs_plan, prepare_optimization
-from .optimizations.base import swapped_forwards
+from .arm import Arm, in_order
+from .optimizations.finding.site import outermost
+from .optimizations.finding.swapping import watched_forwards
+from .optimizations.runtime.handle import observer
 
 TARGET = "fusebench::target"
 MODULE = "fusebench::module::"
@@ -20,14 +22,14 @@ _CPU_KERNEL = re.compile(r"cpp_fused\w*_\d+")
 def labelled(arm: Arm, targets: list[dict[str, Any]], modules: bool) -> Iterator[None]:
     """`targets` are the optimisations whose modules are marked, whether or not this side has them on."""
     ordered = in_order(targets)
-    changed = outermost([one for at in range(len(ordered)) for one in _targets(arm, ordered[: at + 1])])
+    changed = outermost([layer for at in range(len(ordered)) for layer in _targets(arm, ordered[: at + 1])])
     compiled = _generated_code()
     with ExitStack() as stack:
-        stack.enter_context(swapped_forwards([(one, _ranged(one.forward, TARGET)) for one in changed]))
+        stack.enter_context(watched_forwards((layer, partial(_in_range, TARGET)) for layer in changed))
         for names in compiled:
             # Inductor's kernels for a CPU are plain functions, which the profiler does not see.
             kernels = {name: kernel for name, kernel in names.items() if _CPU_KERNEL.fullmatch(name)}
-            names.update({name: _ranged(kernel, name) for name, kernel in kernels.items()})
+            names.update({name: partial(_in_range, name, kernel) for name, kernel in kernels.items()})
             stack.callback(names.update, kernels)
         # A hook would make the compiler start again.
         if modules and not compiled:
@@ -36,7 +38,7 @@ def labelled(arm: Arm, targets: list[dict[str, Any]], modules: bool) -> Iterator
 
 
 def _generated_code() -> list[dict[str, Any]]:
-    """The globals of each module that Inductor has written."""
+    """Return the globals of each module that Inductor has written."""
     return [
         vars(module)
         for name, module in list(sys.modules.items())
@@ -46,7 +48,7 @@ def _generated_code() -> list[dict[str, Any]]:
 
 @contextmanager
 def _module_ranges(root: Any) -> Iterator[None]:
-    """Each is named by its path of calls, so that it can be set beside the same place on the other side."""
+    """Give each module a range, named by its path of calls, to match the other side's."""
     from torch.nn.modules import module as hooks
     from torch.profiler import record_function
 
@@ -64,35 +66,27 @@ def _module_ranges(root: Any) -> Iterator[None]:
             calls.pop()[1].__exit__(None, None, None)
 
     with (
-        hooks.register_module_forward_pre_hook(enter),
-        hooks.register_module_forward_hook(leave, always_call=True),
+        hooks.register_module_forward_pre_hook(observer(enter)),
+        hooks.register_module_forward_hook(observer(leave), always_call=True),
     ):
         yield
 
 
 def _targets(arm: Arm, so_far: list[dict[str, Any]]) -> list[Any]:
     options = so_far[-1]
+    plan: Any
     if options in arm.options:
-        return arm.optimizations[arm.options.index(options)].targets
-    # The reference. Preparing changes nothing; whatever goes wrong is for the variant to report.
-    with suppress(Exception):
-        if not needs_plan(options):
-            return prepare_optimization(arm.workload, arm.backend, options).targets
-        if plan := arm.plans and arm.plans.get(so_far):
-            return [arm.workload.module.get_submodule(name) for name in plan["targets"]]
-    return []
+        plan = arm.optimizations[arm.options.index(options)].plan
+    else:
+        # The reference has only the variant's plan to go by.
+        plan = arm.plans.get(so_far) if arm.plans else None
+    names = plan["targets"] if plan else []
+    # A derived layer exists only during a call, within that of the layer which holds it.
+    return [arm.workload.module.get_submodule(name.removesuffix(".derived")) for name in names]
 
 
-def outermost(modules: list[Any]) -> list[Any]:
-    inner = {id(child) for module in modules for child in module.modules() if child is not module}
-    return list({id(module): module for module in modules if id(module) not in inner}.values())
-
-
-def _ranged(forward: Callable[..., Any], label: str) -> Callable[..., Any]:
+def _in_range(label: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from torch.profiler import record_function
 
-    def ranged(*args: Any, **kwargs: Any) -> Any:
-        with record_function(label):
-            return forward(*args, **kwargs)
-
-    return ranged
+    with record_function(label):
+        return call(*args, **kwargs)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .leaves import leaves, name_of
+from .optimizations.runtime.handle import observer
 
 FORMAT_VERSION = 1
 INDEX = "modules.json"
@@ -35,8 +36,8 @@ def record(module: Any, call: Callable[[], object], folder: Path) -> None:
             before, after = recorder.hooks(name)
             # TorchScript modules take no hooks; their parent still accounts for them.
             with suppress(RuntimeError):
-                hooks.enter_context(submodule.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(submodule.register_forward_hook(after))
+                hooks.enter_context(submodule.register_forward_pre_hook(observer(before), with_kwargs=True))
+                hooks.enter_context(submodule.register_forward_hook(observer(after)))
         call()
     folder.mkdir(parents=True, exist_ok=True)
     np.save(folder / VALUES, np.concatenate([np.zeros(0), *recorder.values]))

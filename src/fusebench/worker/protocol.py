@@ -39,19 +39,39 @@ class Abilities(TypedDict):
     recipe_calls: list["RecipeCall"]
 
 
-class RecipeCall(TypedDict):
-    """One call of a recipe: `transforms.PART.apply(module, **plan)`."""
-
+class _Call(TypedDict):
     part: str
     plan: dict[str, Any]
 
 
-class Plan(TypedDict):
-    steps: list[RecipeCall]
+class RecipeCall(_Call, total=False):
+    """One call of a recipe: `apply(module, **plan)` of the entry `part`. The other keys are its plan's."""
+
+    files: dict[str, str]
+    precision: str | None
+    imports: dict[str, list[str]]
+    model: dict[str, Any] | None
+    """The `Outline` of the model that the plan was found on."""
+
+
+class _Places(TypedDict):
+    steps: list[dict[str, Any]]
+    """The keyword arguments of each call of the entry's `apply`: literals, such as layers' names."""
     targets: list[str]
-    """The names of the modules that change. Each exists both before and after."""
+    """The names of the modules that change."""
     refused: list[str]
     """One sentence for each kind of place that is left alone, with the reason."""
+
+
+class Plan(_Places, total=False):
+    files: dict[str, str]
+    """Further arguments of `apply`, each the path of a file or a folder that a recipe carries."""
+    precision: str
+    """The floating-point type that it computes in, if not the model's own."""
+    matched: int
+    """How many things it changes, if they are no modules."""
+    imports: dict[str, list[str]]
+    """For a user's function: the `path` to its imports, and those that are `shared` with the workload."""
 
 
 class Prospect(TypedDict):

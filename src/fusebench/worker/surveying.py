@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any
 
 from .arm import Arm
-from .labels import outermost
-from .optimizations import find_plan, needs_plan, prepare_optimization
-from .optimizations.base import swapped_forwards
+from .optimizations.finding.site import outermost
+from .optimizations.finding.swapping import swapped_forwards
 from .optimizations.traits import catalogue
 from .precision import around_products
 from .protocol import Prospect
@@ -24,13 +23,8 @@ def prospect_of(arm: Arm, options: dict[str, Any]) -> Prospect:
     traits, targets = catalogue()[options["name"]], []
     if traits["precision"] == "lower" and (cost := _cost_in(arm, options.get("dtype") or "bf16")):
         return {"share": None, "product_cost": cost}
-    if needs_plan(options):
-        plan = find_plan(arm.workload, arm.backend, options)
-        if arm.plans:
-            arm.plans.put([options], plan)
-        targets = [arm.workload.module.get_submodule(one) for one in plan["targets"]]
-    elif not (traits.get("permanent") or traits.get("compiles")):
-        targets = prepare_optimization(arm.workload, arm.backend, options).targets
+    if not (traits.get("permanent") or traits.get("compiles")):
+        targets = [arm.workload.module.get_submodule(name) for name in arm.find(options)["targets"]]
     share = _share_of(arm, outermost(targets)) if targets else None
     return {"share": share, "product_cost": None}
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch_npu._placement import state
 
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.optimizations.runtime.inline import is_a2_or_later
 from fusebench.worker.optimizations.traits import catalogue
-from fusebench.worker.transforms.inline import is_a2_or_later
 from fusebench.worker.workloads.base import Workload
 from tests import standins
 from tests.worker.optimizations import whole_model

@@ -7,9 +7,9 @@ import torch
 
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import WorkloadError
+from fusebench.worker.optimizations.fused_rms_norm import apply as rms_norm
+from fusebench.worker.optimizations.runtime.unsupported import Unsupported
 from fusebench.worker.ranks import Rank
-from fusebench.worker.transforms import rms_norm
-from fusebench.worker.transforms.unsupported import Unsupported
 
 MB = 1 << 20
 

@@ -61,7 +61,7 @@ USERS = {
     "configs/kernel_example.py": {},
     **{
         str(path.relative_to(ROOT)): {}
-        for path in sorted((ROOT / "src/fusebench/worker/transforms").glob("*.py"))
+        for path in sorted((ROOT / "src/fusebench/worker/optimizations").glob("*/*.py"))
         if "import torch_npu" in path.read_text()
     },
 }

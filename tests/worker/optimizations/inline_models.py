@@ -1,6 +1,5 @@
 """Small models with code between their layers, and a way to run an entry on one."""
 
-import json
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +8,9 @@ import transformers
 from fusebench.config.workload import complete_params
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
-from fusebench.worker.optimizations.planned import Planned
+from fusebench.worker.optimizations.finding.inline_trials import count_fused
+from fusebench.worker.optimizations.finding.outlining import outline_of
+from fusebench.worker.optimizations.runtime.stack import Stack
 from fusebench.worker.workloads import Request, build_workload
 from fusebench.worker.workloads.base import Workload
 
@@ -70,20 +71,37 @@ def sana(device="cpu", dtype="fp32"):
     return build_workload("sana-video", Request(device, params, {}, None, None))
 
 
-def find(entry, workload):
-    """The plan as a recipe holds it. Finding it must leave every layer as it was."""
+def arm_with(workload, *entries):
+    """Finding the entries must leave every layer as it was."""
+    device = next((str(weight.device) for weight in workload.module.parameters()), None)
     before = [vars(layer).get("forward") for layer in workload.module.modules()]
     try:
-        return json.loads(json.dumps(entry.find(workload, None, {})))
+        device = device or ("npu:1" if hasattr(torch, "npu") else "cpu")
+        return Arm(workload, create_backend(device), [{"name": entry} for entry in entries])
     finally:
         assert [vars(layer).get("forward") for layer in workload.module.modules()] == before
 
 
+def find(entry, workload):
+    return arm_with(workload, entry).optimizations[0].plan
+
+
 @contextmanager
 def applied(entry, workload):
-    plan = find(entry, workload)
-    with Planned(workload.module, plan, permanent=False).active():
-        yield plan
+    arm = arm_with(workload, entry)
+    with arm.active():
+        yield arm.optimizations[0].plan
+
+
+def forced(apply, model, **step):
+    """Put a step on a model without finding it."""
+    stack = Stack(model, outline_of(Workload(None, lambda: None, model)))
+    stack.add(lambda: apply(model, **step))
+    stack.on()
+
+
+def fused_calls(entry, step):
+    return count_fused(entry.removeprefix("fused_"), step)
 
 
 def first(output):
@@ -94,10 +112,10 @@ def check(entry, workload, calls, tolerance=2e-5):
     """The entry changes no output, and fuses this many calls. Returns its plan."""
     expected = first(workload.probe())
     with applied(entry, workload) as plan:
-        assert (counted := entry.count(workload.probe)) == calls, (counted, plan)
+        assert (counted := fused_calls(entry, workload.probe)) == calls, (counted, plan)
         actual = first(workload.probe())
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, check_stride=True)
-    assert entry.count(workload.probe) == 0
+    assert fused_calls(entry, workload.probe) == 0
     return plan
 
 

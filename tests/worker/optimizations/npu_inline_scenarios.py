@@ -8,18 +8,24 @@ from torch import nn
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
-from fusebench.worker.optimizations import fused_add_rms_norm, fused_attention, fused_rotary
-from fusebench.worker.transforms.inline import is_a2_or_later
+from fusebench.worker.optimizations.runtime.inline import is_a2_or_later
 from tests.worker.optimizations import inline_models as models
 from tests.worker.optimizations import rotations
-from tests.worker.optimizations.inline_models import Odd, applied, check, find, workload_of
+from tests.worker.optimizations.inline_models import (
+    Odd,
+    applied,
+    check,
+    find,
+    fused_calls,
+    workload_of,
+)
 from tests.worker.optimizations.rotations import Stack, inputs
 
 DEVICE = "npu:1"
 OPERATORS = {
-    fused_attention: "npu_fusion_attention",
-    fused_rotary: "npu_rotary_mul",
-    fused_add_rms_norm: "npu_add_rms_norm",
+    "fused_attention": "npu_fusion_attention",
+    "fused_rotary": "npu_rotary_mul",
+    "fused_add_rms_norm": "npu_add_rms_norm",
 }
 
 
@@ -40,13 +46,13 @@ def card(monkeypatch):
 @pytest.mark.parametrize(
     ("entry", "model", "calls"),
     [
-        (fused_attention, models.sana, 2),
-        (fused_attention, models.llama, 3),
-        (fused_attention, models.vit, 2),
-        (fused_rotary, models.sana, 4),
-        (fused_rotary, models.llama, 6),
-        (fused_add_rms_norm, models.llama, 6),
-        (fused_add_rms_norm, models.t5, 10),
+        ("fused_attention", models.sana, 2),
+        ("fused_attention", models.llama, 3),
+        ("fused_attention", models.vit, 2),
+        ("fused_rotary", models.sana, 4),
+        ("fused_rotary", models.llama, 6),
+        ("fused_add_rms_norm", models.llama, 6),
+        ("fused_add_rms_norm", models.t5, 10),
     ],
 )
 def test_library_models_reach_the_operator_and_keep_their_output(entry, model, calls, monkeypatch):
@@ -85,13 +91,13 @@ def test_a_card_of_the_first_generation_is_told_why_not(entry, card):
 
 
 def test_a_learned_bias_keeps_t5_from_the_attention_kernel_but_for_its_cross_attention():
-    plan = check(fused_attention, models.t5(device=DEVICE), 2)
+    plan = check("fused_attention", models.t5(device=DEVICE), 2)
     assert "adds a bias" in plan["refused"][0]
 
 
 def test_the_first_generation_turns_the_halves_of_128(card):
     card("Ascend910A")
-    check(fused_rotary, workload_of(Stack(rotations.halved), *inputs(width=128, device=DEVICE)), 3)
+    check("fused_rotary", workload_of(Stack(rotations.halved), *inputs(width=128, device=DEVICE)), 3)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +111,7 @@ def test_the_first_generation_turns_the_halves_of_128(card):
 )
 def test_a_rotation_past_the_operators_limits_is_left_alone(code, sizes, reason):
     with pytest.raises(NotApplied, match=reason):
-        find(fused_rotary, workload_of(Stack(code), *inputs(**sizes, device=DEVICE)))
+        find("fused_rotary", workload_of(Stack(code), *inputs(**sizes, device=DEVICE)))
 
 
 class Residual(nn.Module):
@@ -127,8 +133,8 @@ def residual(join, **norm):
 
 @pytest.mark.parametrize("join", [torch.add, lambda x, y: y + x])
 def test_a_sum_and_its_norm_are_timed_as_the_block_that_holds_both(join):
-    plan = check(fused_add_rms_norm, residual(join), 1)
-    assert plan["steps"][0]["plan"] == {"terms": ["first"], "norms": ["second"], "eps": 0.1}
+    plan = check("fused_add_rms_norm", residual(join), 1)
+    assert plan["steps"][0] == {"terms": ["first"], "norms": ["second"], "eps": 0.1}
     assert plan["targets"] == [""]
 
 
@@ -146,7 +152,7 @@ def test_a_sum_and_its_norm_are_timed_as_the_block_that_holds_both(join):
 )
 def test_other_sums_are_left_alone(join, norm, reason):
     with pytest.raises(NotApplied, match=reason):
-        find(fused_add_rms_norm, residual(join, **norm))
+        find("fused_add_rms_norm", residual(join, **norm))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
@@ -154,9 +160,9 @@ def test_other_sums_are_left_alone(join, norm, reason):
 def test_a_sum_that_is_changed_or_trained_goes_through_the_original_norm(mode, changed):
     workload, x = residual(torch.add), torch.randn(4, 8).to(DEVICE)
     model = workload.module
-    with applied(fused_add_rms_norm, workload), mode():
+    with applied("fused_add_rms_norm", workload), mode():
         model.join = (lambda x, y: (x + y).clamp_(min=0)) if changed else torch.add
-        calls = fused_add_rms_norm.count(lambda: model(x))
+        calls = fused_calls("fused_add_rms_norm", lambda: model(x))
         actual = model(x)
     assert calls == (not changed and mode is not torch.enable_grad)
     assert actual.requires_grad == (mode is torch.enable_grad)
@@ -167,4 +173,4 @@ def test_a_mask_of_each_head_and_grouped_keys_reach_the_kernel_in_a_shape_that_i
     torch.manual_seed(0)
     q, k, mask = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 5, 8), -1e4 * torch.eye(5)[None, :4, None]
     model = Odd(lambda q, k, mask: nn.functional.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True))
-    check(fused_attention, workload_of(model, *(one.to(DEVICE) for one in (q, k, mask))), 1)
+    check("fused_attention", workload_of(model, *(one.to(DEVICE) for one in (q, k, mask))), 1)

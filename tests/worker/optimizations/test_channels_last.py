@@ -16,16 +16,20 @@ def test_the_output_has_its_channels_innermost_and_the_same_values(layer, shape)
     model, x = nn.Sequential(layer), torch.randn(2, *shape)
     fresh, expected = copy.deepcopy(model), model(x)
     arm = arm_of(inference(model, x), "channels_last")
-    for actual in (stepped(arm), exported(arm, fresh)(x)):
+    for actual in (stepped(arm), inference(exported(arm, fresh), x).probe()):
         torch.testing.assert_close(actual, expected)
         assert actual.stride(1) == 1
     assert calls(arm) == [1]
+    model.to(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
     with pytest.raises(NotApplied, match="already"):
         arm_of(inference(model, x), "channels_last")
 
 
 def test_a_model_without_a_stored_kernel_is_refused():
     with pytest.raises(NotApplied, match="no 2-D or 3-D convolution"):
-        arm_of(inference(nn.Conv1d(2, 2, 1)), "channels_last")
-    with pytest.raises(NotApplied, match="computed at each call"):
-        arm_of(inference(nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 2, 3))), "channels_last")
+        arm_of(inference(nn.Conv1d(2, 2, 1), torch.ones(2, 3)), "channels_last")
+    with pytest.raises(NotApplied, match="not a plain parameter"):
+        arm_of(
+            inference(nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 2, 3)), torch.ones(2, 3, 3)),
+            "channels_last",
+        )

@@ -7,7 +7,7 @@ from tests.worker.optimizations.layer_arms import arm_for
 
 
 def prepared(module, x):
-    return arm_for(module, [x], "conv1x1_as_matmul").optimizations[0]
+    return arm_for(module, [x], "conv1x1_as_matmul")
 
 
 def operators(call):
@@ -36,11 +36,11 @@ class Doubled(nn.Conv2d):
 def test_the_product_has_the_convolutions_values_and_memory_order(kind, shape, layout, stride, bias):
     torch.manual_seed(0)
     layer, x = kind(4, 6, 1, stride=stride, bias=bias), torch.randn(shape).to(memory_format=layout)
-    expected, optimization = layer(x), prepared(layer, x)
+    expected, arm = layer(x), prepared(layer, x)
     for gradients in (True, False):
-        with optimization.active(), torch.set_grad_enabled(gradients):
+        with arm.active(), torch.set_grad_enabled(gradients):
             torch.testing.assert_close(layer(x), expected, check_stride=True)
-            assert optimization.count(lambda: layer(x)) == 1
+    assert arm.prove()[0]["calls_per_step"] == 1
 
 
 def test_no_convolution_runs_until_it_is_switched_off():
@@ -59,9 +59,9 @@ def test_under_autocast_the_output_has_the_convolutions_precision():
 def test_layers_whose_meaning_would_change_are_named_and_left_alone():
     refused = [nn.Conv2d(4, 4, 1, groups=2), nn.Conv2d(4, 4, 1, padding=1), Doubled(4, 4, 1)]
     model = nn.Sequential(nn.Conv2d(4, 4, 1, padding="same"), nn.Conv2d(4, 4, (3, 1)), *refused)
-    optimization = prepared(model, torch.randn(1, 4, 5, 5))
-    assert optimization.targets == [model[0]]
-    assert optimization.refused == [
+    arm = prepared(model, torch.randn(1, 4, 5, 5))
+    assert arm.optimizations[0].plan["targets"] == ["0"]
+    assert arm.optimizations[0].plan["refused"] == [
         "1 x Conv2d left alone (2): it has 2 groups",
         "1 x Conv2d left alone (3): it pads its input",
         "1 x Doubled left alone (4): it has a forward of its own",

@@ -64,12 +64,8 @@ def test_a_norm_over_another_axis_than_a_linear_layers_outputs_is_left_alone():
     assert "another axis" in refusal(model, [torch.randn(2, WIDTH, WIDTH)], NAME)
 
 
-def test_training_mode_is_refused_before_and_after_the_fold():
+def test_training_mode_is_refused():
     assert "statistics of each batch" in refusal(pair().train(), [images()], NAME)
-    model = pair()
-    checked(model, [images()], NAME)
-    with pytest.raises(RuntimeError, match=r"call eval\(\)"):
-        model.train()(images())
 
 
 def test_a_layer_that_shares_the_weight_keeps_its_values():

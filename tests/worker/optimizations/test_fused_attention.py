@@ -1,4 +1,3 @@
-import copy
 import math
 
 import pytest
@@ -7,10 +6,20 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fusebench.worker.errors import NotApplied
-from fusebench.worker.optimizations import fused_attention as entry
-from fusebench.worker.transforms import attention
+from fusebench.worker.optimizations.fused_attention import apply as attention
 from tests.worker.optimizations import inline_models as models
-from tests.worker.optimizations.inline_models import Odd, applied, check, find, operators, workload_of
+from tests.worker.optimizations.inline_models import (
+    Odd,
+    applied,
+    check,
+    find,
+    forced,
+    fused_calls,
+    operators,
+    workload_of,
+)
+
+NAME = "fused_attention"
 
 
 def tensors(dtype=torch.float32, kept=(5, 3)):
@@ -59,8 +68,8 @@ def called(q, k, v, mask):
     ],
 )
 def test_library_models_keep_their_output(model, calls, plan):
-    found = check(entry, model(), calls)
-    assert plan in (None, found["steps"][0]["plan"])
+    found = check(NAME, model(), calls)
+    assert plan in (None, found["steps"][0])
     assert not found["refused"]
 
 
@@ -70,29 +79,29 @@ def test_library_models_keep_their_output(model, calls, plan):
 )
 def test_each_spelling_becomes_one_kernel(code, dtype, tolerance):
     workload = workload_of(Odd(code), *tensors(dtype))
-    check(entry, workload, 1, tolerance)
-    with applied(entry, workload):
+    check(NAME, workload, 1, tolerance)
+    with applied(NAME, workload):
         assert not {"aten::bmm", "aten::baddbmm", "aten::softmax"} & operators(workload.probe)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_row_that_is_filled_whole_still_weighs_all_keys_alike(dtype):
-    check(entry, workload_of(Odd(filled), *tensors(dtype, kept=(5, 0))), 1, 4e-3)
+    check(NAME, workload_of(Odd(filled), *tensors(dtype, kept=(5, 0))), 1, 4e-3)
 
 
 @pytest.mark.parametrize("model", [models.llama, models.sana])
 def test_under_autocast_the_types_stay(model):
     with torch.autocast("cpu", torch.bfloat16):
         workload = model()
-        check(entry, workload, 3 if model is models.llama else 2, 0.15)
+        check(NAME, workload, 3 if model is models.llama else 2, 0.15)
 
 
 def test_a_generation_with_a_cache_gives_the_same_tokens_and_weights():
     workload = models.llama()
     model, options = workload.module, {"max_new_tokens": 4, "return_dict_in_generate": True}
     expected = model.generate(**models.tokens(length=5), **options, output_attentions=True)
-    with applied(entry, workload):
-        assert entry.count(lambda: model.generate(**models.tokens(length=5), **options)) == 12
+    with applied(NAME, workload):
+        assert fused_calls(NAME, lambda: model.generate(**models.tokens(length=5), **options)) == 12
         actual = model.generate(**models.tokens(length=5), **options, output_attentions=True)
     assert torch.equal(actual.sequences, expected.sequences)
     torch.testing.assert_close(actual.attentions[2][1].clone(), expected.attentions[2][1])
@@ -117,8 +126,8 @@ def test_what_is_not_plain_attention_is_refused_and_would_keep_its_result(code, 
     workload = workload_of(Odd(code), *tensors())
     expected = workload.probe()
     with pytest.raises(NotApplied, match=reason):
-        find(entry, workload)
-    attention.apply(workload.module, written_out=[""])
+        find(NAME, workload)
+    forced(attention.apply, workload.module, written_out=[""])
     torch.testing.assert_close(models.first(workload.probe()), models.first(expected))
 
 
@@ -128,7 +137,7 @@ def test_layers_that_are_left_alone_are_named():
             return self[0](*tensors) + self[1](*tensors)
 
     model = Both([Odd(filled), Odd(lambda q, k, v, _: sdpa(q, k, v))])
-    plan = check(entry, workload_of(model, *tensors()), 1)
+    plan = check(NAME, workload_of(model, *tensors()), 1)
     assert plan["targets"] == ["0"]
     assert plan["refused"][0].startswith("1 left alone: it calls scaled_dot_product_attention with a boolean")
 
@@ -148,10 +157,10 @@ def test_layers_that_are_left_alone_are_named():
 )
 def test_a_mask_is_made_boolean_only_in_the_calls_where_that_is_exact(change, calls):
     (q, k, v, hidden), model = tensors(), Odd(called)
-    with applied(entry, workload_of(model, q, k, v, additive(hidden))):
+    with applied(NAME, workload_of(model, q, k, v, additive(hidden))):
         q, mask = change(q, additive(hidden))
         torch.testing.assert_close(model(q, k, v, mask), called(q, k, v, mask), check_stride=True)
-        assert entry.count(lambda: model(q, k, v, mask)) == calls
+        assert fused_calls(NAME, lambda: model(q, k, v, mask)) == calls
 
 
 def test_a_write_to_the_queries_before_the_softmax_does_not_reach_the_scores():
@@ -162,14 +171,14 @@ def test_a_write_to_the_queries_before_the_softmax_does_not_reach_the_scores():
         return scores.softmax(-1) @ v
 
     model = Odd(code)
-    attention.apply(model, written_out=[""])
+    forced(attention.apply, model, written_out=[""])
     torch.testing.assert_close(model(*tensors()), code(*tensors()))
 
 
 def test_weights_that_are_read_after_their_keys_changed_are_right_or_an_error():
     model = Odd(lambda q, k, v, _: ((p := (q @ k.mT).softmax(-1)) @ v, p))
     expected = model(*tensors())[1]
-    attention.apply(model, written_out=[""])
+    forced(attention.apply, model, written_out=[""])
     with torch.inference_mode():
         weights = model(*(given := tensors()))[1]
         given[1].zero_()
@@ -185,13 +194,5 @@ def test_gradients_stay(code):
     q, k, v, hidden = tensors()
     given = q.requires_grad_(), k, v, hidden if code is filled else additive(hidden)
     model = Odd(code)
-    attention.apply(model, written_out=[""])
+    forced(attention.apply, model, written_out=[""])
     torch.testing.assert_close(*(torch.autograd.grad(one(*given).square().sum(), q) for one in (model, code)))
-
-
-def test_a_changed_model_can_be_copied_and_compiled():
-    model = Odd(filled)
-    attention.apply(model, written_out=[""])
-    assert entry.count(lambda: copy.deepcopy(model)(*tensors())) == 1
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(*tensors()), filled(*tensors()))

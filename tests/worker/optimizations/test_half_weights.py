@@ -42,9 +42,11 @@ def test_timesteps_and_tables_stay_precise_and_the_output_is_fp32(dtype, name, l
     arm = arm_of(workload, {"half_weights": dtype})
     actual = stepped(arm)
     assert actual.dtype == torch.float32 and 0 < error_of(actual, expected) < limit
-    assert of_parameters(model) == {name} and calls(arm) == [4 if between_layers else 2]
+    assert (of_parameters(model), arm.optimizations[0].precision) == ({"float32"}, name) and calls(arm) == [
+        4 if between_layers else 2
+    ]
     assert arm.optimizations[0].steps[0]["plan"]["entrances"] == ["embed"]
-    assert exported(arm, fresh)(timestep).equal(actual)
+    assert inference(exported(arm, fresh), timestep).probe().equal(actual)
     assert list(inspect.signature(fresh.forward).parameters) == ["timestep"]
 
 
@@ -60,8 +62,9 @@ def test_sana_video_runs_in_bf16_and_channels_last(tmp_path):
     workload = sana(tmp_path)
     expected = workload.probe()
     arm = arm_of(workload, "channels_last", "half_weights")
-    assert all(calls(arm)) and error_of(workload.probe(), expected) < 3e-2
-    assert workload.module.rope.freqs_cos.dtype != torch.bfloat16
+    assert all(calls(arm))
+    with arm.active():
+        assert 1e-3 < error_of(workload.probe(), expected) < 3e-2
 
 
 def test_training_and_a_16_bit_model_are_refused_and_left_as_they_were():

@@ -40,8 +40,10 @@ def test_layers_that_would_suffer_or_not_gain_are_left_alone(options, changed, r
     arm = arm_of(workload, {"int8_weights": options})
     actual = stepped(arm)
     assert calls(arm) == [len(changed)] and 1e-3 < error_of(actual, expected) < 3e-2
-    assert {name for name, one in model.named_children() if hasattr(one.weight, "qdata")} == changed
-    assert all(reason in one for reason, one in zip(reasons, arm.optimizations[0].refused, strict=True))
+    assert set(arm.optimizations[0].plan["targets"]) == changed
+    assert all(
+        reason in one for reason, one in zip(reasons, arm.optimizations[0].plan["refused"], strict=True)
+    )
     assert inference(exported(arm, fresh), x).probe().equal(actual)
 
 

@@ -37,15 +37,15 @@ def test_the_step_may_set_a_mode(name, mode):
 
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
-def test_a_compiler_gets_one_graph_and_traces_it_once(name):
+def test_the_compiler_gets_one_graph_and_traces_it_once(name, monkeypatch):
     model, x = within(name, lambda self, x: self.inner(x))
     other = torch.randn_like(x)
     expected, graphs = model(other), []
-    torch.compiler.reset()
-    with checked(model, [x], name).active():
-        compiled = torch.compile(model, fullgraph=True, backend=lambda one, _: graphs.append(one) or one)
-        compiled(x)
-        torch.testing.assert_close(compiled(other), expected)
+    monkeypatch.setattr(
+        torch._TorchCompileInductorWrapper, "__call__", lambda _, graph, inputs: graphs.append(graph) or graph
+    )
+    with checked(model, [x], name, "torch_compile").active():
+        torch.testing.assert_close(model(other), expected)
     assert len(graphs) == 1
 
 

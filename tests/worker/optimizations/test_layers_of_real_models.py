@@ -13,13 +13,13 @@ from tests.worker.optimizations.whole_model import arm_of, error_of, exported, s
 TEXT = {"vocab_size": 50, "num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2}
 DECODER = TEXT | {"intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
 T5 = {"vocab_size": 50, "num_layers": 1, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2}
-DECODERS_PLACES = {"merged_linears": 8, "fused_gate": 2, "fused_rms_norm": 5}
+DECODERS_PLACES = {"merged_linears": 10, "fused_gate": 2, "fused_rms_norm": 5}
 MODELS = {
     "Llama": (DECODER, DECODERS_PLACES),
     "Gemma": (DECODER, DECODERS_PLACES),
     "T5": (
         T5 | {"feed_forward_proj": "gated-gelu"},
-        {"merged_linears": 10, "fused_gate": 2, "fused_rms_norm": 7},
+        {"merged_linears": 12, "fused_gate": 2, "fused_rms_norm": 7},
     ),
     "ViT": (TEXT | {"intermediate_size": 24, "image_size": 16, "patch_size": 8}, {"merged_linears": 6}),
     "ResNet": (
@@ -39,7 +39,7 @@ def test_a_hub_architecture(name):
     fresh = copy.deepcopy(model)
     arm = checked(model, [x], *places, tolerance=1e-4)
     assert calls(arm) == list(places.values())
-    assert not any(one.refused for one in arm.optimizations)
+    assert not any(entry.plan["refused"] for entry in arm.optimizations)
     with torch.no_grad():
         assert torch.equal(exported(arm, fresh)(x), stepped(arm))
 

@@ -27,16 +27,16 @@ def test_layers_of_any_width_and_with_or_without_bias_become_one_product(options
 def test_each_layer_is_still_right_alone_and_on_another_input():
     model, x, other = three(), tokens(), tokens()
     expected, weight = model.a(other), model.a.weight.clone()
-    checked(model, [x], "merged_linears")
-    model.b(x)
-    torch.testing.assert_close(model.a(other), expected)
+    with checked(model, [x], "merged_linears").active():
+        model.wiring = lambda self, x: (self.b(x), self.a(other))[1]
+        torch.testing.assert_close(model(x), expected)
     assert torch.equal(model.a.weight, weight)
 
 
 def test_of_cross_attention_only_the_keys_and_values_are_merged():
     model = three(lambda self, x: torch.cat([self.a(x + 1), self.b(x), self.c(x)], -1))
     arm = checked(model, [tokens()], "merged_linears")
-    assert arm.optimizations[0].targets == [model.b, model.c]
+    assert arm.optimizations[0].plan["targets"] == ["b", "c"]
 
 
 def test_an_input_that_changes_between_the_calls_is_not_the_same_input():

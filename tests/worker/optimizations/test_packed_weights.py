@@ -1,12 +1,13 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.optimizations.packed_weights.apply import supported_dtypes
 from fusebench.worker.precision import around_products
-from fusebench.worker.transforms.onednn_weights import supported_dtypes
 from tests.worker.optimizations.whole_model import (
     arm_of,
     calls,
@@ -41,7 +42,7 @@ def test_the_result_and_its_layout_are_kept_and_the_weight_is_packed_once(layer,
     fresh = copy.deepcopy(model)
     expected = stepped(arm_of(inference(copy.deepcopy(model), x), *before))
     arm = arm_of(inference(model, x), "packed_weights", *before)
-    for step in (arm.step, inference(exported(arm, fresh), x).probe):
+    for step in (partial(stepped, arm), inference(exported(arm, fresh), x).probe):
         torch.testing.assert_close(step(), expected, atol=1e-4, rtol=1e-4)
         assert step().is_contiguous() == expected.is_contiguous()
         (used,) = operators(step)
@@ -51,7 +52,9 @@ def test_the_result_and_its_layout_are_kept_and_the_weight_is_packed_once(layer,
 
 def test_new_weights_other_sizes_autocast_and_training_are_followed():
     model, other = nn.Linear(128, 128), nn.Linear(128, 128)
-    stepped(arm_of(inference(model, torch.randn(4, 128)), "packed_weights"))
+    inference(
+        exported(arm_of(inference(model, torch.randn(4, 128)), "packed_weights"), model), torch.randn(4, 128)
+    ).probe()
     model.load_state_dict(other.state_dict())
     with torch.no_grad():
         for x in (torch.randn(128), torch.randn(0, 128), torch.randn(128, 300).T):

@@ -29,7 +29,7 @@ def test_threads_are_set_by_the_variant_and_by_its_export(workload):
     torch.set_num_threads(1)
     with pytest.raises(NotApplied, match="sets the number of threads itself"):
         arm.prove()
-    assert exported(arm, workload.probe) is workload.probe and torch.get_num_threads() == 2
+    assert exported(arm, workload.module) is workload.module and torch.get_num_threads() == 2
 
 
 @pytest.mark.parametrize(("count", "reason"), [(1, "already"), (5, "share 4 core")])

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from fusebench.worker.errors import NotApplied
-from fusebench.worker.optimizations.torch_compile import Compile
 from fusebench.worker.workloads.base import Workload
 from tests.worker.optimizations.whole_model import arm_of, calls, exported, inference, stepped, training
 
@@ -20,7 +19,8 @@ def test_inductor_is_reached_by_the_private_class_that_torch_compile_uses_and_to
     monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", call)
     x = torch.ones(2)
     torch.compile(lambda: x.sin(), mode="max-autotune")()
-    assert Compile(None, "inductor", "max-autotune").wrap(lambda: x.cos())().equal(x.cos())
+    workload = Workload(lambda: lambda: x.cos(), x.cos)
+    assert stepped(arm_of(workload, {"torch_compile": "max-autotune"})).equal(x.cos())
     theirs, ours = reached
     assert ours == theirs and ours.config["max_autotune"]
 
@@ -44,11 +44,8 @@ def test_frozen_weights_are_constants_to_inductor_in_the_variant_and_in_its_expo
 
 
 def test_frozen_weights_are_refused_for_a_step_that_trains():
-    arm = arm_of(training(nn.Linear(4, 4), torch.ones(4)), {"torch_compile": {"frozen": True}})
     with pytest.raises(NotApplied, match="records gradients"):
-        stepped(arm)
-    with pytest.raises(RuntimeError, match="no_grad"):
-        exported(arm, nn.Linear(4, 4))(torch.ones(4))
+        arm_of(training(nn.Linear(4, 4), torch.ones(4)), {"torch_compile": {"frozen": True}})
 
 
 @pytest.mark.parametrize(
@@ -61,7 +58,7 @@ def test_frozen_weights_are_refused_for_a_step_that_trains():
 )
 def test_options_that_would_do_nothing_are_refused(options, reason):
     with pytest.raises(NotApplied, match=reason):
-        arm_of(inference(nn.Linear(2, 2)), {"torch_compile": options})
+        arm_of(inference(nn.Linear(2, 2), torch.ones(2)), {"torch_compile": options})
 
 
 def test_the_exports_of_autocast_and_compile_take_a_module_or_a_function():
@@ -70,12 +67,12 @@ def test_the_exports_of_autocast_and_compile_take_a_module_or_a_function():
     arm = arm_of(inference(model, x), *changes)
     expected, fresh = stepped(arm), copy.deepcopy(model)
     assert exported(arm, fresh) is fresh
-    assert expected.dtype == torch.bfloat16 and fresh(x).equal(expected)
+    assert not model(x).equal(expected) and fresh(x).equal(expected)
 
     def step():
         return model(x)
 
-    assert exported(arm_of(Workload(lambda: step, step), *changes), step)().equal(expected)
+    assert exported(arm_of(Workload(lambda: step, step), *changes), step)().equal(expected.bfloat16())
     assert step().dtype == torch.float32
 
 

@@ -1,16 +1,21 @@
 """Small workloads for the optimisations that change a whole model."""
 
-import json
-from importlib import import_module
+import runpy
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from fusebench.config.variant import Variant
 from fusebench.config.workload import complete_params
+from fusebench.tune.recipe import MODULE, write_recipe
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request, Workload
+
+_RECIPES = tempfile.TemporaryDirectory()
 
 
 def arm_of(workload, *optimizations, device="cpu"):
@@ -45,12 +50,18 @@ def calls(arm):
     return [proof["calls_per_step"] for proof in arm.prove()]
 
 
+def recipe_of(arm, folder=None):
+    """Write the arm's recipe, and import it."""
+    folder = folder or Path(tempfile.mkdtemp(dir=_RECIPES.name))
+    variant = Variant(name="v", optimizations=arm.options)
+    steps = [step for optimization in arm.optimizations for step in optimization.steps]
+    write_recipe(folder, variant, steps, {}, has_module=arm.workload.module is not None)
+    return SimpleNamespace(**runpy.run_path(str(folder / MODULE)))
+
+
 def exported(arm, target):
-    """`target` with the arm's changes, made as a recipe makes them."""
-    for step in json.loads(json.dumps([step for one in arm.optimizations for step in one.steps])):
-        part = import_module(f"fusebench.worker.transforms.{step['part']}")
-        target = part.apply(target, **step["plan"]) or target
-    return target
+    """Return `target` with the arm's changes, as its recipe makes them."""
+    return recipe_of(arm).apply(target)
 
 
 def error_of(actual, expected):

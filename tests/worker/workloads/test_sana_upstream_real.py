@@ -148,9 +148,9 @@ def test_the_npu_fixes_change_only_the_rounding_and_allow_any_attention_layout(t
 def test_the_layers_of_both_blocks_are_found(tree, tmp_path, name, places, dtype, tolerance):
     workload = build(tree, tmp_path, preset("sana-video-upstream-small", dtype=dtype))
     expected = workload.probe()
-    (optimization,) = Arm(workload, create_backend("cpu"), [{"name": name}]).optimizations
-    with optimization.active():
-        assert optimization.count(workload.new_stepper()) == places
+    arm = Arm(workload, create_backend("cpu"), [{"name": name}])
+    assert arm.prove()[0]["calls_per_step"] == places
+    with arm.active():
         assert (workload.probe() - expected).norm() / expected.norm() < tolerance
 
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..protocol import Plan
-
 
 @dataclass(frozen=True)
 class PlanStore:
@@ -17,13 +15,12 @@ class PlanStore:
     workload: Mapping[str, Any]
     """All that tells one side's model from another's, apart from the optimisations."""
 
-    def get(self, options: Sequence[Mapping[str, Any]]) -> Plan | None:
-        """The plan for the last of `options`, on a model that has the earlier ones."""
+    def get(self, options: Sequence[Mapping[str, Any]]) -> Any:
+        """Return the plan for the last of `options`, on a model that has the earlier ones."""
         file = self._file(options)
-        plan: Plan | None = json.loads(file.read_bytes()) if file.is_file() else None
-        return plan
+        return json.loads(file.read_bytes()) if file.is_file() else None
 
-    def put(self, options: Sequence[Mapping[str, Any]], plan: Plan) -> None:
+    def put(self, options: Sequence[Mapping[str, Any]], plan: Mapping[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / f"{os.getpid()}.draft"
         draft.write_text(json.dumps(plan))

@@ -1,24 +1,14 @@
-"""What an optimisation says of itself, in a literal named TRAITS at the top of its file.
+"""What an optimisation says of itself, in the `__init__.py` of its folder."""
 
-The literal is read without importing the file, since the host must not need torch to check a config.
-"""
-
-import ast
+import pkgutil
+import sys
+from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any, Literal, TypedDict
+from importlib import import_module
+from typing import Annotated, Any, Literal, NewType, TypedDict
 
-FOLDER = Path(__file__).parent
-
-
-class _Described(TypedDict):
-    about: str
-    takes: list[str] | Literal["text", "flag", "count", "number", "function", "params"]
-    """The allowed values, or their type. A count and a number are above zero."""
-
-
-class Option(_Described, total=False):
-    needed: bool
+Function = NewType("Function", str)
+"""`file.py:name` or `package.module:name`."""
 
 
 class _Required(TypedDict):
@@ -26,8 +16,6 @@ class _Required(TypedDict):
 
 
 class Traits(_Required, total=False):
-    options: dict[str, Option]
-    """The first is the one meant by the short form `name: value`."""
     tries: list[dict[str, Any]]
     """The settings that are worth trying, best guess first. By default, only the one with no option.
 
@@ -36,7 +24,7 @@ class Traits(_Required, total=False):
     devices: list[str]
     """The kinds of device that it suits. By default, all."""
     permanent: bool
-    """It cannot be taken off again, so its side needs processes of its own."""
+    """It cannot be taken off again, so its side needs processes of its own. It goes on before all others."""
     order: int
     """Lower ones go on first. By default, 0."""
     conflicts: list[str]
@@ -48,11 +36,27 @@ class Traits(_Required, total=False):
     """On a CPU it needs a C compiler."""
 
 
+@dataclass(frozen=True)
+class NoOptions:
+    """An option is a field of an entry's `Options`, annotated with its description. Numbers are above zero.
+
+    The first is the one meant by the short form `name: value`.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions:
+    layers: Annotated[
+        list[str] | None, "change only these layers and those within them. `*` stands for any index."
+    ] = None
+
+
 @cache
-def catalogue(folder: Path = FOLDER) -> dict[str, Traits]:
-    return {
-        path.stem: ast.literal_eval(node.value)
-        for path in sorted(folder.glob("*.py"))
-        for node in ast.parse(path.read_bytes()).body
-        if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == "TRAITS" and node.value
-    }
+def catalogue() -> dict[str, Traits]:
+    folders = pkgutil.iter_modules(sys.modules[__package__].__path__)
+    packages = {found.name: import_module(f".{found.name}", __package__) for found in folders if found.ispkg}
+    return {name: packages[name].TRAITS for name in sorted(packages) if hasattr(packages[name], "TRAITS")}
+
+
+def options_class(name: str) -> Any:
+    return getattr(import_module(f".{name}", __package__), "Options", NoOptions)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..optimizations.runtime.outline import Outline
 from ..ranks import Rank
 
 Call = Callable[[], object]
@@ -69,8 +70,8 @@ class Workload:
     """One model call, on `inputs.now`. Its outputs gate the verdict."""
     module: Any = None
     """The `nn.Module` that optimisations apply to."""
-    has_other_modules: bool = False
-    """The step also runs models that no optimisation may change."""
+    outline: Outline | None = None
+    """Its entries: the calls by which the step enters the module, such as `generate`. Seen from one step."""
     brief: Call | None = None
     """A shorter `probe` that still calls the model in every way, for finding where an optimisation goes."""
     final: Call | None = None

@@ -70,7 +70,6 @@ def build(request: Request) -> Workload:
         new_stepper=lambda: step,
         probe=step,
         module=module,
-        has_other_modules=True,
         save_media=_save_pictures,
         metrics=metrics,
         items={"samples": rows.batch},

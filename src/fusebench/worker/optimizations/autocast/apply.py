@@ -1,0 +1,50 @@
+"""Compute matrix products and convolutions in 16 bits, under torch.autocast."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from ..runtime.handle import Call, Handle
+from ..runtime.selecting import select_entries
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def apply(
+    module: nn.Module | None,
+    entries: Sequence[Sequence[str]],
+    device: str,
+    dtype: str,
+    widen: bool = False,
+    cache: bool = True,
+) -> Handle:
+    """With `widen`, the caller gets fp32 as before. With `cache`, a call casts each weight only once."""
+    handle = Handle()
+    for layer, method in select_entries(module, entries):
+        handle.wrap(layer, partial(lowered, device, DTYPES[dtype], cache), method)
+        if widen:
+            handle.wrap(layer, partial(widened, DTYPES[dtype]), method)
+    return handle
+
+
+def lowered(device: str, dtype: torch.dtype, cache: bool, call: Call) -> Call:
+    def under_autocast(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device, dtype, cache_enabled=cache):
+            return call(*args, **kwargs)
+
+    return under_autocast
+
+
+def widened(narrow: torch.dtype, call: Call) -> Call:
+    def returning_fp32(*args: Any, **kwargs: Any) -> Any:
+        return tree_map(lambda value: cast(narrow, torch.float32, value), call(*args, **kwargs))
+
+    return returning_fp32
+
+
+def cast(old: torch.dtype, new: torch.dtype, value: Any) -> Any:
+    return value.to(new) if isinstance(value, torch.Tensor) and value.dtype == old else value

@@ -1,0 +1,98 @@
+"""Compile the model with torch.compile. Its first call is slow."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..runtime.handle import Call, Handle
+from ..runtime.selecting import named_layers, select_entries
+
+CAPTURING = ("npugraph_ex", "npugraphs", "cudagraphs")
+_CAPTURING_MODES = ("reduce-overhead", "max-autotune")
+
+
+def apply(
+    module: nn.Module | None,
+    entries: Sequence[Sequence[str]],
+    backend: str = "inductor",
+    mode: str | None = None,
+    frozen: bool = False,
+    npu_backend: str | None = None,
+) -> Handle:
+    handle = Handle()
+    compiler = _Counted(_compiler(backend, mode, frozen, npu_backend), handle)
+    replays = backend in CAPTURING or mode in _CAPTURING_MODES
+    for layer, method in select_entries(module, entries):
+        handle.wrap(layer, partial(_compiled, compiler, frozen and backend == "inductor", replays), method)
+        inner = [] if layer is None else [found for _, found in named_layers(layer)]
+        # torch.compile itself follows all else, but not a hook that is added later.
+        handle.assume(inner, "layers", "hooks")
+        if frozen:
+            handle.copies(inner)
+            # In training mode a batch norm writes to what would be constants.
+            handle.assume([found for found in inner if hasattr(found, "running_var")], "eval")
+    return handle
+
+
+def _compiler(backend: str, mode: str | None, frozen: bool, npu_backend: str | None) -> Call:
+    compiler: Call
+    if backend == "torchair":
+        # torch_npu brings it. Its registered name, `npu`, runs eager code where it was built without.
+        import torchair
+
+        config = torchair.CompilerConfig()
+        config.experimental_config.frozen_parameter = frozen
+        compiler = torchair.get_npu_backend(compiler_config=config)
+    elif backend == "inductor":
+        # What torch.compile itself calls. torch_npu supports Inductor only through its patch of this.
+        options = {"npu_backend": npu_backend} if npu_backend else None
+        compiler = torch._TorchCompileInductorWrapper(None if options else mode, options, None)
+    else:
+        compiler = torch._TorchCompileWrapper(backend, None, None, None)
+    return compiler
+
+
+class _Counted:
+    """A backend of this handle's own, so that torch never serves it another handle's code."""
+
+    def __init__(self, compiler: Call, handle: Handle) -> None:
+        self._compiler, self._counts = compiler, handle.counts
+
+    def __call__(self, graph: Any, inputs: Any) -> Call:
+        compiled, counts = self._compiler(graph, inputs), self._counts
+
+        def counted(*args: Any) -> Any:
+            counts["graphs"] += 1
+            return compiled(*args)
+
+        return counted
+
+
+def _compiled(compiler: Call, frozen: bool, replays: bool, call: Call) -> Call:
+    from torch._inductor import config
+
+    # Otherwise all compilations of one function share one limit, past which torch runs eager code.
+    isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    options: dict[str, Any] = {"isolate_recompiles": True} if isolates else {}
+    fast = torch.compile(call, backend=compiler, **options)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return call(*args, **kwargs)
+        # As one of torch.compile's options it would come too late: the tracer must already see constants.
+        with config.patch(freezing=True) if frozen else nullcontext():
+            output = fast(*args, **kwargs)
+        # The next replay writes over a graph's own outputs.
+        return tree_map_only(Tensor, _off_the_graph, output) if replays else output
+
+    return run
+
+
+def _off_the_graph(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_cpu else tensor.clone()
