@@ -17,7 +17,7 @@ import transformers
 from fusebench import runs
 from fusebench.benchmark.bench import open_bench, working_files
 from fusebench.benchmark.checking import check_accuracy
-from fusebench.benchmark.inspection import inspect, loaded
+from fusebench.benchmark.inspection import inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import trial
 from fusebench.config.benchmark import UNCHANGED
@@ -89,7 +89,7 @@ def latencies(name):
         folder = Path(reference.side.settings["model"])
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
         ids = transformers.AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt")["input_ids"]
-        with loaded(bench, reference.side) as (worker, _):
+        with bench.pool.fresh(reference.side) as worker:
             theirs = [(worker.step(reference.side.name), plain_loop(model, ids))[1] for _ in range(1 + TURNS)]
             ours = worker.ask(Session.readings, reference.side.name, TURNS)
         uncached = trial(bench, reference, sides[0])

@@ -22,12 +22,12 @@ from fusebench.accuracy.noise_floor import FEW_VALUES, error_norm, reference_nor
 from fusebench.accuracy.outputs import compare_outputs, read_outputs
 from fusebench.benchmark.bench import open_bench, working_files
 from fusebench.benchmark.checking import check_accuracy
-from fusebench.benchmark.reuse import inspect, make_room
+from fusebench.benchmark.inspection import inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.watching import TimingWatch
 from fusebench.config.benchmark import UNCHANGED, BenchmarkConfig
 from fusebench.config.variant import Variant
-from fusebench.measure.pair import choose_layout, measure_pair
+from fusebench.measure.pair import measure_pair
 from fusebench.measure.turns import Tally
 from fusebench.measure.worker import SideFault
 
@@ -93,7 +93,7 @@ class HonestRounding:
             changes = {"params": {"dtype": "bf16"}} if weights else {"optimizations": [BF16]}
             side = prepare(self.bench, Variant(name="honest", **changes), self.reference.side)
             self.known[weights] = errors_of(self.reference, inspect(self.bench, side, self.reference))
-            self.bench.pool.allow(side.name, 0)
+            self.bench.pool.release(side.name)
         honest, errors = self.known[weights], errors_of(self.reference, seen)
         return max((error / honest[key] for key, error in errors.items() if honest.get(key)), default=None)
 
@@ -103,9 +103,15 @@ def gate(bench, reference, seen, timed):
     if checked.status == "failed" or not timed:
         return checked
     settings, watch = bench.config.measure, TimingWatch(bench, reference, seen, checked)
-    make_room(bench, reference, seen, choose_layout(reference.side, seen.side, settings))
+    layout = bench.pool.plan(reference.side, seen.side, settings, (reference.footprint, seen.footprint))
     tally = measure_pair(
-        reference.side, seen.side, settings, bench.pool, after_round=watch.after_round, on_round=Tally.stop
+        reference.side,
+        seen.side,
+        settings,
+        bench.pool,
+        layout=layout,
+        after_round=watch.after_round,
+        on_round=Tally.stop,
     )
     return watch.revised(tally.gain)
 
@@ -129,7 +135,7 @@ def run_model(workload, cases, folder, time_sound):
             except SideFault as fault:
                 yield row | {"outcome": fault.verdict, "cost": None, "reason": fault.reason}
             finally:
-                bench.pool.allow(variant.name, 0)
+                bench.pool.release(variant.name)
 
 
 def is_missed(row):

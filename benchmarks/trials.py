@@ -9,7 +9,7 @@ from typing import Any
 
 from fusebench import runs
 from fusebench.benchmark.bench import open_bench, working_files
-from fusebench.benchmark.reuse import inspect
+from fusebench.benchmark.inspection import inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import trial
 from fusebench.config.benchmark import UNCHANGED, BenchmarkConfig

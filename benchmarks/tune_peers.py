@@ -17,7 +17,7 @@ from trials import RESULTS, remembered
 import fusebench
 from fusebench import processes, runs
 from fusebench.benchmark.bench import open_bench, working_files
-from fusebench.benchmark.reuse import inspect
+from fusebench.benchmark.inspection import inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import trial
 from fusebench.config.loading import config_from_data

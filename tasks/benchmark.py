@@ -5,7 +5,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect.utilities.annotations import opaque
 
-from fusebench.benchmark import bench, reuse, sides
+from fusebench.benchmark import bench, inspection, sides
 from fusebench.benchmark.trial import PLAIN, Stages
 from fusebench.service.faults import stage
 
@@ -26,7 +26,7 @@ def as_task(function: Callable[P, R], run_name: str, retries: int = 0) -> Callab
 
 open_bench = as_task(bench.open_bench, "find the device")
 prepare = as_task(sides.prepare, "prepare {variant.name}")
-inspect = as_task(reuse.inspect, "inspect {side.name}")
+inspect = as_task(inspection.inspect, "inspect {side.name}")
 
 STAGES = Stages(
     recall=as_task(PLAIN.recall, "resume {side.name}"),

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 from fusebench import runs
 from fusebench.benchmark.bench import open_bench, working_files
-from fusebench.benchmark.reuse import inspect
+from fusebench.benchmark.inspection import inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import deciding, record, trial
 from fusebench.config.benchmark import UNCHANGED

@@ -8,7 +8,7 @@ import pytest
 from fusebench import jobs, runs
 from fusebench.benchmark.bench import open_bench, working_files
 from fusebench.benchmark.checking import check_accuracy
-from fusebench.benchmark.reuse import inspect
+from fusebench.benchmark.inspection import inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.config.benchmark import UNCHANGED
 from fusebench.config.loading import load_config

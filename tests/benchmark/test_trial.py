@@ -2,6 +2,7 @@
 
 import json
 import venv
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -51,13 +52,20 @@ def config(tmp_path):
         yield load_config(tmp_path / "job.yaml")
 
 
-def opened(config):
-    bench = open_bench(config, runs.start_run("benchmark", config.name, config))
-    baseline = prepare(bench, UNCHANGED)
-    return bench, baseline, inspect(bench, baseline)
+@pytest.fixture
+def opened():
+    with ExitStack() as cleanup:
+
+        def open_run(config):
+            bench = open_bench(config, runs.start_run("benchmark", config.name, config))
+            cleanup.callback(bench.pool.clear)
+            baseline = prepare(bench, UNCHANGED)
+            return bench, baseline, inspect(bench, baseline)
+
+        yield open_run
 
 
-def test_a_variant_can_be_added_late_and_any_side_can_be_the_reference(config):
+def test_a_variant_can_be_added_late_and_any_side_can_be_the_reference(config, opened):
     bench, baseline, _ = opened(config)
     slow = inspect(bench, prepare(bench, Variant(name="slow", params={"ms": 40}), baseline))
     found = trial(bench, slow, prepare(bench, Variant(name="late", params={"ms": 20}), baseline))
@@ -80,7 +88,7 @@ def test_resuming_keeps_a_finished_trial_with_its_samples_and_the_devices_warnin
     assert runs.load_result(second).notes == [f"quick: its timing is from the run {first.name}."]
 
 
-def test_resuming_goes_on_from_the_last_finished_stage(config):
+def test_resuming_goes_on_from_the_last_finished_stage(config, opened):
     def killed(bench, *arguments):
         (bench.run_dir / takes_folder("quick") / "0").mkdir(parents=True)
         raise KeyboardInterrupt
@@ -120,7 +128,7 @@ def test_timings_are_never_joined_across_a_change(config, change, tmp_path, monk
 
 
 @pytest.mark.parametrize(("free_bytes", "layout"), [(10**12, "separate"), (1, "in_turn")])
-def test_sides_that_do_not_fit_together_are_loaded_in_turn(config, free_bytes, layout):
+def test_sides_that_do_not_fit_together_are_loaded_in_turn(config, free_bytes, layout, opened):
     bench, baseline, reference = opened(config)
     found = trial(
         bench, replace(reference, free_bytes=free_bytes), prepare(bench, config.variants[0], baseline)
@@ -128,7 +136,7 @@ def test_sides_that_do_not_fit_together_are_loaded_in_turn(config, free_bytes, l
     assert found.measurement.layout == layout
 
 
-def test_a_profiler_that_fails_costs_the_explanation_and_not_the_verdict(config):
+def test_a_profiler_that_fails_costs_the_explanation_and_not_the_verdict(config, opened):
     def as_if_torch(*arguments):
         return replace(inspect(*arguments), can_profile=True)
 
@@ -139,7 +147,7 @@ def test_a_profiler_that_fails_costs_the_explanation_and_not_the_verdict(config)
     assert any("The profiler failed" in one and "torch" in one for one in found.warnings)
 
 
-def test_a_search_does_not_time_a_wrong_variant(config):
+def test_a_search_does_not_time_a_wrong_variant(config, opened):
     def wrong(*arguments):
         return Checked("failed", AccuracyDetail(reason="It differs."))
 
@@ -147,4 +155,5 @@ def test_a_search_does_not_time_a_wrong_variant(config):
     stages = replace(PLAIN, check_accuracy=wrong, measure=None)
     found = trial(bench, reference, prepare(bench, config.variants[0], baseline), stages, time_wrong=False)
     assert (found.verdict, found.reason, found.improvement_pct) == ("wrong", "It differs.", None)
+    bench.pool.release(baseline.name)
     assert len(bench.pool) == 0

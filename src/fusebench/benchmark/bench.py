@@ -73,7 +73,8 @@ def open_bench(config: BenchmarkConfig, run_dir: Path) -> Bench:
         config = _with_one_side_alive(config)
     runs.update_result(run_dir, device=device.name, fingerprint=device.fingerprint, source=None)
     logger.info("Device: %s (%s)", device.name, device.fingerprint.get("device_name"))
-    return Bench(config, run_dir, device, Pool(run_dir / "logs", config.limits), others)
+    pool = Pool(run_dir / "logs", config.limits, config.measure.reuse_processes)
+    return Bench(config, run_dir, device, pool, others)
 
 
 def _with_one_side_alive(config: BenchmarkConfig) -> BenchmarkConfig:

@@ -15,7 +15,7 @@ from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.calls import outputs_folder
 from fusebench.benchmark.evaluating import with_evaluation
 from fusebench.benchmark.faults import faults_of
-from fusebench.benchmark.inspection import Inspection, loaded, not_finite
+from fusebench.benchmark.inspection import Inspection, not_finite
 from fusebench.benchmark.quality import with_functions, with_scores
 from fusebench.benchmark.replays import is_lowered, replay
 from fusebench.config.gate import Accuracy
@@ -170,6 +170,6 @@ def _modules_folder(bench: Bench, side: Side) -> Path:
 def _record(bench: Bench, side: Side) -> Path:
     folder = _modules_folder(bench, side)
     if not folder.exists():
-        with loaded(bench, side) as (worker, _):
+        with bench.pool.fresh(side) as worker:
             worker.ask(Session.save_module_outputs, side.name, str(folder))
     return folder

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fusebench.accuracy.evaluation import compare_scores, describe, too_few
 from fusebench.accuracy.gate import Gate
 from fusebench.benchmark.bench import Bench
-from fusebench.benchmark.inspection import Inspection, loaded
+from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.replays import cache_path
 from fusebench.config.gate import Evaluate
 from fusebench.files import read_json, write_json
@@ -59,7 +59,7 @@ def _reference_scores(bench: Bench, side: Side, wanted: Evaluate) -> list[float]
 def _scores(bench: Bench, side: Side, wanted: Evaluate, worker: Worker | None = None) -> list[float | None]:
     logger.info("%s: scoring it on your examples", side.name)
     with ExitStack() as stack:
-        worker = worker or stack.enter_context(loaded(bench, side))[0]
+        worker = worker or stack.enter_context(bench.pool.loaded(side))
         try:
             return worker.ask(Session.evaluate, side.name, wanted.function, wanted.params)
         except SideFault as fault:

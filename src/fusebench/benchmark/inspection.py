@@ -2,8 +2,7 @@
 
 import platform
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
@@ -16,6 +15,7 @@ from fusebench.benchmark.origins import own_files_only, refuse_shared_copies
 from fusebench.errors import InputError, suggest
 from fusebench.files import plain
 from fusebench.measure.conditions import cores_for, describe_conditions, threads_of
+from fusebench.measure.pool import Footprint
 from fusebench.measure.ranks import straggler
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
@@ -57,17 +57,15 @@ class Inspection:
     straggler: tuple[int, float] | None = None
     """The rank that the others wait for, and for how many seconds a step."""
 
+    @property
+    def footprint(self) -> Footprint:
+        held = self.held_bytes or 0
+        device_bytes = 0 if self.free_bytes is None else held + self.free_bytes
+        return Footprint(self.repeats, max(self.peak_bytes or 0, held), device_bytes)
+
 
 _UNKNOWN_MEMORY: MemoryUse = {"peak_bytes": None, "held_bytes": None, "free_bytes": None}
 _STEPS_FOR_A_STRAGGLER = 6
-
-
-@contextmanager
-def loaded(bench: Bench, side: Side, keep: bool = False) -> Iterator[tuple[Worker, Abilities]]:
-    with bench.pool.lease(side) as worker:
-        if not keep:
-            bench.pool.spoil(worker)
-        yield worker, worker.load(side)
 
 
 def not_finite(calls: Sequence[SavedCall], ignore: Sequence[str]) -> str | None:
@@ -80,9 +78,8 @@ def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> In
     """Without `reference`, the side is to be a reference itself."""
     bench.tell(side.name, 0, "loading it, and taking its output")
     try:
-        stateless = bool(reference and reference.repeats)
         with own_files_only(bench, side, reference):
-            seen = _inspect(bench, side, stateless) or _inspect(bench, side, stateless)
+            seen = _inspect(bench, side, reference) or _inspect(bench, side, reference)
         assert seen
         if reference is None:
             _describe_run(bench, seen)
@@ -92,53 +89,62 @@ def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> In
             refuse_shared_copies(reference, seen)
     except SideFault as fault:
         shutil.rmtree(outputs_folder(bench, side), ignore_errors=True)
+        bench.pool.release(side.name)
+        if bench.pool.free_memory_after(fault):
+            return inspect(bench, side, reference)
         if fault.bad_input and reference is None:
             raise InputError(fault.reason) from None
         raise
     return seen
 
 
-def _inspect(bench: Bench, side: Side, stateless: bool) -> Inspection | None:
-    """None if finding the optimisations' places has moved the step on. The next process is told them."""
-    name = side.name
+def _inspect(bench: Bench, side: Side, reference: Inspection | None) -> Inspection | None:
+    """Return None if finding the optimisations' places moved the step on. The next process is told them."""
     shutil.rmtree(outputs_folder(bench, side), ignore_errors=True)
-    with loaded(bench, side, keep=True) as (worker, able):
-        if able["has_stepped"] and not stateless:
-            bench.pool.spoil(worker)
+    with bench.pool.for_inspection(side) as worker:
+        if worker.loaded[side.name]["has_stepped"] and not (reference and reference.repeats):
             return None
-        calls = make_calls(bench, side, worker, able)
-        _require_deciding_metric(bench, side, worker, able)
-        returned = read_outputs(calls.saved[0].folder).values()
-        seen = Inspection(
-            side=side,
-            notes=able["notes"],
-            steps_per_sample=able["steps_per_sample"],
-            has_module=able["has_module"],
-            can_profile=able["can_profile"],
-            has_output=able["has_output"],
-            calls=calls,
-            products=None,
-            proofs=[Proof(**proof) for proof in worker.ask(Session.prove, name)],
-            **(worker.memory(name) if side.launcher.holds_model else _UNKNOWN_MEMORY),
-            precisions={*(one.dtype for one in returned if one.dtype), *worker.ask(Session.precisions, name)},
-            fingerprint=worker.ask(Session.fingerprint, name),
-            imported_sources=worker.ask(Session.imported_sources, name),
-            software=worker.ask(Session.software, name),
-            repeats=calls.reusable,
-            startup_s=able["prepare_s"] + worker.first_call_s[name],
-            recipe_calls=able["recipe_calls"],
-            items=able["items"],
-        )
-        compiles = any(one.get("compiles") for one in side.traits)
-        if side.launcher.holds_model and (side.ranks or 1) > 1:
-            seen = replace(seen, straggler=_straggler(bench, side, worker, calls.step_s, not compiles))
-        # Last, since watching every operator can upset a compiler. A user's code may autocast inside.
-        if able["can_profile"] and not compiles:
-            try:
-                products = worker.ask(Session.products, name)
-            except SideFault:
-                return replace(seen, repeats=False)
-            return replace(seen, products=products, precisions={*seen.precisions, *products["dtypes"]})
+        seen = _observe(bench, side, worker)
+        bench.pool.offer(side, seen.footprint, (reference or seen).footprint)
+    return seen
+
+
+def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
+    name, able = side.name, worker.loaded[side.name]
+    # A process that other sides have used has their peak of memory too.
+    has_own_memory = side.launcher.holds_model and len(worker.loaded) == 1
+    calls = make_calls(bench, side, worker, able)
+    _require_deciding_metric(bench, side, worker, able)
+    returned = read_outputs(calls.saved[0].folder).values()
+    seen = Inspection(
+        side=side,
+        notes=able["notes"],
+        steps_per_sample=able["steps_per_sample"],
+        has_module=able["has_module"],
+        can_profile=able["can_profile"],
+        has_output=able["has_output"],
+        calls=calls,
+        products=None,
+        proofs=[Proof(**proof) for proof in worker.ask(Session.prove, name)],
+        **(worker.memory(name) if has_own_memory else _UNKNOWN_MEMORY),
+        precisions={*(one.dtype for one in returned if one.dtype), *worker.ask(Session.precisions, name)},
+        fingerprint=worker.ask(Session.fingerprint, name),
+        imported_sources=worker.ask(Session.imported_sources, name),
+        software=worker.ask(Session.software, name),
+        repeats=calls.reusable,
+        startup_s=able["prepare_s"] + worker.first_call_s[name],
+        recipe_calls=able["recipe_calls"],
+        items=able["items"],
+    )
+    if side.launcher.holds_model and (side.ranks or 1) > 1:
+        seen = replace(seen, straggler=_straggler(bench, side, worker, calls.step_s, not side.compiles))
+    # Last, since watching every operator can upset a compiler. A user's code may autocast inside.
+    if able["can_profile"] and not side.compiles:
+        try:
+            products = worker.ask(Session.products, name)
+        except SideFault:
+            return replace(seen, repeats=False)
+        return replace(seen, products=products, precisions={*seen.precisions, *products["dtypes"]})
     return seen
 
 

@@ -75,7 +75,7 @@ class Recorder:
             self._rounds[side.name] += 1
             # On a device the profiler's hooks stay, and slow every later launch.
             if self.warnings or not on_host:
-                self.bench.pool.spoil(worker)
+                self.bench.pool.discard(worker)
         self._spent_s += time.monotonic() - start
 
     def _wants(self, done: int) -> bool:

@@ -10,7 +10,7 @@ from fusebench.accuracy.limits import BITS, LOW_PRECISIONS, Rerun, lowest_precis
 from fusebench.accuracy.outputs import SavedCall
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.calls import replay_calls
-from fusebench.benchmark.inspection import Inspection, loaded
+from fusebench.benchmark.inspection import Inspection
 from fusebench.files import read_json, safe_name, to_json, write_json
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
@@ -83,7 +83,7 @@ def _replay(
     how = "how far rounding alone moves" if rounding else "how well a second process repeats"
     logger.info("Measuring %s the output of %s", how, side.name)
     shutil.rmtree(folder, ignore_errors=True)
-    with loaded(bench, side) as (worker, _):
+    with bench.pool.fresh(side) as worker:
         try:
             made = replay_calls(worker, side, calls, folder, rounding, rounded_calls)
         except SideFault as fault:

@@ -12,10 +12,9 @@ from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.metrics import deciding_metric, rate_that_compares
 from fusebench.benchmark.origins import record_commit
 from fusebench.benchmark.profiling import Recorder, Take
-from fusebench.benchmark.reuse import both_fit, make_room
 from fusebench.benchmark.watching import TimingWatch
 from fusebench.files import safe_name, write_json
-from fusebench.measure.pair import Live, choose_layout, measure_pair
+from fusebench.measure.pair import Live, measure_pair
 from fusebench.measure.statistics import Estimate
 from fusebench.measure.turns import Tally
 from fusebench.result import Measurement, Verdict
@@ -70,8 +69,7 @@ def measure(
         settings = settings.model_copy(update={"max_slowdown_pct": None})
     if wrong:
         settings = settings.model_copy(update=_SHORT | {"budget_s": min(settings.budget_s, _SHORT_BUDGET_S)})
-    layout = choose_layout(reference.side, seen.side, settings, both_fit(reference, seen))
-    make_room(bench, reference, seen, layout)
+    layout = bench.pool.plan(reference.side, seen.side, settings, (reference.footprint, seen.footprint))
     recorder = Recorder(bench, seen, wanted=not wrong)
     watch = TimingWatch(bench, reference, seen, checked)
 

@@ -11,9 +11,9 @@ from fusebench.benchmark import (
     checking,
     conclusion,
     explanation,
+    inspection,
     profiling,
     resuming,
-    reuse,
     timing,
 )
 from fusebench.benchmark.bench import Bench
@@ -60,7 +60,7 @@ class Stages:
     """The plain functions, or for a flow the tasks that wrap them."""
 
     recall: Callable[[Bench, Inspection, Side], Progress] = resuming.recall
-    inspect: Callable[[Bench, Side, Inspection], Inspection] = reuse.inspect
+    inspect: Callable[[Bench, Side, Inspection], Inspection] = inspection.inspect
     check_accuracy: Callable[[Bench, Inspection, Inspection], Checked] = check_accuracy
     measure: Callable[[Bench, Inspection, Inspection, Checked], Timed] = measure
     parse_takes: Callable[..., list[Take]] = profiling.parse_takes
@@ -88,7 +88,7 @@ def trial(
     except SideFault as fault:
         return faulted(side.name, fault, bench.run_dir)
     finally:
-        bench.pool.allow(alike[0].name, 0)
+        bench.pool.release(alike[0].name)
 
 
 def _trial(bench: Bench, reference: Inspection, side: Side, stages: Stages, time_wrong: bool) -> Comparison:
@@ -103,7 +103,7 @@ def _trial(bench: Bench, reference: Inspection, side: Side, stages: Stages, time
         _discard_takes(bench, side)
         return faulted(side.name, fault, bench.run_dir)
     finally:
-        bench.pool.allow(side.name, 0)
+        bench.pool.release(side.name)
     try:
         takes = [] if done.explained else timed.takes
         if any(take.raw for take in takes):

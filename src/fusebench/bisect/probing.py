@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from fusebench import runs, secrets
-from fusebench.benchmark import reuse, sides, timing
+from fusebench.benchmark import inspection, sides, timing
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.calls import outputs_folder
 from fusebench.benchmark.checking import check_accuracy
@@ -211,7 +211,7 @@ class Prober:
         known = self._reference
         if not (known and known.side.commit == question.reference and question.purpose != "confirm"):
             self._retire()
-            known = self._reference = reuse.inspect(bench, self._checked_out(question.reference))
+            known = self._reference = inspection.inspect(bench, self._checked_out(question.reference))
             self.bisection.software |= known.software
         return known
 
@@ -259,7 +259,7 @@ def _with_own_functions(side: Side, config: BisectConfig) -> Side:
 
 def _by_output(bench: Bench, reference: Inspection, side: Side) -> Comparison:
     try:
-        checked = check_accuracy(bench, reference, reuse.inspect(bench, side, reference))
+        checked = check_accuracy(bench, reference, inspection.inspect(bench, side, reference))
     finally:
         bench.pool.clear()
     return Comparison(

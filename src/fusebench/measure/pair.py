@@ -4,20 +4,18 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from fusebench.config.measure import Measure
 from fusebench.measure.conditions import cores_for, threads_of, with_conditions
-from fusebench.measure.pool import Pool
+from fusebench.measure.pool import Layout, Pool
 from fusebench.measure.side import Side
 from fusebench.measure.turns import Allowance, Round, Tally, take_rounds, take_turns
 from fusebench.measure.worker import SideFault, Worker
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE
 from fusebench.worker.session import Session
 
-Layout = Literal["shared", "separate", "in_turn"]
 Live = Sequence[tuple[Worker, Side]]
 """Loaded sides, each with the worker that holds it."""
 _Values = dict[str, list[float]]
@@ -31,15 +29,6 @@ _CHEAP_STEP_S = 0.5
 def loops_for(step_s: float) -> int:
     """The steps of one turn."""
     return min(_MOST_LOOPS, math.ceil(_LEAST_TURN_S / step_s))
-
-
-def choose_layout(baseline: Side, variant: Side, settings: Measure, both_fit: bool = True) -> Layout:
-    if settings.layout != "auto":
-        return settings.layout
-    # A process has one peak.
-    if variant.can_share_process_with(baseline) and settings.metric != PEAK_MEMORY:
-        return "shared"
-    return "separate" if both_fit else "in_turn"
 
 
 def measure_pair(
@@ -63,7 +52,7 @@ def measure_pair(
     baseline, variant = with_conditions(baseline, settings), with_conditions(variant, settings)
     pair = _Pair(baseline, variant, settings, pool, after_round, deciding, whole_jobs)
     one_round = {"shared": pair.in_one_process, "separate": pair.in_two_processes, "in_turn": pair.in_turn}[
-        layout or choose_layout(baseline, variant, settings)
+        layout or pool.plan(baseline, variant, settings)
     ]
     tally = Tally(settings, deciding)
     for _ in take_rounds({variant.name: tally}, lambda _, *plan: one_round(*plan), pair.rng):
@@ -135,29 +124,14 @@ class _Pair:
         }
 
     def in_one_process(self, allowance: Allowance, swapped: bool) -> Round:
-        # A kept worker of either side can take on the other.
-        kept_baseline = not self.pool.has(self.variant, self) and self.pool.has(self.baseline, self)
-        with self.pool.lease(self.baseline if kept_baseline else self.variant, self) as worker:
-            self.pool.spoil(worker)
-            for side in (self.baseline, self.variant):
-                if side.name not in worker.loaded:
-                    worker.load(side, reuse=next(iter(worker.loaded), None))
+        with self.pool.together(self.baseline, self.variant, self) as worker:
             loops = self._settle([(worker, self.baseline), (worker, self.variant)])
             return self._turns(worker, worker, loops, allowance)
 
     def in_two_processes(self, allowance: Allowance, swapped: bool) -> Round:
-        order = -1 if swapped else 1
-        with ExitStack() as stack:
-            sides = [self.baseline, self.variant][::order]
-            live = [(stack.enter_context(self.pool.lease(side, self)), side) for side in sides]
-            fresh = [(worker, side) for worker, side in live if not worker.loaded]
-            for worker, side in fresh:
-                worker.start_loading(side)
-            for worker, side in fresh:
-                worker.finish_loading(side.name)
-            loops = self._settle(live)
-            baseline, variant = (worker for worker, _ in live[::order])
-            self.pool.spoil(variant)
+        with self.pool.apart(self.baseline, self.variant, self, swapped) as (baseline, variant):
+            live = [(baseline, self.baseline), (variant, self.variant)]
+            loops = self._settle(live[::-1] if swapped else live)
             if self.baseline.device == "cpu":
                 baseline.freeze()
                 variant.freeze()
@@ -180,8 +154,7 @@ class _Pair:
 
     def _block(self, side: Side, allowance: Allowance, limit_s: float, count: int | None) -> "_Block":
         """`count` steps of one side, or half a round of them."""
-        with self.pool.lease(side) as worker:
-            worker.load(side)
+        with self.pool.fresh(side) as worker:
             loops = self._settle([(worker, side)])
             start = time.monotonic()
             for _ in range(allowance.warmup_steps):

@@ -12,6 +12,9 @@ from fusebench.config.variant import Variant
 from fusebench.worker.optimizations.traits import Traits, catalogue
 from fusebench.worker.protocol import SideSpec
 
+# Whatever records the model's kernels must go on after every change to them.
+_BEFORE_GRAPHS = 90
+
 
 @dataclass(frozen=True)
 class Side:
@@ -52,6 +55,15 @@ class Side:
     @property
     def traits(self) -> list[Traits]:
         return [catalogue()[one["name"]] for one in (*self.optimizations, *self.within)]
+
+    @property
+    def compiles(self) -> bool:
+        return any(traits.get("compiles") for traits in self.traits)
+
+    @property
+    def captures(self) -> bool:
+        """Tell whether it may capture a graph of the device's kernels."""
+        return self.device != "cpu" and any(traits.get("order", 0) > _BEFORE_GRAPHS for traits in self.traits)
 
     @property
     def spec(self) -> SideSpec:

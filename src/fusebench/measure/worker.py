@@ -183,6 +183,11 @@ class Worker:
         self.start_loading(side, reuse)
         return self.finish_loading(side.name)
 
+    def unload(self, side: str) -> None:
+        self.ask(Session.unload, side)
+        for known in (self.loaded, self.first_call_s, self._memory):
+            known.pop(side, None)
+
     def first_call(self, request: Asked[P, R], side: str, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Send a request that makes a side's first call, which may compile."""
         self._send(request, side, *args, **kwargs)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fusebench import runs
-from fusebench.benchmark import reuse
+from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import check_accuracy
 from fusebench.benchmark.inspection import Inspection
@@ -63,13 +63,13 @@ def _checked(
 ) -> Inspection | str:
     side = prepare(bench, variant_of("the best candidate", candidate), reference.side)
     try:
-        seen = reuse.inspect(bench, side, reference)
+        seen = inspection.inspect(bench, side, reference)
         checked = check_accuracy(bench, reference, seen)
         found: Inspection | str = seen if checked.status == "passed" else checked.detail.reason
     except SideFault as fault:
         found = fault.reason
     if isinstance(found, str) or not keep:
-        bench.pool.allow(side.name, 0)
+        bench.pool.release(side.name)
     return found
 
 
@@ -90,7 +90,7 @@ def confirm(config: TuneConfig, bench: Bench, baseline: Side, board: Board, stag
         return
     params = merged(config.workload.params, config.tune.confirm_params)
     bench = bench.changed(workload=config.workload.model_copy(update={"params": params}))
-    reference = reuse.inspect(bench, prepare(bench, UNCHANGED, baseline))
+    reference = inspection.inspect(bench, prepare(bench, UNCHANGED, baseline))
     refused: list[str] = []
     while hopes and len(refused) < _MOST_ATTEMPTS:
         candidate = hopes[0]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fusebench.benchmark import reuse
+from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import check_accuracy
 from fusebench.benchmark.inspection import Inspection
@@ -27,11 +27,11 @@ def fewer_steps(
     changes = {"params": {"steps": steps}, "accuracy": variant_of("-", candidate).accuracy}
     variant = variant_of("with fewer steps", candidate - lossy).model_copy(update=changes)
     try:
-        seen = reuse.inspect(bench, prepare(bench, variant, reference.side), reference)
+        seen = inspection.inspect(bench, prepare(bench, variant, reference.side), reference)
         checked = check_accuracy(bench, reference, seen)
     except FusebenchError as error:
         return FewerSteps(steps=steps, accuracy="not_checked", reason=str(error))
     finally:
-        bench.pool.allow(variant.name, 0)
+        bench.pool.release(variant.name)
     detail = checked.detail
     return FewerSteps(steps=steps, accuracy=checked.status, reason=detail.reason, quality=detail.quality)

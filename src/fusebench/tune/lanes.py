@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
-from fusebench.benchmark import reuse
+from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench, device_held, open_bench, working_files
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.sides import prepare
@@ -66,5 +66,5 @@ def open_lane(bench: Bench, baseline: Side) -> Lane:
     bench = bench.changed(accuracy=config.accuracy.model_copy(update=accuracy), profile=profile)
     start = monotonic()
     side = prepare(bench, Variant(name=f"baseline on {bench.device.name}"), baseline)
-    reference = reuse.inspect(bench, replace(side, holds_out=True))
+    reference = inspection.inspect(bench, replace(side, holds_out=True))
     return Lane(bench, reference, monotonic() - start)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from fusebench.benchmark import reuse
+from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.sides import prepare
@@ -43,9 +43,9 @@ def prune(bench: Bench, board: Board, candidate: Candidate, seen: Inspection) ->
         )
         logger.info("%s %s%s", move.label, gain, "" if found.kept else ", and is dropped")
         if not found.kept:
-            bench.pool.allow(seen.side.name, 0)
-            candidate, seen = candidate - {move}, reuse.inspect(bench, side, seen)
-    bench.pool.allow(seen.side.name, 0)
+            bench.pool.release(seen.side.name)
+            candidate, seen = candidate - {move}, inspection.inspect(bench, side, seen)
+    bench.pool.release(seen.side.name)
     return Pruned(candidate, seen, contributions[::-1])
 
 

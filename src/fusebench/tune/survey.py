@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import monotonic
 
-from fusebench.benchmark.inspection import loaded
 from fusebench.config.tune import TuneConfig
 from fusebench.measure.worker import SideFault, Worker, time_limit
 from fusebench.result import Skipped
@@ -44,7 +43,7 @@ def survey(config: TuneConfig, lane: Lane, started_s: float) -> Survey:
             try:
                 with time_limit(limit_s, until_s):
                     if not (worker and worker.alive):
-                        worker, _ = stack.enter_context(loaded(lane.bench, side))
+                        worker = stack.enter_context(lane.bench.pool.fresh(side))
                         worker.step(side.name)
                     found = _assess(worker, side.name, move)
             except SideFault as fault:

@@ -100,6 +100,12 @@ class Session:
             "recipe_calls": [call for one in self._arms[name].optimizations for call in one.steps],
         }
 
+    def unload(self, name: str) -> None:
+        """Forget a side that was loaded on another's model."""
+        self._calls.pop(id(self._arms[name].stepper), None)
+        for known in (self._arms, self._examiners, self._monitors, self._readings, self._completions):
+            known.pop(name, None)
+
     def time(self, name: str, loops: int = 1) -> float:
         """Returns the mean seconds of `loops` steps. The device is idle before and after each."""
         arm, wait = self._arms[name], self._completions[name].wait
