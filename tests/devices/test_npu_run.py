@@ -17,7 +17,7 @@ from fusebench.errors import InputError
 from fusebench.history.records import read_run
 from fusebench.measure.side import Side
 from fusebench.measure.worker import start_worker
-from fusebench.runs import create_run
+from fusebench.runs import start_run
 from tests import hollow
 
 pytestmark = pytest.mark.slow
@@ -113,7 +113,7 @@ def test_before_the_a2_only_one_side_is_alive_at_a_time(ascend_host, monkeypatch
 
     def opened(*settings):
         config = load_config("two-ranks", ["device=npu:0", *settings])
-        return open_bench(config, create_run(config)).config.measure
+        return open_bench(config, start_run("benchmark", config.name, config)).config.measure
 
     assert (opened().layout, opened().reuse_processes) == ("in_turn", False)
     with pytest.raises(InputError, match="only one HCCL group"):

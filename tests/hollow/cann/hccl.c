@@ -117,3 +117,26 @@ int HcclAllReduce(void *data, void *out, uint64_t count, int type, int how, Comm
     }
     return meet(group), 0;
 }
+
+/* torch_npu pads what it gathers, with a direct call that hollow_card.values never sees. So this one kernel
+   copies a row to the start of its output. */
+typedef struct {
+    char *data;
+    size_t bytes;
+} Row;
+
+Row *aclCreateTensor(int64_t *shape, uint64_t axes, int type, int64_t *strides, int64_t offset, int format,
+                     int64_t *stored_shape, uint64_t stored_axes, char *data) {
+    static const size_t ACL_SIZES[64] = {4, 2, 1, 4, 1, [6] = 2, [9] = 8, [11] = 8, [12] = 1, [27] = 2};
+    Row *row = calloc(1, sizeof *row);
+    if (axes == 2 && shape[0] == 1 && strides[1] == 1 && type >= 0 && type < 64)
+        *row = (Row){data + offset * ACL_SIZES[type], shape[1] * ACL_SIZES[type]};
+    return row;
+}
+
+int aclDestroyTensor(Row *row) { return free(row), 0; }
+
+int aclnnConstantPadNdGetWorkspaceSize(Row *input, void *pads, void *value, Row *output) {
+    if (input->bytes && input->bytes <= output->bytes) memcpy(output->data, input->data, input->bytes);
+    return 0;
+}
