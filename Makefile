@@ -8,13 +8,17 @@ TORCH_NPU := 2.6.0 2.14.0
 LOWEST ?= $(VENV)-lowest
 TESTS ?= -n 2 --dist loadfile --no-loadscope-reorder --durations 25
 
-.PHONY: demo tune test test-slow test-all docs test-lowest hollow wheels lint install benchmarks benchmarks-long lint-tree
+.PHONY: demo tune test test-slow test-all docs test-lowest device-check hollow msaccucmp wheels lint install benchmarks benchmarks-long lint-tree
 
 demo: $(VENV)/.plain
 	$(BIN)/fusebench run sana-video
 
 tune: $(VENV)/.plain
 	$(BIN)/fusebench tune sana-video --set tune.budget_s=150
+
+# It installs nothing, since a working torch and torch_npu must be left alone. DEVICE=npu:1 chooses a device.
+device-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.device_check $(if $(DEVICE),--device $(DEVICE))
 
 install: $(VENV)/.dev
 
@@ -39,6 +43,11 @@ test-lowest:
 # The real torch_npu and a hollow CANN, in build/hollow. The tests would otherwise prepare them at first use.
 hollow: $(VENV)/.dev
 	$(BIN)/python tests/hollow/prepare.py
+
+# The tests compare `convert` with the vendor's tool, which is installed apart.
+msaccucmp: build/mindstudio-probe
+build/mindstudio-probe: | $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ mindstudio-probe==26.2.0
 
 # The tests read these wheels of torch_npu. They are never installed.
 wheels: $(VENV)/.dev
