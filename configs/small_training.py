@@ -16,5 +16,5 @@ def build(device: str, width: int = 512, batch: int = 64) -> dict[str, Any]:
         "model": model,
         "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-4),
         "loss": lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
-        "batches": [(one, one[:, :10].argmax(1)) for one in inputs],
+        "batches": [(rows, rows[:, :10].argmax(1)) for rows in inputs],
     }

@@ -20,7 +20,13 @@ from fusebench.errors import FusebenchError
 LIMIT_S = 570
 SHORT = ["measure.budget_s=45", "measure.max_processes=3"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "PREFECT_API_URL": ""}
-SAVE_MODEL = "import sys, pathlib; from tests.worker.workloads import tiny_models as m; m.saved(pathlib.Path(sys.argv[1]), 'llama')"
+SAVE_MODEL = """
+import pathlib, sys
+from tests.worker.workloads import tiny_models
+tiny_models.saved(pathlib.Path(sys.argv[1]), "llama")
+"""
+# Masking cannot see into compressed files, and pages are large.
+LEFT_OUT = (".xlsx", ".parquet", ".zip", ".html")
 
 
 def first_accelerator():
@@ -88,6 +94,8 @@ def main():
         try:
             return 0 if check(device, Path(evidence), Path(scratch)) else 1
         finally:
+            for path in [path for path in Path(evidence).rglob("*") if path.suffix in LEFT_OUT]:
+                path.unlink()
             write_archive(Path(evidence), archive)
             print(f"The evidence from {device} is in {archive}. Secrets and user names are masked.")
 

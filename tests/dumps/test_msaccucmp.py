@@ -1,6 +1,7 @@
 """`convert --format` beside the real msaccucmp, on each conversion of layouts that both have.
 
-Its reader of headers is a library of CANN's, so here its converter is handed the tensors. The corpus covers the headers.
+Its reader of headers is a library of CANN's, so here its converter is handed the tensors.
+The corpus covers the headers.
 """
 
 import pickle
@@ -40,10 +41,11 @@ from cmp_utils.constant.const_manager import DD
 from conversion.shape_format_conversion import FormatConversionMain
 from dump_parse.dump_data_object import DumpTensor
 for target, out, name, layout, stored, shape in pickle.load(sys.stdin.buffer):
-    options = dict(dump_version=2, output_file_type="npy", custom_script_path=None)
-    converter = FormatConversionMain(argparse.Namespace(dump_path=out, output_path=out, format=target, **options))
+    options = dict(dump_version=2, output_file_type="npy", custom_script_path=None, format=target)
+    converter = FormatConversionMain(argparse.Namespace(dump_path=out, output_path=out, **options))
     converter.manager.check_arguments_valid()
-    tensor = DumpTensor(0, DD.DT_FLOAT16, getattr(DD, "FORMAT_" + layout), list(stored.shape), stored.ravel(), original_shape=list(shape))
+    form = DD.DT_FLOAT16, getattr(DD, "FORMAT_" + layout), list(stored.shape)
+    tensor = DumpTensor(0, *form, stored.ravel(), original_shape=list(shape))
     converter._convert_format_for_one_tensor(tensor, 0, "output", name, "op")
 """
 

@@ -92,12 +92,14 @@ class Recorder:
         if side.launcher.holds_model:
             # The modules that a user's function will change cannot be foreseen.
             targets = (
-                [] if any(one.get("permanent") for one in variant.traits) else variant.spec["optimizations"]
+                []
+                if any(traits.get("permanent") for traits in variant.traits)
+                else variant.spec["optimizations"]
             )
             options = config.profile.model_dump(mode="json") | ({"warmup_steps": 1} if turn else {})
             # Each side's first profile is kept for the user, and has no ranges round its modules.
             second = sum(take.side == side.name for take in self.takes) == 1
-            modules = second and not any(one.get("compiles") for one in variant.traits)
+            modules = second and not any(traits.get("compiles") for traits in variant.traits)
             worker.ask(Session.profile, side.name, str(folder), options, targets, modules)
         elif not profile_side(
             side.params,

@@ -110,8 +110,10 @@ def _trial(bench: Bench, reference: Inspection, side: Side, stages: Stages, time
             takes = stages.parse_takes(bench, side, *takes)
         explained = done.explained or stages.explain(bench, reference, seen, checked, timed, *takes)
     except SideFault as fault:
+        # The raw profiles stay, as the warning says.
         explained = Explained(warnings=[profiling.lost(fault)])
-    _discard_takes(bench, side)
+    else:
+        _discard_takes(bench, side)
     comparison = stages.conclude(
         reference, seen, checked, timed, explained, bench.config.measure.min_effect_pct
     )

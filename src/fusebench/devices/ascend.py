@@ -40,7 +40,10 @@ def _ask(*arguments: str, env: Mapping[str, str]) -> str:
 
 
 def installed(env: Mapping[str, str]) -> list[Card]:
-    """Every NPU, in the runtime's order. Raises FusebenchError if npu-smi fails and nothing else tells."""
+    """Returns every NPU, in the runtime's order.
+
+    Raises FusebenchError if npu-smi fails and nothing else tells.
+    """
     try:
         listed = _listed(env) if tool() else []
     except FusebenchError:
@@ -83,7 +86,7 @@ def _listed(env: Mapping[str, str]) -> list[Card]:
 
 
 def _full_name(name: str, chip: npu_smi.MappedChip, env: Mapping[str, str]) -> str:
-    """As the runtime names it. For an A3 or a 950 the table gives only the family, and the board the part."""
+    """Returns the runtime's name for the chip. For an A3 or a 950 the table gives only the family."""
     if not re.fullmatch(r"Ascend(910|910C\d*|950\w*)", name):
         return name
     # A 950 knows no -c, and an A3 names its chip only with it.
@@ -101,7 +104,10 @@ def _from_device_files() -> list[Card]:
 
 
 def visible(npus: list[Card], setting: str) -> list[Card]:
-    """The runtime reads the list up to its first id that is not a device, and wants it ascending."""
+    """Returns the NPUs that the setting leaves.
+
+    The runtime stops at an unknown id, and wants them ascending.
+    """
     chosen: list[int] = []
     for word in setting.split(","):
         if not word.isdecimal() or int(word) >= len(npus):

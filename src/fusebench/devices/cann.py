@@ -45,7 +45,7 @@ class Cann:
 
 
 def find_tool(name: str, env: Mapping[str, str]) -> Path | None:
-    """A program such as msprof or atc: in the toolkit that `env` names, and failing that on its PATH."""
+    """Finds a program such as msprof or atc in the toolkit that `env` names, or else on its PATH."""
     env = {**os.environ, **env}
     homes = filter(None, map(env.get, _HOME_VARIABLES))
     folders = [f"{home}/{folder}" for home in homes for folder in _TOOL_FOLDERS]
@@ -54,7 +54,7 @@ def find_tool(name: str, env: Mapping[str, str]) -> Path | None:
 
 
 def find_cann(options: DeviceOptions | None = None, env: Mapping[str, str] = {}) -> Cann | None:
-    """The toolkit that a child process would use, given `env` on top of our own environment."""
+    """Finds the toolkit that a child process would use, given `env` on top of our own environment."""
     outer = {**os.environ, **env}
     if options and options.set_env:
         named = Path(options.set_env)
@@ -136,7 +136,7 @@ def _version(home: Path) -> str | None:
 
 
 def version_in(path: Path) -> str | None:
-    """The `version=` line of one of Ascend's .info files."""
+    """Reads the `version=` line of one of Ascend's .info files."""
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:

@@ -12,7 +12,7 @@ _FIRST_WITH_NUMPY_2 = 9
 
 
 def compiler_needs(packages: Mapping[str, str | None], cann: str | None) -> list[str]:
-    """What must change before the compiler can start. `packages` holds the versions of CANN_PACKAGES."""
+    """Lists what must change before the compiler can start, given the versions of CANN_PACKAGES."""
     needs = []
     if absent := [name for name in CANN_PACKAGES if not packages.get(name)]:
         needs.append(f"CANN's Python packages (pip install {' '.join(absent)})")

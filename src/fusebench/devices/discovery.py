@@ -68,7 +68,7 @@ def resolve_device(
     env: Mapping[str, str] = {},
     needs_torch: bool = True,
 ) -> Device:
-    """`env` is what the workers add to our environment. An absent device is an InputError."""
+    """Finds the named device, or raises InputError. `env` is what the workers add to our environment."""
     if name == "cpu":
         return _cpu(options, env, needs_torch)
     if name == "auto":
@@ -85,7 +85,7 @@ def resolve_device(
 
 
 def devices_after(first: Device, ranks: int, env: Mapping[str, str] = {}) -> list[Device]:
-    """Each rank has an accelerator of its own. They share a CPU."""
+    """Returns the accelerators of the ranks after the first. Ranks on a CPU share it."""
     if first.kind == "cpu" or ranks == 1:
         return []
     cards, start = visible_devices(first.kind, env), int(first.name.partition(":")[2])
@@ -108,7 +108,7 @@ def shares_collectives(device: Device) -> bool:
 
 
 def visible_devices(kind: str, env: Mapping[str, str] = {}) -> list[Card]:
-    """The devices of one kind, in the order that a worker numbers them."""
+    """Returns the devices of one kind, in the order that a worker numbers them."""
     vendor = VENDORS[kind]
     devices = vendor.installed(env)
     setting = {**os.environ, **env}.get(vendor.VISIBLE)

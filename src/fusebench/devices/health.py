@@ -56,7 +56,7 @@ class _Strangers:
         return len(unexplained)
 
     def found(self) -> list[tuple[int, str | None]]:
-        """One sighting may be a worker of ours as it ends, so it takes two."""
+        """Returns the processes that were seen twice. One sighting may be a worker of ours as it ends."""
         return [
             (pid, self._names[pid])
             for pid, times in sorted(self._unexplained.items())
@@ -82,7 +82,7 @@ class Watch:
         self._busiest: list[tuple[int, str]] | None = None
 
     def sample(self) -> None:
-        """Never raises: a run does not fail because it could not be watched."""
+        """Takes one reading. It never raises, since a run must not fail because it could not be watched."""
         try:
             reading, extra = self._read()
         except (FusebenchError, OSError, psutil.Error) as error:
@@ -124,7 +124,7 @@ class Watch:
         self._busiest = self._host.busiest_others() if self._host else None
 
     def summary(self) -> dict[str, Any]:
-        """Plain data, during or after the watch. `shared` and `hot` are None where nothing tells."""
+        """Returns the readings so far as plain data. `shared` and `hot` are None where nothing tells."""
         with self._guard:
             others_pct = self._host.others_pct() if self._host else None
             others = [] if self._host else self._strangers.found()

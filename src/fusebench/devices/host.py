@@ -19,13 +19,13 @@ _MIN_SPAN_S = 0.2
 
 
 def family() -> list[psutil.Process]:
-    """This process and its descendants."""
+    """Returns this process and its descendants."""
     process = psutil.Process()
     return [process, *process.children(recursive=True)]
 
 
 def has_open(pid: int, prefix: str) -> bool:
-    """Whether a process has a file open whose path begins so."""
+    """Tells whether a process has a file open whose path has this beginning."""
     with suppress(OSError):
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(OSError):
@@ -35,7 +35,7 @@ def has_open(pid: int, prefix: str) -> bool:
 
 
 def _cpu_s(processes: Iterable[psutil.Process]) -> float:
-    """With the children that they have reaped, so that a worker's time outlasts the worker."""
+    """Returns the processes' CPU time, with that of reaped children, so that it outlasts a worker."""
     total = 0.0
     for process in processes:
         with suppress(psutil.Error):
@@ -81,7 +81,7 @@ class HostLoad:
         return _Clocks(total_s, total_s - idle_s, _cpu_s(self._ours()))
 
     def read(self) -> tuple[Reading, float | None]:
-        """The host's state, and the percentage of our cores that others used."""
+        """Returns the host's state, and the percentage of our cores that others used."""
         now = self._clocks()
         total_s, busy_s, ours_s = (after - before for after, before in zip(now, self._last, strict=True))
         busy_pct = others_pct = None
@@ -98,7 +98,7 @@ class HostLoad:
         return Reading(busy_pct, used_mb, memory.total >> 20, _temperature_c()), others_pct
 
     def others_pct(self) -> float | None:
-        """Over all readings so far."""
+        """Returns the percentage of our cores that others used, over all readings so far."""
         return _percent(self._others_s / self._total_s) if self._total_s else None
 
     def busiest_others(self) -> list[tuple[int, str]]:

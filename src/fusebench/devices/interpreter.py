@@ -86,7 +86,7 @@ def _ask(code: str, *arguments: str, python: str, env: Mapping[str, str]) -> dic
 def package_versions(
     names: Sequence[str], python: str | None, env: Mapping[str, str]
 ) -> dict[str, str | None]:
-    """Python's version and each package's, None for one that is absent. Nothing is imported."""
+    """Returns Python's version and each package's, or None for an absent one. Nothing is imported."""
     answer = _ask(_VERSIONS, *names, python=python or sys.executable, env=env)
     if "python" not in answer:
         raise InputError(f"{python or sys.executable} is not a working Python: {answer['error']}")
@@ -98,12 +98,12 @@ def installed_packages(python: str, env: Mapping[str, str]) -> dict[str, Any]:
 
 
 def vendor_signatures(python: str, env: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The names and arguments in those of Ascend's modules that we call, as they are installed."""
+    """Returns the names and arguments in those of Ascend's modules that we call, as installed."""
     return [_ask(_SIGNATURES, *names, python=python, env=env) for names in _VENDOR_NAMES]
 
 
 def why_unusable(kind: str, index: int, python: str | None, env: Mapping[str, str]) -> str | None:
-    """None if torch can use the device there; otherwise the reason, with what to install."""
+    """Returns why torch cannot use the device there, with what to install, or None if it can."""
     python = python or sys.executable
     answer = _ask(_COUNT, kind, python=python, env=env)
     if answer.get("count", 0) > index:

@@ -58,9 +58,9 @@ def hold(device: Device, wait_s: float, holder: str) -> Iterator[None]:
 
 @contextmanager
 def hold_all(devices: Iterable[Device], wait_s: float, holder: str) -> Iterator[None]:
-    """In one order for everybody, so that two runs cannot wait for each other."""
+    """Locks the devices in one order for everybody, so that two runs cannot wait for each other."""
     with ExitStack() as stack:
-        for device in sorted(devices, key=lambda one: one.lock_id):
+        for device in sorted(devices, key=lambda device: device.lock_id):
             stack.enter_context(hold(device, wait_s, holder))
         yield
 

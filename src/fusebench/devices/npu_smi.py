@@ -43,7 +43,7 @@ class MappedChip:
 
 
 def parse_info(text: str) -> Info:
-    """`npu-smi info`: two lines a chip, then perhaps a table of processes."""
+    """Parses `npu-smi info`, which has two lines a chip and then perhaps a table of processes."""
     rows = [
         [" ".join(cell.split()) for cell in line[1:-1].split("|")]
         for line in _lines(text)
@@ -86,7 +86,7 @@ def _chip(first: list[str], second: list[str]) -> Chip | None:
 
 
 def _leading(cell: str, count: int) -> list[float | None]:
-    """The values before a cell's pairs. If one is blank, there is no telling which."""
+    """Returns the values before a cell's pairs. If one is blank, there is no telling which."""
     words = _PAIR.split(cell)[0].split()
     return [number(word) for word in words[:count]] if len(words) >= count else [None] * count
 
@@ -106,7 +106,7 @@ def _processes(header: list[str], rows: list[list[str]]) -> dict[tuple[int, int]
 
 
 def parse_map(text: str) -> list[MappedChip]:
-    """`npu-smi info -m`: the chips that compute, in the order of their logical ids."""
+    """Parses `npu-smi info -m` into the chips that compute, in the order of their logical ids."""
     columns: list[str] = []
     chips = []
     for line in _lines(text):
@@ -127,7 +127,10 @@ def parse_map(text: str) -> list[MappedChip]:
 
 
 def parse_listing(text: str) -> dict[int, dict[str, str]]:
-    """`npu-smi info -t TYPE`, by chip. `Chip ID` opens a block in some types and closes it in others."""
+    """Parses `npu-smi info -t TYPE` by chip.
+
+    `Chip ID` opens a block in some types and closes it in others.
+    """
     chips: dict[int, dict[str, str]] = {}
     for block in re.split(r"\n{2,}", "\n".join(_lines(text))):
         pairs = (line.partition(":") for line in block.split("\n"))
@@ -138,14 +141,14 @@ def parse_listing(text: str) -> dict[int, dict[str, str]]:
 
 
 def board_name(text: str) -> str | None:
-    """`npu-smi info -t board`: a name such as Ascend910_9382, on the chips that have an `NPU Name`."""
+    """Reads a name such as Ascend910_9382 from `npu-smi info -t board`, if that has an `NPU Name`."""
     values = dict(re.findall(r"(Chip|NPU) Name\s*: *(\w+)", text))
     whole = len(values) == 2 and "NA" not in values.values()
     return f"{values['Chip']}_{values['NPU']}" if whole else None
 
 
 def listed_reading(values: dict[str, str]) -> Reading:
-    """A chip's blocks from `-t usages` and `-t common`, which give memory only in whole percent."""
+    """Reads a chip's blocks from `-t usages` and `-t common`, which give memory only in whole percent."""
     memory = next(
         (kind for kind in ("HBM", "DDR", "Memory") if number(values.get(f"{kind} Capacity(MB)", ""))), ""
     )

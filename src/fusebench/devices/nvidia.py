@@ -52,12 +52,15 @@ def _gpus(*arguments: str, env: Mapping[str, str]) -> list[Card]:
 
 
 def installed(env: Mapping[str, str]) -> list[Card]:
-    """Every GPU, in the order of the PCI bus."""
+    """Returns every GPU, in the order of the PCI bus."""
     return _gpus(env=env) if tool() else []
 
 
 def visible(gpus: list[Card], setting: str) -> list[Card]:
-    """The runtime reads the list, of positions or UUID prefixes, up to its first entry that is not a GPU."""
+    """Returns the GPUs that the setting leaves.
+
+    The runtime stops at a position or UUID that it does not know.
+    """
     chosen = []
     for word in map(str.strip, setting.split(",")):
         if word.startswith("MIG-"):

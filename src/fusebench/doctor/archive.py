@@ -44,7 +44,7 @@ class Anonymizer:
         return self._unnamed(secrets.mask(text))
 
     def as_json(self, value: object) -> str:
-        """Masked value by value, since masking JSON's text could break an escape or a key."""
+        """Returns JSON, masked value by value, since masking its text could break an escape or a key."""
         return to_json(self._unnamed(secrets.mask_data(value)), indent=1) + "\n"
 
     def _unnamed(self, value: T) -> T:
@@ -57,7 +57,7 @@ class Anonymizer:
         )
 
     def data(self, data: bytes) -> bytes | None:
-        """None for a binary file that holds a secret. Names keep their length, so that it opens."""
+        """Masks a file's bytes, or returns None for a binary file with a secret. Names keep their length."""
         text = data.decode(errors="surrogateescape")
         if b"\0" not in data:
             return self.text(text).encode(errors="surrogateescape")
@@ -69,7 +69,7 @@ class Anonymizer:
 
 
 def write_archive(folder: Path, target: Path) -> None:
-    """Small files go in first. `left-out.txt` lists what was too large, or could not be masked."""
+    """Zips the folder, small files first. `left-out.txt` lists what was too large or could not be masked."""
     hide, room, left_out = Anonymizer(), MAX_TOTAL_BYTES, []
     files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
     with atomic(target) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -79,7 +79,10 @@ class DeviceChecks:
             DeviceCheck("convolution, 2-D", partial(self.against_host, "conv2d")),
             DeviceCheck("convolution, 3-D", partial(self.against_host, "conv3d")),
             DeviceCheck("attention", partial(self.against_host, "attention")),
-            *(DeviceCheck(f"fused RMSNorm, {one}", partial(self.rms_norm, one)) for one in _MAX_RELATIVE_L2),
+            *(
+                DeviceCheck(f"fused RMSNorm, {dtype}", partial(self.rms_norm, dtype))
+                for dtype in _MAX_RELATIVE_L2
+            ),
             DeviceCheck("1x1 convolution as matmul", partial(self.changed, "conv1x1_as_matmul", "conv2d")),
             DeviceCheck("autocast", self.autocast),
             DeviceCheck("compile", self.compile),

@@ -83,4 +83,7 @@ def _toolkit_files(cann: Cann | None) -> list[Path]:
     if cann is None:
         return []
     patterns = ("*.info", "*/*.info", "set_env.sh")
-    return [*filter(None, [cann.set_env]), *(path for one in patterns for path in cann.home.glob(one))]
+    return [
+        *filter(None, [cann.set_env]),
+        *(path for pattern in patterns for path in cann.home.glob(pattern)),
+    ]

@@ -58,7 +58,9 @@ def _advice(line: str, torch: str | None) -> str:
             "at github.com/Ascend/pytorch."
         )
     # Keeping the installed torch is the smaller change.
-    fitting = [one for one in PAIRS[line] if _release(one) == _release(torch or "")] or PAIRS[line]
+    fitting = [version for version in PAIRS[line] if _release(version) == _release(torch or "")] or PAIRS[
+        line
+    ]
     torches = ", ".join(dict.fromkeys(map(_release, PAIRS[line])))
     return (
         f"CANN {line} goes with torch {torches}: "

@@ -36,9 +36,9 @@ def free_gb(folder: Path) -> float:
 
 
 def lack_of_room(settings: Mapping[str, Any], device: Mapping[str, Any] | None) -> Iterator[str]:
-    """`settings` is a job's config, and `device` the survey's entry for the device that it would take."""
+    """Says what disk or memory a job's config lacks. `device` is the survey's entry for its device."""
     weights = {name: _WEIGHTS[name] for name in _repositories(settings) if name in _WEIGHTS}
-    download_gb = sum(max(0, one.disk_gb - _fetched_gb(name)) for name, one in weights.items())
+    download_gb = sum(max(0, need.disk_gb - _fetched_gb(name)) for name, need in weights.items())
     dumps_gb = settings.get("capture", {}).get("min_free_gb", 0) if settings.get("engine") == "ge" else 0
     cache, folder = runs.home() / "cache", runs.home() / "runs"
     for place, needed_gb in ((cache, download_gb + _LEAST_GB), (folder, max(dumps_gb, _LEAST_GB))):
@@ -48,8 +48,8 @@ def lack_of_room(settings: Mapping[str, Any], device: Mapping[str, Any] | None) 
     if not device or not device["memory_total_mb"]:
         return
     total_gb, used_gb = (2**20 * (device[key] or 0) / 1e9 for key in ("memory_total_mb", "memory_used_mb"))
-    card_gb = max((one.card_gb for one in weights.values()), default=0)
-    needed_gb = sum(one.loaded_gb for one in weights.values()) + _LEAST_GB
+    card_gb = max((need.card_gb for need in weights.values()), default=0)
+    needed_gb = sum(need.loaded_gb for need in weights.values()) + _LEAST_GB
     if total_gb < card_gb:
         yield f"a device with {card_gb:g} GB of memory, and {device['name']} has {total_gb:.0f}"
     elif total_gb - used_gb < needed_gb:

@@ -26,9 +26,9 @@ _LOG_BYTES = 20_000
 
 
 def with_self_test(findings: dict[str, Any], device: str | None, out: Path | None) -> dict[str, Any]:
-    """`findings` with `self_test`, `report` (a JSON file of all this) and `archive` (all the evidence)."""
+    """Runs the self-test, and adds `self_test`, `report` (a JSON file) and `archive` to `findings`."""
     # Not `auto`: a broken accelerator must be tested, not passed over.
-    name = device or next((one["name"] for one in findings["devices"] if one["name"] != "cpu"), "cpu")
+    name = device or next((found["name"] for found in findings["devices"] if found["name"] != "cpu"), "cpu")
     parent = out.expanduser().absolute() if out else runs.home() / "doctor"
     try:
         parent.mkdir(parents=True, exist_ok=True)

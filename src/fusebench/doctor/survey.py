@@ -53,7 +53,7 @@ class _Machine:
 
 
 def survey(python: str | None = None) -> dict[str, Any]:
-    """`python` is the workers' interpreter. It loads torch only where there is an accelerator to try."""
+    """Describes this machine for the interpreter `python`. It loads torch only if there is an accelerator."""
     problems = []
     try:
         cann = find_cann()
@@ -78,13 +78,15 @@ def survey(python: str | None = None) -> dict[str, Any]:
         elif found and (reason := why_unusable(kind, 0, python, env)):
             unusable[kind] = reason
         devices += [
-            _device(f"{kind}:{at}", one.model, one.driver, one.reading, usable=kind not in unusable)
-            for at, one in enumerate(found)
+            _device(f"{kind}:{at}", card.model, card.driver, card.reading, usable=kind not in unusable)
+            for at, card in enumerate(found)
         ]
     problems += [f"{kind}:0 cannot be used: {reason}" for kind, reason in unusable.items()]
     needs = compiler_needs(packages, cann.version) if cann else []
     problems += [f"CANN's compiler, which a convolution starts, needs {need}." for need in needs]
-    machine = _Machine(counts, unusable, packages, _tools(cann), {one["name"]: one for one in devices}, needs)
+    machine = _Machine(
+        counts, unusable, packages, _tools(cann), {device["name"]: device for device in devices}, needs
+    )
     return {
         "schema_version": SCHEMA_VERSION,
         "fusebench_version": __version__,
@@ -92,7 +94,9 @@ def survey(python: str | None = None) -> dict[str, Any]:
         "python": python or sys.executable,
         "devices": devices,
         "visible": {
-            one.VISIBLE: os.environ[one.VISIBLE] for one in VENDORS.values() if one.VISIBLE in os.environ
+            vendor.VISIBLE: os.environ[vendor.VISIBLE]
+            for vendor in VENDORS.values()
+            if vendor.VISIBLE in os.environ
         },
         "cann": cann and {"version": cann.version, "home": cann.home, "set_env": cann.set_env},
         "tools": machine.tools,
@@ -164,7 +168,7 @@ def _preset(name: str, machine: _Machine) -> dict[str, Any]:
 
 
 def _requirements(config: JobConfig, machine: _Machine) -> tuple[str | None, list[str]]:
-    """The device that a job would take, and what it lacks here."""
+    """Returns the device that a job would take, and what it lacks here."""
     settings = config.model_dump(mode="json")
     if "models" in settings:
         parts = [
@@ -176,7 +180,7 @@ def _requirements(config: JobConfig, machine: _Machine) -> tuple[str | None, lis
     device = settings.get("device")
     if device == "auto":
         kinds = ["cuda"] if settings.get("engine") == "xla" else VENDORS
-        usable = [one for one in kinds if machine.counts[one] and one not in machine.unusable]
+        usable = [kind for kind in kinds if machine.counts[kind] and kind not in machine.unusable]
         device = "npu:0" if needs_cann else f"{usable[0]}:0" if usable else "cpu"
 
     lacks = []
@@ -200,11 +204,13 @@ def _requirements(config: JobConfig, machine: _Machine) -> tuple[str | None, lis
     if settings.get("source") and not machine.tools["git"]:
         lacks.append("git")
     changes = [
-        one["name"] for variant in settings.get("variants", ()) for one in variant.get("optimizations", ())
+        entry["name"]
+        for variant in settings.get("variants", ())
+        for entry in variant.get("optimizations", ())
     ]
     if (
         device == "cpu"
-        and any(catalogue()[one].get("needs_cc") for one in changes)
+        and any(catalogue()[change].get("needs_cc") for change in changes)
         and not machine.tools["cc"]
     ):
         lacks.append("a C compiler")

@@ -27,7 +27,7 @@ class DType:
 
     @property
     def stored(self) -> Any:
-        """That type itself, or None."""
+        """Returns the NumPy type of the device's own bytes, or None."""
         if self.ml_dtype is None:
             return None
         # Importing it can take as long as converting a gigabyte.
@@ -37,7 +37,7 @@ class DType:
 
     @cached_property
     def is_plain(self) -> bool:
-        """The device's bytes are already those of the npy."""
+        """Tells whether the device's bytes are already those of the npy."""
         return self.npy is not None and np.dtype(self.npy).itemsize * 8 == self.bits
 
     def byte_size(self, elements: int) -> int | None:
@@ -94,7 +94,7 @@ BY_GE_NUMBER = {dtype.ge_number: dtype for dtype in DTYPES}
 
 
 def decode(raw: Array, dtype: DType, elements: int) -> Array:
-    """The first `elements` values in the bytes `raw`, flat and of type `dtype.npy`."""
+    """Returns the first `elements` values in the bytes `raw`, flat and of type `dtype.npy`."""
     assert dtype.npy, "only a type with a known reading can be decoded"
     raw = raw[: dtype.byte_size(elements)]
     if dtype.is_plain:
@@ -111,7 +111,7 @@ def decode(raw: Array, dtype: DType, elements: int) -> Array:
 
 
 def to_device(array: Array, dtype: DType) -> Array:
-    """`array`, as loaded from an npy, with the bytes that the device expects. ValueError if it has none."""
+    """Converts an npy's array to the bytes that the device expects, or raises ValueError."""
     if not dtype.is_plain and dtype.stored is None:
         raise ValueError(f"{dtype.name} cannot be rebuilt from its values")
     with np.errstate(all="ignore"):
@@ -123,7 +123,7 @@ def to_device(array: Array, dtype: DType) -> Array:
 
 @cache
 def _byte_values(dtype: DType) -> Array:
-    """For each of the 256 bytes, the one or two values that it holds."""
+    """Returns the one or two values that each of the 256 bytes holds."""
     codes = np.arange(256, dtype=np.uint8)
     if dtype.stored is not None:
         return codes.view(dtype.stored).astype(np.float32).astype(dtype.npy)  # type: ignore[no-any-return]
@@ -141,7 +141,7 @@ def _byte_values(dtype: DType) -> Array:
 
 
 def _hifloat8(code: int) -> float:
-    """A sign, a prefix that gives the exponent's width, a signed exponent with a hidden 1, a mantissa."""
+    """Decodes a sign, a prefix for the exponent's width, a signed exponent with a hidden 1, a mantissa."""
     sign, bits = (-1.0 if code & 0x80 else 1.0), f"{code & 0x7F:07b}"
     if bits == "1101111":
         return sign * math.inf

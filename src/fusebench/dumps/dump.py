@@ -69,7 +69,7 @@ class RawTensor:
             )
 
     def load(self) -> Array:
-        """The values in the stored shape, as the converted npy would hold them. Read-only."""
+        """Returns the values in the stored shape, read-only, as the converted npy would hold them."""
         self.check()
         elements = math.prod(self.shape)
         size = self.dtype.byte_size(elements) or 0
@@ -99,7 +99,7 @@ class RawDump:
 
 
 def read_dump(path: Path) -> RawDump:
-    """The header of a dump of either generation, checked against the file's size."""
+    """Reads the header of a dump of either generation, and checks it against the file's size."""
     try:
         with path.open("rb", buffering=0) as file:
             size, start = os.fstat(file.fileno()).st_size, file.read(8)
@@ -141,7 +141,7 @@ def _second_generation(path: Path, data: bytes, file_size: int) -> RawDump:
 
 
 def _first_generation(path: Path, whole: mmap.mmap, claimed: int) -> RawDump:
-    """The whole file is one message, with the payloads inside it. Protobuf gets all but those."""
+    """Reads a file that is one message with the payloads inside it. Protobuf gets all but those."""
     header, seen = message_class("Dump")(), count()
     payloads: dict[str, list[Payload]] = {part: [] for part in _PARTS}
     parts = {header.DESCRIPTOR.fields_by_name[part].number: part for part in _PARTS}

@@ -28,7 +28,7 @@ class Tensor:
     """An npy that was taken out of its stored layout when it was converted."""
 
     def load(self) -> Array:
-        """Read-only. bf16 comes as float32, and an npy of msaccucmp's has a scalar as shape (1,)."""
+        """Returns the values, read-only. bf16 comes as float32, and msaccucmp's scalars have shape (1,)."""
         return self.raw.load() if self.raw else load_npy(self.path)
 
 
@@ -49,7 +49,10 @@ class Execution:
 
     @property
     def iteration(self) -> int | None:
-        """The folder's name, if it can be an iteration. Iterations that share a folder differ in time."""
+        """Returns the folder's name, if it can be an iteration.
+
+        Iterations that share a folder differ in time.
+        """
         return int(self.folder.name) if re.fullmatch(r"[0-9]{1,9}", self.folder.name) else None
 
     @property
@@ -58,12 +61,12 @@ class Execution:
 
     @property
     def stamp(self) -> str | None:
-        """The name of the folder that GE made for its run."""
+        """Returns the name of the folder that GE made for its run."""
         return self._run_folders[0] if self._run_folders else None
 
     @cached_property
     def _run_folders(self) -> tuple[str, str] | None:
-        """GE's `<YYYYMMDDhhmmss>/<device>/`."""
+        """Finds GE's `<YYYYMMDDhhmmss>/<device>/` in the path."""
         found = re.findall(r"/([0-9]{14})/([0-9]{1,4})(?=/|$)", self.folder.absolute().as_posix())
         return found[-1] if found else None
 
@@ -87,12 +90,12 @@ class DumpIndex:
     unreadable: tuple[Unreadable, ...] = ()
 
     def find(self, op_name: str) -> list[Execution]:
-        """Every execution of an operator, earliest first, given its name in the graph."""
+        """Returns every execution of an operator, earliest first, given its name in the graph."""
         candidates = self._by_mangled_name.get(mangle(op_name), [])
         return [found for found in candidates if not found.exact_name or found.name == op_name]
 
     def problems(self, op_name: str) -> list[str]:
-        """Why files of this operator could not be indexed."""
+        """Says why files of this operator could not be indexed."""
         return [problem.message for problem in self.unreadable if problem.name == mangle(op_name)]
 
     @cached_property
@@ -160,7 +163,7 @@ def _raw_execution(path: Path, meant: str) -> Execution:
 def _npy_executions(
     root: Path, folder: Path, names: list[str], mapping: Mapping[str, str]
 ) -> dict[str, Execution]:
-    """Keyed by the name of the dump that each was made from."""
+    """Groups npy files by the name of the dump that each was made from."""
     heads: dict[str, Execution] = {}
     tensors: dict[tuple[str, str], dict[int, Tensor]] = defaultdict(dict)
     latest: dict[str, str] = {}
@@ -205,7 +208,7 @@ def _time_in(name: str) -> int:
 
 
 def _join_halves(executions: list[Execution]) -> Iterator[Execution]:
-    """A collective operator writes its inputs to one file and its outputs to a later one."""
+    """Joins the two files of a collective operator, which writes its inputs first and its outputs later."""
     waiting: dict[tuple[str, str | None], Execution] = {}
     for execution in executions:
         key = (execution.name, execution.op_type)

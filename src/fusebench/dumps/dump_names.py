@@ -31,12 +31,12 @@ class DumpName:
 
 
 def mangle(name: str) -> str:
-    """An operator's name or type as it appears in a file name. Different names can give the same."""
+    """Returns an operator's name or type as it appears in a file name. Different names can give the same."""
     return re.sub(r"[ ./\\]", "_", name)
 
 
 def parse_dump_name(name: str) -> DumpName | None:
-    """`<type>.<name>.<task>[.<stream>].<time>`, which FFTS+ follows with four more numbers."""
+    """Parses `<type>.<name>.<task>[.<stream>].<time>`, which FFTS+ follows with four more numbers."""
     match = _DUMP.fullmatch(name)
     if not match:
         return None
@@ -49,7 +49,7 @@ def is_dump_name(name: str) -> bool:
 
 
 def shorten(name: str) -> str:
-    """The name that msaccucmp gives to a file whose own would be too long."""
+    """Returns the name that msaccucmp gives to a file whose own would be too long."""
     if len(os.fsencode(name)) < _MAX_NAME_BYTES:
         return name
     text = name.encode(errors="replace").decode()
@@ -57,7 +57,7 @@ def shorten(name: str) -> str:
 
 
 def read_mapping(folder: Path) -> dict[str, str]:
-    """From each hashed file name in `folder` to the name that was meant, which is never used as a path."""
+    """Maps each hashed file name in `folder` to the name that was meant, which is never used as a path."""
     path = folder / MAPPING
     if not path.is_file():
         return {}
@@ -79,7 +79,7 @@ def read_mapping(folder: Path) -> dict[str, str]:
 
 
 def walk(source: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder at or below `source` with its files, in order. Hidden entries are passed over."""
+    """Yields each folder at or below `source` with its files, in order. Hidden entries are passed over."""
     if source.is_file():
         yield source.parent, [source.name]
         return

@@ -35,7 +35,7 @@ class Descriptor:
 
     @property
     def unused(self) -> bool:
-        """An optional input that is not connected."""
+        """Tells whether this is an optional input that is not connected."""
         return self.dtype == "DT_UNDEFINED" and self.layout in ("FORMAT_RESERVED", "RESERVED", "")
 
 
@@ -71,7 +71,7 @@ class GraphFile:
 
 
 def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
-    """Whether a real shape is one of those that a descriptor's shape allows."""
+    """Tells whether a real shape is one of those that a descriptor's shape allows."""
     if tuple(declared) == (-2,):
         return True
     return len(shape) == len(declared) and all(
@@ -80,7 +80,7 @@ def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
 
 
 def read_graph(path: Path) -> GraphFile:
-    """Raises InputError for a file that is damaged or holds no operator."""
+    """Reads a graph, or raises InputError for a file that is damaged or holds no operator."""
     model = read_graph_json(path)
     try:
         with within_memory(path), warnings.catch_warnings():

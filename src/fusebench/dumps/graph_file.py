@@ -43,7 +43,7 @@ def within_memory(path: Path) -> Iterator[None]:
 
 
 def read_graph_file(path: Path) -> Message | dict[str, Any]:
-    """A `Model` with at least one operator, or such a model as atc's JSON."""
+    """Reads a `Model` with at least one operator, or such a model as atc's JSON."""
     try:
         with within_memory(path):
             model = _parse(path, _read(path))
@@ -74,7 +74,7 @@ def binary_model(data: bytes) -> Message | None:
 
 
 def _read(path: Path) -> bytes:
-    """Of a text graph, all but the weights, which stay on disk."""
+    """Reads the file. The weights of a text graph stay on disk."""
     with path.open("rb") as file:
         head, size = file.read(4096), path.stat().st_size
         if len(head) < 4096 or _CONTROL.search(head):

@@ -18,7 +18,7 @@ _DROPPED = {"output", "data", "data_offset", "workspace", "workspace_bytes", "we
 
 
 def read_graph_json(path: Path) -> dict[str, Any]:
-    """Its operators are left for `op_json`: as Python objects, all at once would take many times the file."""
+    """Reads all but the operators, which `op_json` reads singly: together they take many times the file."""
     model = read_graph_file(path)
     return model if isinstance(model, dict) else _as_atc(model, 0) or {}
 
@@ -35,7 +35,7 @@ def write_graph_json(source: Path, out: Path) -> None:
 
 
 def _as_atc(message: Message, depth: int) -> dict[str, Any] | None:
-    """None for a message that is left without members."""
+    """Converts a message to atc's JSON, or to None if it is left without members."""
     members: dict[str, Any] = {}
     for field, value in message.ListFields() if depth <= _MAX_JSON_DEPTH else ():
         if field.name in _DROPPED or (hasattr(value, "ListFields") and not value.ListFields()):

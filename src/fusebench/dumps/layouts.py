@@ -101,7 +101,7 @@ def to_logical(
 
 
 def _plain_origin(array: Array, layout: str, shape: Sequence[int] | None, origin: str | None) -> str:
-    """The order that the model sees an unblocked tensor in: a compiler may have transposed it."""
+    """Returns the order that the model sees an unblocked tensor in. A compiler may have transposed it."""
     if shape is None or layout not in _ORDERS:
         return layout
     orders = (order for order in (origin, layout, *_ORDERS) if order)
@@ -109,7 +109,7 @@ def _plain_origin(array: Array, layout: str, shape: Sequence[int] | None, origin
 
 
 def reorder(array: Array, source: str, target: str) -> Array:
-    """A view with the axes in another order; `array` itself unless both orders name all its axes."""
+    """Returns a view with the axes in another order, or `array` unless both orders name all its axes."""
     if source in _ORDERS and target in _ORDERS and len(source) == len(target) == array.ndim:
         return array.transpose([source.index(axis) for axis in target])
     return array

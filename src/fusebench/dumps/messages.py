@@ -27,13 +27,13 @@ def _fields(kind: Any, numbers: Mapping[str, int], **options: Any) -> list[Field
     return [Field(name=name, number=number, **typed, **options) for name, number in numbers.items()]
 
 
-def one(kind: Any, /, **numbers: int) -> list[Field]:
-    """Fields by name and number. `kind` is a scalar type, or the name of a message or an enum."""
+def single(kind: Any, /, **numbers: int) -> list[Field]:
+    """Declares fields by name and number. `kind` is a scalar type, or the name of a message or an enum."""
     return _fields(kind, numbers, label=Field.LABEL_OPTIONAL)
 
 
 def kept(kind: Any, /, **numbers: int) -> list[Field]:
-    """Fields that are present even when they are zero or empty."""
+    """Declares fields that are present even when they are zero or empty."""
     return _fields(kind, numbers, label=Field.LABEL_OPTIONAL, proto3_optional=True)
 
 
@@ -42,47 +42,47 @@ def many(kind: Any, /, **numbers: int) -> list[Field]:
 
 
 _GRAPH = {
-    "Model": one(BYTES, name=1, custom_version=3)
-    + one(INT, version=2)
+    "Model": single(BYTES, name=1, custom_version=3)
+    + single(INT, version=2)
     + many("Graph", graph=7)
     + many("Attr", attr=11)
-    + one("Groups", attr_groups=12),
-    "Graph": one(BYTES, name=1)
+    + single("Groups", attr_groups=12),
+    "Graph": single(BYTES, name=1)
     + many(BYTES, input=4, output=5)
     + many("Op", op=6)
     + many("Attr", attr=11)
-    + one("Groups", attr_groups=12),
-    "Op": one(BYTES, name=1, type=2)
+    + single("Groups", attr_groups=12),
+    "Op": single(BYTES, name=1, type=2)
     + many(BYTES, input=5, input_name=23, src_name=24, dst_name=26, subgraph_name=35)
     + many("Attr", attr=10)
-    + one("Groups", attr_groups=11)
-    + one(BOOL, has_out_attr=20)
-    + one(INT, id=21, stream_id=22)
+    + single("Groups", attr_groups=11)
+    + single(BOOL, has_out_attr=20)
+    + single(INT, id=21, stream_id=22)
     + many(INT, src_index=25, dst_index=27, input_i=28, output_i=29, workspace=30, workspace_bytes=31)
     + many(BOOL, is_input_const=32)
     + many("Descriptor", input_desc=33, output_desc=34),
-    "Descriptor": one(BYTES, name=1, layout=4, device_type=14, cmps_tab=20)
-    + one("DataType", dtype=2)
-    + one("Shape", shape=3)
+    "Descriptor": single(BYTES, name=1, layout=4, device_type=14, cmps_tab=20)
+    + single("DataType", dtype=2)
+    + single("Shape", shape=3)
     + many("Attr", attr=5)
-    + one("Groups", attr_groups=6)
-    + one(BOOL, has_out_attr=9, reuse_input=12, output_tensor=13, input_tensor=15)
-    + one(INT, size=10, weight_size=11, real_dim_cnt=16, reuse_input_index=17, data_offset=18)
-    + one(INT, cmps_size=19, cmps_tab_offset=21),
+    + single("Groups", attr_groups=6)
+    + single(BOOL, has_out_attr=9, reuse_input=12, output_tensor=13, input_tensor=15)
+    + single(INT, size=10, weight_size=11, real_dim_cnt=16, reuse_input_index=17, data_offset=18)
+    + single(INT, cmps_size=19, cmps_tab_offset=21),
     "Shape": many(INT, dim=1),
-    "Tensor": one("Descriptor", desc=1) + one(BYTES, data=2),
-    "Attr": kept(BYTES, key=1) + one("Value", value=2),
-    "Value": one("List", list=1)
+    "Tensor": single("Descriptor", desc=1) + single(BYTES, data=2),
+    "Attr": kept(BYTES, key=1) + single("Value", value=2),
+    "Value": single("List", list=1)
     + kept(BYTES, s=2, bt=7, expression=17)
     + kept(INT, i=3, dt=15)
     + kept(FLOAT, f=4)
     + kept(BOOL, b=5)
-    + one("Named", func=10)
-    + one("Descriptor", td=11)
-    + one("Tensor", t=12)
-    + one("Graph", g=13)
-    + one("IntLists", list_list_int=14)
-    + one("FloatLists", list_list_float=16),
+    + single("Named", func=10)
+    + single("Descriptor", td=11)
+    + single("Tensor", t=12)
+    + single("Graph", g=13)
+    + single("IntLists", list_list_int=14)
+    + single("FloatLists", list_list_float=16),
     "List": many(BYTES, s=2, bt=7)
     + many(INT, i=3, dt=12)
     + many(FLOAT, f=4)
@@ -91,56 +91,59 @@ _GRAPH = {
     + many("Tensor", t=9)
     + many("Graph", g=10)
     + many("Named", na=11)
-    + one("ListType", val_type=20),
-    "Named": one(BYTES, name=1) + many("Attr", attr=2),
+    + single("ListType", val_type=20),
+    "Named": single(BYTES, name=1) + many("Attr", attr=2),
     "IntLists": many("Ints", list_list_i=1),
     "Ints": many(INT, list_i=1),
     "FloatLists": many("Floats", list_list_f=1),
     "Floats": many(FLOAT, list_f=1),
-    "Groups": one("OtherGroup", other_group_def=1) + many("Group", attr_group_def=2),
+    "Groups": single("OtherGroup", other_group_def=1) + many("Group", attr_group_def=2),
     "OtherGroup": many("OtherAttr", attr=1),
-    "OtherAttr": kept(BYTES, key=1) + one("OtherValue", value=2),
+    "OtherAttr": kept(BYTES, key=1) + single("OtherValue", value=2),
     "OtherValue": kept(BYTES, s=1, bt=5) + kept(INT, i=2) + kept(FLOAT, f=3) + kept(BOOL, b=4),
-    "Group": one("Symbols", tensor_attr_group=3) + one("ShapeEnv", shape_env_attr_group=4),
+    "Group": single("Symbols", tensor_attr_group=3) + single("ShapeEnv", shape_env_attr_group=4),
     "Symbols": many(BYTES, origin_symbol_shape=1, symbolic_value=2),
     "ShapeEnv": many("SymbolValue", symbol_to_value=1)
     + many("ValueSymbols", value_to_symbol=2)
     + many("SymbolSource", symbol_to_source=3)
     + many("SymbolReplacement", replacements=4)
     + many("Check", symbol_check_infos=5, symbol_assert_infos=6)
-    + one("Setting", shape_setting=7)
-    + one(UINT, unique_sym_id=8),
+    + single("Setting", shape_setting=7)
+    + single(UINT, unique_sym_id=8),
     "SymbolValue": kept(BYTES, key=1) + kept(INT, value=2),
-    "ValueSymbols": kept(INT, key=1) + one("SymbolNames", value=2),
+    "ValueSymbols": kept(INT, key=1) + single("SymbolNames", value=2),
     "SymbolNames": many(BYTES, symbols=1),
-    "SymbolSource": kept(BYTES, key=1) + one("Source", value=2),
-    "Source": one(INT, input_data_idx=1, dim_idx=2),
-    "SymbolReplacement": kept(BYTES, key=1) + one("Replacement", value=2),
-    "Replacement": one(BYTES, replace_expr=1) + one(INT, rank=2),
-    "Check": one(BYTES, expr=1, file=2, dfx=4) + one(INT, line=3),
-    "Setting": one(BOOL, specialize_zero_one=1) + one(INT, dynamic_mode=2),
+    "SymbolSource": kept(BYTES, key=1) + single("Source", value=2),
+    "Source": single(INT, input_data_idx=1, dim_idx=2),
+    "SymbolReplacement": kept(BYTES, key=1) + single("Replacement", value=2),
+    "Replacement": single(BYTES, replace_expr=1) + single(INT, rank=2),
+    "Check": single(BYTES, expr=1, file=2, dfx=4) + single(INT, line=3),
+    "Setting": single(BOOL, specialize_zero_one=1) + single(INT, dynamic_mode=2),
 }
 _DUMP = {
-    "Dump": one(UINT, dump_time=2)
+    "Dump": single(UINT, dump_time=2)
     + many("Output", output=3)
     + many("Input", input=4)
     + many("Memory", buffer=5, space=8)
-    + one(BYTES, op_name=6),
-    "Input": one(UINT, data_type=1, format=2, size=5, sub_format=7)
-    + one("Shape", shape=3, original_shape=6)
-    + one(BYTES, data=4),
-    "Output": one(UINT, data_type=1, format=2, size=6, sub_format=8)
-    + one("Shape", shape=3, original_shape=7)
-    + one("Origin", original_op=4)
-    + one(BYTES, data=5),
-    "Origin": one(BYTES, name=1) + one(UINT, output_index=2, format=4),
-    "Memory": one(BYTES, data=2) + one(UINT, size=3),
+    + single(BYTES, op_name=6),
+    "Input": single(UINT, data_type=1, format=2, size=5, sub_format=7)
+    + single("Shape", shape=3, original_shape=6)
+    + single(BYTES, data=4),
+    "Output": single(UINT, data_type=1, format=2, size=6, sub_format=8)
+    + single("Shape", shape=3, original_shape=7)
+    + single("Origin", original_op=4)
+    + single(BYTES, data=5),
+    "Origin": single(BYTES, name=1) + single(UINT, output_index=2, format=4),
+    "Memory": single(BYTES, data=2) + single(UINT, size=3),
 }
 
 
 @cache
 def message_class(name: str, newer_dtypes: Sequence[str] = ()) -> Any:
-    """`Model` or `Dump`. Protobuf reads an enum's name only if it is declared, hence `newer_dtypes`."""
+    """Returns the class of `Model` or `Dump`.
+
+    Protobuf reads an enum's name only if it is declared, hence `newer_dtypes`.
+    """
     enums = {
         "DataType": {dtype.file_number: dtype.name for dtype in DTYPES} | dict(enumerate(newer_dtypes, 1000)),
         "ListType": {number: f"VT_LIST_{kind}" for number, kind in enumerate((*_LISTS, "DATA_TYPE"))},

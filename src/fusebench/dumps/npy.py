@@ -11,7 +11,7 @@ from fusebench.errors import InputError
 
 
 def load_npy(path: Path) -> Array:
-    """An array of numbers. A large file stays mapped; a small one is read, to free its file descriptor."""
+    """Loads an array of numbers. A large file stays mapped; a small one is read, to free its descriptor."""
     try:
         mapped = open_memmap(path, "r")
     except OSError as error:

@@ -17,7 +17,7 @@ _LEAST_LATE_SHARE = 0.1
 
 
 def environment(rank: int, count: int, rendezvous: Path, first_device: str) -> dict[str, str]:
-    """As torchrun's. Programs take LOCAL_RANK for their device's index, so that is what it holds."""
+    """Returns a rank's variables, as torchrun sets them. LOCAL_RANK is the index of its device."""
     local = rank + int(first_device.partition(":")[2] or 0)
     numbers = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     texts = {RENDEZVOUS: str(rendezvous), "GLOO_SOCKET_IFNAME": "lo"}
@@ -25,13 +25,13 @@ def environment(rank: int, count: int, rendezvous: Path, first_device: str) -> d
 
 
 def rank_folders(folder: Path) -> list[Path]:
-    """Of one call's outputs: each rank's, or `folder` itself."""
+    """Returns each rank's folder of one call's outputs, or `folder` itself."""
     count = len(list(folder.glob(FOLDER.format("*"))))
     return [folder / FOLDER.format(rank) for rank in range(count)] or [folder]
 
 
 def join_outputs(folder: Path) -> None:
-    """One index of what all ranks saved, in which each name says its rank."""
+    """Writes one index of what all ranks saved, in which each name says its rank."""
     index = [
         entry
         | {"name": f"{entry['name']}{ON_RANK}{rank}"}
@@ -43,7 +43,7 @@ def join_outputs(folder: Path) -> None:
 
 
 def joined(request: str, replies: Sequence[Any], device: str) -> Any:
-    """One reply for all ranks. Where they hold the same model and say the same, it is the first's."""
+    """Joins the ranks' replies. Where they hold the same model and say the same, it is the first's."""
     if request == "arrivals":
         return [times for (times,) in replies]
     if len(replies) == 1:
@@ -54,29 +54,29 @@ def joined(request: str, replies: Sequence[Any], device: str) -> Any:
 
 
 def _abilities(replies: Sequence[Abilities]) -> Abilities:
-    items = {name: sum(one["items"].get(name, 0) for one in replies) for name in replies[0]["items"]}
+    items = {name: sum(reply["items"].get(name, 0) for reply in replies) for name in replies[0]["items"]}
     return {
         **replies[0],
         "items": items,
-        "has_stepped": any(one["has_stepped"] for one in replies),
-        "prepare_s": max(one["prepare_s"] for one in replies),
+        "has_stepped": any(reply["has_stepped"] for reply in replies),
+        "prepare_s": max(reply["prepare_s"] for reply in replies),
     }
 
 
 def _examined(replies: Sequence[Examined]) -> Examined:
-    draws = [one["draws"] for one in replies]
+    draws = [reply["draws"] for reply in replies]
     return {
-        "seconds": max(one["seconds"] for one in replies),
-        "added_bytes": sum(one["added_bytes"] for one in replies),
+        "seconds": max(reply["seconds"] for reply in replies),
+        "added_bytes": sum(reply["added_bytes"] for reply in replies),
         "draws": " ".join(map(str, draws)) if any(draws) else None,
-        "trains": any(one["trains"] for one in replies),
-        "lingers": any(one["lingers"] for one in replies),
-        "unfinished": any(one["unfinished"] for one in replies),
+        "trains": any(reply["trains"] for reply in replies),
+        "lingers": any(reply["lingers"] for reply in replies),
+        "unfinished": any(reply["unfinished"] for reply in replies),
         "overwritten": _all_names([reply["overwritten"] for reply in replies]),
         "reused": _all_names([reply["reused"] for reply in replies]),
         "weight_dtypes": _all_names([reply["weight_dtypes"] for reply in replies]),
         "passes": max(reply["passes"] for reply in replies),
-        "summary": _summary(dict(enumerate(one["summary"] for one in replies))),
+        "summary": _summary(dict(enumerate(reply["summary"] for reply in replies))),
         "media": replies[0]["media"],
     }
 
@@ -84,57 +84,58 @@ def _examined(replies: Sequence[Examined]) -> Examined:
 def _summary(by_rank: dict[int, OutputSummary]) -> OutputSummary:
     outputs = {
         f"{name}{ON_RANK}{rank}": seen
-        for rank, one in by_rank.items()
-        for name, seen in one["outputs"].items()
+        for rank, summary in by_rank.items()
+        for name, seen in summary["outputs"].items()
     }
     return {"call": next(iter(by_rank.values()))["call"], "outputs": outputs}
 
 
 def _summaries(replies: Sequence[Sequence[OutputSummary]]) -> list[OutputSummary]:
-    """The calls that all ranks looked at, and any in which one of them saw NaN or Inf."""
+    """Keeps the calls that all ranks summarised, and any in which one of them saw NaN or Inf."""
     by_call: dict[int, dict[int, OutputSummary]] = {}
     for rank, summaries in enumerate(replies):
-        for one in summaries:
-            by_call.setdefault(one["call"], {})[rank] = one
+        for summary in summaries:
+            by_call.setdefault(summary["call"], {})[rank] = summary
     return [
         summary
         for _, seen in sorted(by_call.items())
         for summary in [_summary(seen)]
-        if len(seen) == len(replies) or {"NaN", "Inf"} & {one["flaw"] for one in summary["outputs"].values()}
+        if len(seen) == len(replies)
+        or {"NaN", "Inf"} & {output["flaw"] for output in summary["outputs"].values()}
     ]
 
 
 def _readings(replies: Sequence[Sequence[dict[str, float]]]) -> list[dict[str, float]]:
-    """A rate is the ranks' total, and any other is the worst rank's."""
+    """Joins the metrics. A rate is the ranks' total, and any other is the worst rank's."""
     return [
         {
-            name: (sum if is_rate(name) else max)(one[name] for one in turn if name in one)
-            for name in dict.fromkeys(name for one in turn for name in one)
+            name: (sum if is_rate(name) else max)(reading[name] for reading in turn if name in reading)
+            for name in dict.fromkeys(name for reading in turn for name in reading)
         }
         for turn in zip(*replies, strict=True)
     ]
 
 
 def _memory(replies: Sequence[MemoryUse], shared: bool) -> MemoryUse:
-    """The peak is the largest rank's."""
+    """Joins the memory figures. The peak is the largest rank's."""
 
     def over(pick: Callable[[list[int]], int], values: Iterator[int | None]) -> int | None:
         known = [value for value in values if value is not None]
         return pick(known) if len(known) == len(replies) else None
 
     return {
-        "peak_bytes": over(max, (one["peak_bytes"] for one in replies)),
-        "held_bytes": over(sum if shared else max, (one["held_bytes"] for one in replies)),
-        "free_bytes": over(min, (one["free_bytes"] for one in replies)),
+        "peak_bytes": over(max, (reply["peak_bytes"] for reply in replies)),
+        "held_bytes": over(sum if shared else max, (reply["held_bytes"] for reply in replies)),
+        "free_bytes": over(min, (reply["free_bytes"] for reply in replies)),
     }
 
 
 def _union(replies: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for one in replies for key, value in one.items()}
+    return {key: value for reply in replies for key, value in reply.items()}
 
 
 def _all_names(replies: Sequence[Sequence[str]]) -> list[str]:
-    return list(dict.fromkeys(name for one in replies for name in one))
+    return list(dict.fromkeys(name for reply in replies for name in reply))
 
 
 _JOINS: dict[str, Callable[[Any], Any]] = {
@@ -152,13 +153,13 @@ _JOINS: dict[str, Callable[[Any], Any]] = {
 
 
 def straggler(steps: Sequence[Sequence[Sequence[float]]], step_s: float) -> tuple[int, float] | None:
-    """The rank that is the latest in every one of some steps, and by how many seconds.
+    """Returns the rank that is the latest in every one of some steps, and by how many seconds.
 
     A step is each rank's times of arrival. All ranks end together after a collective, so the ends say little.
     """
     late_s = [_lateness_s(arrivals) for arrivals in steps]
-    latest = {one.index(max(one)) for one in late_s}
-    leads_s = [max(one) - statistics.median(sorted(one)[:-1]) for one in late_s]
+    latest = {ranks_s.index(max(ranks_s)) for ranks_s in late_s}
+    leads_s = [max(ranks_s) - statistics.median(sorted(ranks_s)[:-1]) for ranks_s in late_s]
     if len(latest) > 1 or min(leads_s) < max(_LEAST_LATE_S, _LEAST_LATE_SHARE * step_s):
         return None
     return latest.pop(), statistics.median(leads_s)

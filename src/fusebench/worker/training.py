@@ -45,7 +45,7 @@ class Training:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A step may clear its gradients before it returns, so take them as each optimiser does."""
+        """Takes the gradients as each optimiser does, since a step may clear them before it returns."""
         import torch
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -71,7 +71,7 @@ class Training:
             yield
 
     def taken(self) -> list[Named]:
-        """After a call: empty if it trained nothing. An update counts from before the first call."""
+        """Returns the last call's gradients and the updates since the first, if it trained anything."""
         import torch
 
         gradients, updates = [], []

@@ -32,7 +32,7 @@ class Cpu(Backend):
     _reserved = False
 
     def synchronize(self) -> None:
-        """Nothing is ever queued."""
+        """Does nothing, since a CPU has no queue."""
 
     def reset_peak_memory(self) -> None:
         with suppress(AttributeError, OSError):

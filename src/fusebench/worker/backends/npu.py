@@ -44,7 +44,7 @@ class Npu(Accelerator):
         return super().describe() | {"torch_npu": self.torch_npu.__version__} | launch_settings(os.environ)
 
     def profile(self, step: Callable[[], object], folder: Path, options: dict[str, Any]) -> None:
-        """Leaves raw data only. Parsing forks and takes minutes, so it is kept away from a loaded model."""
+        """Records raw data only. Parsing forks and takes minutes, so it is kept away from a loaded model."""
         folder.mkdir(parents=True, exist_ok=True)
         earlier = set(_captures(folder))
         with plain_folder(folder) as plain:

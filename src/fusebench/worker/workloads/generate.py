@@ -45,7 +45,9 @@ def build(request: Request) -> Workload:
     timed, *further = _prompts(source, tokenizer, params, rows.distinct)
     writer = _Writer(source.load(), tokenizer, request)
     repeats = rows.batch // rows.distinct
-    batches = [writer.batch(one, repeats) for one in (timed, *further[:-1])] + [writer.batch(further[-1], 1)]
+    batches = [writer.batch(prompts, repeats) for prompts in (timed, *further[:-1])] + [
+        writer.batch(further[-1], 1)
+    ]
     inputs = Inputs(batches, other_shapes=1)
     note = (
         f"A step is one generation by {type(writer.model).__name__}: {params['new_tokens']} new tokens after "
@@ -67,7 +69,7 @@ def build(request: Request) -> Workload:
 
 
 def _prompts(source: Pretrained, tokenizer: Any, params: dict[str, Any], rows: int) -> list[list[list[int]]]:
-    """The batch that is timed, some others, and a last one of another shape with a padded row."""
+    """Returns the batch that is timed, some others, and a last one of another shape with a padded row."""
     own = [_encoded(tokenizer, text, params) for text in params["prompts"]]
     limit, new = source.most_tokens(tokenizer), params["new_tokens"]
     room = limit if source.config.is_encoder_decoder else limit - new
@@ -107,12 +109,12 @@ class _Writer:
         self._new_tokens: int = request.params["new_tokens"]
         self._watch = Stopwatch(request.device)
         self._pad = next(
-            one for one in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if one is not None
+            token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None
         )
         # An optimisation may turn the cache off in either place.
         self._settings = (model.config, model.generation_config)
-        for one in self._settings:
-            one.use_cache = request.params["use_cache"]
+        for settings in self._settings:
+            settings.use_cache = request.params["use_cache"]
 
     def batch(self, prompts: list[list[int]], repeats: int) -> _Batch:
         longest, right = max(map(len, prompts)), self.model.config.is_encoder_decoder
@@ -127,7 +129,7 @@ class _Writer:
         return batch._replace(fed=torch.tensor(self._baselines_tokens(batch) * repeats, device=ids.device))
 
     def _baselines_tokens(self, batch: _Batch) -> list[list[int]]:
-        """The first process of a run is the baseline's, and leaves them for all others."""
+        """Returns the tokens that the baseline chose. Its process is a run's first, and stores them."""
         key = hashlib.sha256(json.dumps([batch.prompts, self._new_tokens]).encode()).hexdigest()[:24]
         file = self._request.scratch / f"tokens-{key}.json"
         if not file.exists():
@@ -154,7 +156,7 @@ class _Writer:
             do_sample=False,
             num_beams=1,
             pad_token_id=self._pad,
-            use_cache=all(one.use_cache for one in self._settings),
+            use_cache=all(settings.use_cache for settings in self._settings),
             # On a GPU, transformers would compile the decoding by itself if the cache is static.
             disable_compile=True,
             return_dict_in_generate=False,
@@ -164,7 +166,7 @@ class _Writer:
         return written
 
     def _fed(self, batch: _Batch, every: int) -> tuple[list[torch.Tensor], list[int]]:
-        """One generation on the baseline's tokens: the logits of some places, the last among them."""
+        """Generates once on the baseline's tokens, and returns the logits of some places, with the last."""
         logits: list[torch.Tensor] = []
         count = batch.fed.shape[1]
         places, done = list(range(count))[::-every][::-1], 0
@@ -195,7 +197,7 @@ class _Writer:
         return {"logits": torch.stack(logits, 1), "fed": fed, "places": torch.tensor(places)}
 
     def texts(self, batch: _Batch) -> object:
-        """What this side writes by itself."""
+        """Returns what this side writes by itself."""
         decode = partial(self._tokenizer.batch_decode, skip_special_tokens=True)
         return {"prompts": decode(batch.prompts), "texts": decode(self._own_tokens(batch))}
 

@@ -20,7 +20,7 @@ def build(request: Request) -> Workload:
         return {key: value.to(request.device, copy=True) for key, value in batch.items()}
 
     *alike, other = _batches(model, source, params | {"batch": rows.distinct})
-    timed, *further = ({key: rows.filled(value) for key, value in one.items()} for one in alike)
+    timed, *further = ({key: rows.filled(value) for key, value in batch.items()} for batch in alike)
     inputs = Inputs([on_device(timed), *further, other], other_shapes=1, fresh=on_device)
     options = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
 
@@ -47,15 +47,15 @@ def build(request: Request) -> Workload:
 
 
 def _batches(model: Any, source: Pretrained, params: dict[str, Any]) -> list[Batch]:
-    """The one that is timed, two others of its shape, and one of another shape."""
+    """Returns the batch that is timed, two others of its shape, and one of another shape."""
     if model.main_input_name == "pixel_values":
         size = getattr(model.config, "image_size", 224)
         shape = (params["batch"], getattr(model.config, "num_channels", 3), size, size)
         generator = torch.Generator().manual_seed(params["seed"])
         drawn = ((1, shape), (1, shape), (2, shape), (1, (2 if params["batch"] != 2 else 3, *shape[1:])))
         return [
-            {"pixel_values": scale * torch.randn(one, generator=generator).to(model.dtype)}
-            for scale, one in drawn
+            {"pixel_values": scale * torch.randn(drawn_shape, generator=generator).to(model.dtype)}
+            for scale, drawn_shape in drawn
         ]
     if model.main_input_name != "input_ids":
         raise WorkloadError(
@@ -79,6 +79,6 @@ def _batches(model: Any, source: Pretrained, params: dict[str, Any]) -> list[Bat
         mask[number % rows, count - count // (3 + number) :] = 0
         batches.append({"input_ids": tokens, "attention_mask": mask, "decoder_input_ids": tokens.flip(1)})
     if not model.config.is_encoder_decoder:
-        for one in batches:
-            del one["decoder_input_ids"]
+        for inputs in batches:
+            del inputs["decoder_input_ids"]
     return batches

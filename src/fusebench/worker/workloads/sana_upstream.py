@@ -81,7 +81,7 @@ class _Sampler:
         )
 
     def steps(self, sample: _Sample, solver: Any) -> Iterator[torch.Tensor]:
-        """The solver's `sample`, pausing after each model call and the update that follows it."""
+        """Runs the solver's `sample`, and pauses after each model call and the update that follows it."""
         count, schedule, x = self.params["steps"], solver.noise_schedule, sample.noise
         times = solver.get_time_steps(
             _SPACING, schedule.T, 1 / schedule.total_N, count, x.device, shift=self.params["flow_shift"]

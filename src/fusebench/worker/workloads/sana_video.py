@@ -81,7 +81,7 @@ class _Sampler:
 
     def _on_device(self, sample: _Sample) -> _Sample:
         noise, text, mask = (
-            one.to(self._device, copy=True) for one in (sample.noise, sample.text, sample.mask)
+            tensor.to(self._device, copy=True) for tensor in (sample.noise, sample.text, sample.mask)
         )
         return _Sample(noise, text, mask, sample.probe_timestep)
 
@@ -94,7 +94,10 @@ class _Sampler:
         timestep: float,
         scale: float = 1,
     ) -> _Sample:
-        """The negative prompt comes first. The two differ in length, so that the mask matters."""
+        """Draws a sample.
+
+        The negative prompt comes first; the two differ in length, so that the mask matters.
+        """
         noise = torch.randn((1, _LATENT_CHANNELS, *size), generator=generator)
         text = torch.randn(2, tokens, self._params["text_dim"], generator=generator)
         mask = (torch.arange(tokens) < torch.tensor(used)[:, None]).long()
@@ -116,7 +119,7 @@ class _Sampler:
         return self._predict(sample, sample.noise, torch.tensor(sample.probe_timestep, device=self._device))
 
     def _denoise(self) -> Iterator[torch.Tensor]:
-        """The latents after each step, sample after sample."""
+        """Yields the latents after each step, sample after sample."""
         solver = DPMSolverMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=self._params["flow_shift"]
         )

@@ -70,7 +70,7 @@ def _own(request: Request) -> _Parts:
             f"{factory}: batches must be a list of one or more batches, already on the device"
         )
     sizes = [
-        next((len(one) for _, one in leaves(batch) if torch.is_tensor(one) and one.dim()), 0)
+        next((len(leaf) for _, leaf in leaves(batch) if torch.is_tensor(leaf) and leaf.dim()), 0)
         for batch in batches
     ]
     samples = built.get("samples_per_step") or sum(sizes) / len(sizes)
@@ -88,9 +88,9 @@ def _from_hub(request: Request) -> _Parts:
     rows = Rows.of(request, params["batch"])
     generator = torch.Generator().manual_seed(params["seed"] + request.rank.number)
     batches = (_texts if reads == "input_ids" else _images)(source, params, rows.distinct, generator)
-    for one in batches:
+    for batch in batches:
         classes = torch.randint(source.config.num_labels, (rows.distinct,), generator=generator)
-        one["labels"] = classes if name.endswith(_CLASSIFY) else one["input_ids"]
+        batch["labels"] = classes if name.endswith(_CLASSIFY) else batch["input_ids"]
     model = source.load().train()
     if not params["dropout"]:
         _turn_dropout_off(model)
@@ -108,7 +108,7 @@ def _from_hub(request: Request) -> _Parts:
         model,
         kind(model.parameters(), lr=params["learning_rate"]),
         lambda called, batch: called(**batch, **options).loss,
-        [{key: on_device(value) for key, value in one.items()} for one in batches],
+        [{key: on_device(value) for key, value in batch.items()} for batch in batches],
         {**tokens, "samples": rows.batch},
         [note, *source.notes],
     )
@@ -130,7 +130,7 @@ def _images(source: Pretrained, params: dict[str, Any], rows: int, generator: An
 
 
 def _turn_dropout_off(model: Any) -> None:
-    """Attention layers keep its probability as a plain number."""
+    """Sets every dropout's probability to 0. Attention layers keep theirs as a plain number."""
     for layer in model.modules():
         for name, value in vars(layer).items():
             is_probability = name == "p" if "Dropout" in type(layer).__name__ else "drop" in name

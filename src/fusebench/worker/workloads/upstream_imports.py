@@ -90,7 +90,7 @@ def _module(name: str, folder: Path | None = None, **members: object) -> ModuleT
 
 
 def _training_packages() -> dict[str, ModuleType]:
-    """What sampling uses of mmcv and timm."""
+    """Returns stand-ins for the parts of mmcv and timm that sampling uses."""
     members: dict[str, dict[str, Any]] = {
         "mmcv": {},
         "mmcv.runner": {"get_dist_info": lambda: (0, 1)},
@@ -105,7 +105,7 @@ def _training_packages() -> dict[str, ModuleType]:
 
 @contextmanager
 def _standing_in(modules: Mapping[str, ModuleType | None]) -> Iterator[None]:
-    """Only for the block: other libraries probe for these packages, and must not find ours."""
+    """Installs the stand-ins for the block only, since other libraries probe for these packages."""
     table: dict[str, Any] = sys.modules
     before = {name: table[name] for name in modules if name in table}
     table.update(modules)
@@ -165,7 +165,10 @@ def import_upstream(root: Path | None) -> Upstream:
 
 
 def import_vae() -> Any:
-    """Upstream's VAE module. The caller gives it a `find_model`, whose own module needs torchvision."""
+    """Imports upstream's VAE module.
+
+    The caller gives it a `find_model`, whose own module needs torchvision.
+    """
     # omegaconf only fills in a dataclass's defaults there.
     defaults = SimpleNamespace(structured=lambda schema: schema(), to_object=lambda filled: filled)
     absent = {

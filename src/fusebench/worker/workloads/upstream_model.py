@@ -22,7 +22,7 @@ _UNUSED = ("pos_embed", "y_embedder.y_embedding")
 
 
 def locate(upstream: Upstream, name: str) -> Path:
-    """A file of the user's, or with `source:` one of this side's workspace."""
+    """Finds a file of the user's, or with `source:` a file in this side's workspace."""
     path = upstream.root / name.removeprefix("source:")
     if not path.is_file():
         raise WorkloadError(f"{name}: there is no such file.")
@@ -55,7 +55,7 @@ def read_config(upstream: Upstream, params: dict[str, Any]) -> Any:
 
 
 def empty_model(upstream: Upstream, config: Any, params: dict[str, Any]) -> nn.Module:
-    """The model with its parameters on the meta device: initialising 2 billion of them takes minutes.
+    """Builds the model on the meta device, since initialising 2 billion parameters takes minutes.
 
     Tensors that no checkpoint holds, such as the rotary table, are computed as usual.
     """
@@ -90,13 +90,13 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
 
 
 def seeded(seed: int, name: str, shape: Sequence[int]) -> torch.Tensor:
-    """By name, so that a patch which adds a parameter leaves the others as the baseline has them."""
+    """Draws a tensor by its name, so that a patch which adds a parameter leaves the others as they were."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
     return torch.randn(tuple(shape), generator=generator)
 
 
 def seeded_weights(model: nn.Module, seed: int) -> dict[str, torch.Tensor]:
-    """Every parameter is drawn: the usual ones and zeros would hide a variant that drops one."""
+    """Draws every parameter, since the usual ones and zeros would hide a variant that drops one."""
     weights = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         noise = seeded(seed, name, parameter.shape)
@@ -108,7 +108,7 @@ def seeded_weights(model: nn.Module, seed: int) -> dict[str, torch.Tensor]:
 
 
 def read_weights(path: str) -> dict[str, torch.Tensor]:
-    """The tensors of a checkpoint, in any of the wrappings that upstream saves."""
+    """Reads the tensors of a checkpoint, in any of the wrappings that upstream saves."""
     try:
         if path.endswith(".safetensors"):
             state = require("safetensors.torch").load_file(path)
@@ -161,7 +161,7 @@ def load_weights(
 
 
 def apply_npu_fixes(upstream: Upstream, model: nn.Module) -> None:
-    """In memory and not as patches, so that they hold for any ref and whatever a variant rewrites."""
+    """Applies the NPU's fixes in memory, so that they hold for any ref and whatever a variant rewrites."""
     for module in model.modules():
         table = vars(module).get("freqs")
         if isinstance(table, torch.Tensor) and table.dtype == torch.complex128:
@@ -175,13 +175,13 @@ def apply_npu_fixes(upstream: Upstream, model: nn.Module) -> None:
 
 
 def _viewable_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """Cross-attention transposes this and calls `view`, which only some kernels' layouts allow."""
+    """Lays attention's output out so that cross-attention can transpose it and call `view`."""
     output = nn.functional.scaled_dot_product_attention(*args, **kwargs)
     return output.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def mixed_precision(device: str, dtype: torch.dtype) -> torch.autocast:
-    """Upstream's script runs its models under autocast, by way of `Accelerator.prepare`."""
+    """Returns the autocast that upstream's script runs its models under, by way of `Accelerator.prepare`."""
     low = dtype != torch.float32
     return torch.autocast(torch.device(device).type, dtype if low else None, enabled=low)
 

@@ -66,7 +66,10 @@ def _default_negative(upstream: Upstream) -> str:
 
 
 def _spelled_out(negative: str) -> str:
-    """Upstream takes the word None for no prompt, and a mapping for its pairs in a row."""
+    """Spells out a prompt setting.
+
+    Upstream takes the word None for no prompt, and a mapping for its pairs in a row.
+    """
     if negative.startswith("{") and negative.endswith("}"):
         try:
             return " ".join(f"{key}: {value}" for key, value in ast.literal_eval(negative).items())
@@ -88,7 +91,7 @@ def seeded_embeddings(prompts: Prompts, width: int, seed: int) -> Embeddings:
 def encoded_once(
     prompts: Prompts, encoder: str, device: str, dtype: torch.dtype, scratch: Path
 ) -> Embeddings:
-    """The first worker of a run encodes and frees the encoder; the others read its result."""
+    """Returns the prompts' embeddings. A run's first worker encodes them, and the others read its result."""
     key = hashlib.sha256(json.dumps([asdict(prompts), encoder, str(dtype)]).encode()).hexdigest()[:16]
     path = scratch / f"prompts-{key}.npz"
     scratch.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from .upstream_model import read_weights, release_memory
 def video_writer(
     upstream: Upstream, config: Any, params: dict[str, Any], device: str
 ) -> Callable[[object, Path], list[str]]:
-    """A missing package or a wrong file is found now, and not after the sampling."""
+    """Returns the function that saves a video. A missing package or file is found now, before sampling."""
     imageio = require("imageio.v2")
     require("imageio_ffmpeg")
     module = import_vae()
