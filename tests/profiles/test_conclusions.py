@@ -70,13 +70,20 @@ def test_a_gpus_trace_without_device_records_gives_no_sign_or_bottleneck(cases):
     [
         ("aten::mm", GPU, "cuda"),
         ("aten::cudnn_convolution", {}, "cuda"),
+        ("aclnnMatmul", {}, "npu"),
         ("aten::mkldnn_convolution", GPU, "host"),
         ("aten::mm", {"deviceProperties": []}, "host"),
     ],
 )
 def test_a_trace_of_only_the_host_is_whole_if_the_work_ran_there(tmp_path, operator, head, kind):
     analysis = analyze(kineto(tmp_path / "t.json", [mark(1, 10, 100), event(operator, 20, 50)], **head))
-    assert (analysis.devices[0].kind, bool(analysis.gaps)) == (kind, kind == "cuda")
+    assert (analysis.devices[0].kind, bool(analysis.gaps)) == (kind, kind != "host")
+
+
+def test_a_device_whose_events_are_not_read_gives_no_step_time(tmp_path):
+    events = [mark(1, 10, 100), event("aten::mm", 20, 50), event("mm", 30, 900, "mtia_ccp_events")]
+    analysis = analyze(kineto(tmp_path / "t.json", events))
+    assert (analysis.step_wall_us, analysis.devices[0].bottleneck) == (None, None)
 
 
 def test_marks_that_each_end_in_a_synchronisation_need_no_device_records(tmp_path):
@@ -91,6 +98,10 @@ def test_ranks_that_began_apart_name_no_slow_or_late_rank(cases):
     first = analysis.devices[1]
     assert (first.step_wall_us, first.bottleneck, rules(first)) == (None, None, [])
     assert analysis.step_wall_us == pytest.approx(12_509, rel=0.05)
+
+
+def test_ranks_that_were_only_recorded_for_longer_are_not_slow(corpus):
+    assert analyze(corpus / "torch_npu/analysis-db-no-step").slow_rank is None
 
 
 def ranks_in_step(folder, work_us, starts_us, steps=4):

@@ -27,7 +27,7 @@ class Hunk(NamedTuple):
 
 
 def matches(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tuple[int, int]]:
-    """A longest common subsequence, with each row of its table as the bits of one integer.
+    """Find a longest common subsequence, with each row of its table as the bits of one integer.
 
     Hyyrö, "Bit-parallel LCS-length computation revisited" (2004). difflib takes minutes on a long step.
     """
@@ -53,7 +53,10 @@ def matches(a: Sequence[Hashable], b: Sequence[Hashable]) -> list[tuple[int, int
 
 
 def align(baseline: TypicalStep, variant: TypicalStep) -> list[tuple[int, int]]:
-    """Shapes tell like-named calls apart, unless the shapes themselves changed."""
+    """Match the calls of two steps.
+
+    Shapes tell like-named calls apart, unless the shapes themselves changed.
+    """
     by_name = matches(baseline.names, variant.names)
     if baseline.names == variant.names:
         return by_name
@@ -126,7 +129,7 @@ def _joined(chain: list[Gap], partners: dict[int, int], a: list[str], b: list[st
 
 
 def _period(before: tuple[str, ...], after: tuple[str, ...]) -> int:
-    """How many times one change repeats back to back, as when query and key are both normalised."""
+    """Count how many times one change repeats back to back, as when query and key are both normalised."""
     for times in range(min(len(before) or len(after), len(after) or len(before), 64), 1, -1):
         if all(side == side[: len(side) // times] * times for side in (before, after)):
             return times
@@ -136,7 +139,7 @@ def _period(before: tuple[str, ...], after: tuple[str, ...]) -> int:
 def replacements(
     baseline: TypicalStep, variant: TypicalStep, pairs: Sequence[tuple[int, int]], steps: int = 1
 ) -> list[Replacement]:
-    """Largest saving first. `steps` is how many steps each sequence holds."""
+    """Find which calls became which, largest saving first. `steps` is how many steps each sequence holds."""
     found: dict[tuple[tuple[str, ...], tuple[str, ...]], list[float]] = defaultdict(lambda: [0.0] * 4)
     for hunk in _hunks(pairs, baseline.names, variant.names):
         sides = [

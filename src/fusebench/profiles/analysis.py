@@ -37,7 +37,7 @@ def analyze(
     thresholds: AdviceThresholds | None = None,
     out: Path | None = None,
 ) -> Analysis:
-    """Figures and advice. With `out`, every call is exported to a folder below it."""
+    """Work out figures and advice. With `out`, every call is exported to a folder below it."""
     limits = thresholds or AdviceThresholds()
     activities: dict[str, Activity] = {}
 
@@ -56,7 +56,7 @@ def analyze(
 
 
 def analyze_into(path: Path, run_dir: Path, **options: Any) -> Analysis:
-    """`analyze`, stored in an existing run folder."""
+    """Analyse a profile, and store the result in an existing run folder."""
     analysis = analyze(path, out=run_dir, **options)
     results.save(analysis, run_dir / results.ANALYSIS)
     runs.update_result(run_dir, **analysis_summary(analysis))
@@ -74,7 +74,7 @@ def export_device(profile: Profile, device: DeviceProfile, run_dir: Path, folder
 
 
 def _choose_ranks(captures: Sequence[Capture], ranks: Sequence[int], path: Path) -> list[Capture]:
-    """msprof's captures have no rank, and are chosen by device."""
+    """Select captures by rank. msprof's have no rank, and are chosen by device."""
     numbers = [capture.device_id if capture.rank is None else capture.rank for capture in captures]
     if absent := [rank for rank in ranks if rank not in numbers]:
         present = ", ".join(str(number) for number in numbers if number is not None)
@@ -171,12 +171,15 @@ def _read_ranks(
 
 
 def _text(value: object) -> str:
-    """A path may hold bytes that are no UTF-8."""
+    """Escape the bytes of a path that are not UTF-8."""
     return str(value).encode(errors="backslashreplace").decode()
 
 
 def _by_device(profile: Profile) -> Iterator[Profile]:
-    """Host calls go with the first device alone, so that no sum counts them twice."""
+    """Split a profile by device.
+
+    Host calls go with the first device alone, so that no sum counts them twice.
+    """
     devices = devices_of(profile)
     if len(devices) < 2:
         yield profile

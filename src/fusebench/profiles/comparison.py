@@ -111,7 +111,7 @@ def _aligned_calls(a: TypicalStep, b: TypicalStep, pairs: list[tuple[int, int]])
 
 
 def _calls(pairs: Sequence[Pair], notes: list[str]) -> tuple[list[Replacement], list[Change]]:
-    """Replacements on every rank, and the calls of the first that allows it."""
+    """Find the replacements on every rank, and align the calls of the first rank that allows it."""
     merged: dict[tuple[tuple[str, ...], tuple[str, ...]], Replacement] = {}
     calls: list[Change] = []
     uneven = False
@@ -129,27 +129,27 @@ def _calls(pairs: Sequence[Pair], notes: list[str]) -> tuple[list[Replacement], 
         if not pair.baseline.steps:
             # Without marks, more calls of the same kinds are a longer loop, and replace nothing.
             shared = set(a.names) & set(b.names)
-            found = [one for one in found if (one.before and one.after) or {*one.before, *one.after} - shared]
+            found = [row for row in found if (row.before and row.after) or {*row.before, *row.after} - shared]
         calls = calls or _aligned_calls(a, b, matched)
         uneven |= bool(found) and any(
             step.covers_steps < len(device.steps) for device, step in zip(pair, (a, b), strict=True)
         )
-        for one in found:
-            key = tuple(one.before), tuple(one.after)
-            here = replace(one, where=[pair.baseline.label] * (len(pairs) > 1))
+        for row in found:
+            key = tuple(row.before), tuple(row.after)
+            here = replace(row, where=[pair.baseline.label] * (len(pairs) > 1))
             merged[key] = _added(merged[key], here) if key in merged else here
     if uneven:
         notes.append("Steps differ in their calls. Replacements are those of the commonest kind of step.")
     return sorted(merged.values(), key=lambda row: -row.saving_us), calls
 
 
-def _added(one: Replacement, other: Replacement) -> Replacement:
+def _added(row: Replacement, other: Replacement) -> Replacement:
     figures = ("times", "before_us", "after_us", "new_conversions_us", "saving_us", "where")
-    return replace(one, **{name: getattr(one, name) + getattr(other, name) for name in figures})
+    return replace(row, **{name: getattr(row, name) + getattr(other, name) for name in figures})
 
 
 def _spread(devices: Sequence[DeviceProfile]) -> Spread | None:
-    """Of the slowest rank. One whose wall time is unknown may be the slowest."""
+    """Describe the slowest rank's steps. A rank whose wall time is unknown may be the slowest."""
     devices = [device for device in devices if not device.started_early]
     if not devices or not all(device.walls_us for device in devices):
         return None
@@ -160,7 +160,11 @@ def _spread(devices: Sequence[DeviceProfile]) -> Spread | None:
 
 
 def _spread_note(before: Spread | None, after: Spread | None) -> list[str]:
-    ranges = [(one.min_us, one.max_us) for one in (before, after) if one and one.min_us and one.max_us]
+    ranges = [
+        (spread.min_us, spread.max_us)
+        for spread in (before, after)
+        if spread and spread.min_us and spread.max_us
+    ]
     if len(ranges) < 2:
         return []
     (low, high), (new_low, new_high) = ranges

@@ -148,7 +148,7 @@ def change(name: str, detail: str, counts: Sequence[float | None], values: Seque
 
 
 def compare_table(view: View, pairs: Sequence[Pair], per_step: bool) -> list[Change]:
-    """Summed over the pairs in which both sides know the table. If there is none, one side is shown."""
+    """Sum a table over the pairs in which both sides know it. If there is none, one side is shown."""
     listed = [(pair, [view.rows(device) for device in pair]) for pair in pairs]
     both = [entry for entry in listed if None not in entry[1]]
     if not both and view is not OPS:

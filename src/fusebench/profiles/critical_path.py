@@ -55,13 +55,16 @@ class _Queue(NamedTuple):
         return pick(order, np.searchsorted(self.ends[order], times, "right") - 1)
 
     def last_to_end(self) -> Array:
-        """Of each task and those that began before it."""
+        """Return, for each task, which ends last of it and those that began before it."""
         leads = self.ends == np.maximum.accumulate(self.ends)
         return np.maximum.accumulate(np.where(leads, np.arange(len(leads)), 0))
 
 
 def device_path(profile: Profile, tasks: Table, steps: Table) -> Table:
-    """`steps` are the windows of the counted steps. Without any, the path spans the device's work."""
+    """Find a device's critical path.
+
+    `steps` are the windows of the counted steps. Without any, the path spans the device's work.
+    """
     # An NPU's SDMA tasks are the inside of a collective.
     tasks = tasks[(tasks.kind != COPY) | (tasks.name != "SDMA")].sort_values("start_ns", kind="stable")
     if not (work := (tasks.kind != COPY).to_numpy()).any():
@@ -101,7 +104,7 @@ def device_path(profile: Profile, tasks: Table, steps: Table) -> Table:
 
 
 def _causes(queue: _Queue) -> tuple[Array, Array]:
-    """For each task: the task that it waited for, and whether it waited for its launch instead."""
+    """Find the task that each task waited for, and whether it waited for its launch instead."""
     starts, ends, launches, streams = queue
     rows = np.arange(len(starts))
     order = np.argsort(streams, kind="stable")
@@ -122,7 +125,7 @@ def _causes(queue: _Queue) -> tuple[Array, Array]:
 
 
 def _waits(profile: Profile, tasks: Table, queue: _Queue) -> tuple[Array, Array]:
-    """When each wait of the host for the device ended, in order, and the task that ended it."""
+    """Find when each wait of the host for the device ended, in order, and the task that ended it."""
     api = profile.api if is_timed(profile.api) else profile.api.iloc[:0]
     api = api[_on_launching_threads(api, tasks)]
     starts, ends = api.start_ns.to_numpy(), end_ns(api)
@@ -144,7 +147,7 @@ def _waits(profile: Profile, tasks: Table, queue: _Queue) -> tuple[Array, Array]
 
 
 def _unrecorded_waits(profile: Profile, queue: _Queue) -> Array:
-    """Where no synchronisation is recorded: the tasks with which the device ran dry under a silent host."""
+    """Infer unrecorded waits from the tasks with which the device ran dry under a silent host."""
     linked = queue.launches != UNKNOWN
     launches, reach = np.sort(queue.launches[linked]), np.maximum.accumulate(queue.ends)
     dry = np.flatnonzero(np.append(queue.starts[1:], reach[-1]) >= reach)
@@ -169,7 +172,10 @@ def _walk(before: list[int], last: int) -> Array:
 
 
 def _pieces(edges: Array, kinds: Array, rows: Array, tasks: Table, steps: Table) -> Table:
-    """A task's pieces belong to its step, and the host's to the step in which they lie."""
+    """Make the table of the path.
+
+    A task's pieces belong to its step, and the host's to the step in which they lie.
+    """
     ended = steps[steps.duration_us.notna()]
     cuts = np.concatenate([ended.start_ns, end_ns(ended)])
     cuts = cuts[pick(kinds, np.searchsorted(edges[:-1], cuts, "right") - 1) == HOST]
@@ -192,7 +198,7 @@ def _pieces(edges: Array, kinds: Array, rows: Array, tasks: Table, steps: Table)
 
 
 def host_path(profile: Profile, steps: Table) -> Table:
-    """Without a device: the host's work, and collectives where no operator runs beside them."""
+    """Find the path without a device: the host's work, and collectives where no operator runs beside them."""
     tasks, work = profile.tasks, Cover.of(host_work(profile))
     whole = Cover.of(steps if len(steps) else profile.operators)
     calls = tasks.sort_values("start_ns")
@@ -211,24 +217,30 @@ def host_path(profile: Profile, steps: Table) -> Table:
 
 
 def _on_launching_threads(spans: Table, tasks: Table) -> Array:
-    """A thread that launches nothing, such as a watchdog or one that pins memory, holds nothing up."""
+    """Tell which calls are on a thread that launches tasks.
+
+    A thread that launches nothing, such as a watchdog or one that pins memory, holds nothing up.
+    """
     found: Array = spans.thread.isin(tasks.launch_thread.unique()).to_numpy()
     return found if found.any() else np.ones(len(spans), bool)
 
 
 def _host_calls(operators: Table) -> Table:
-    """The calls that say what the host is doing: the outermost operators, and the data loader."""
+    """Return the calls that say what the host is doing: the outermost operators, and the data loader."""
     loader = mapped(operators.name, lambda name: name.startswith(names.DATA_LOADER), bool)
     return operators[operators.outermost | loader]
 
 
 def leading_calls(profile: Profile) -> Table:
-    """Those of them that are on the path."""
+    """Return the outermost host calls that are on the path."""
     return _host_calls(profile.operators[profile.operators.path_us > 0])
 
 
 def mark_path(profile: Profile) -> None:
-    """A host call's `path_us` includes that of the calls within it."""
+    """Give each task and host call its time on the path.
+
+    A host call's `path_us` includes that of the calls within it.
+    """
     path, tasks = profile.path, profile.tasks
     spent = path[path.kind <= COPY].groupby("task").duration_us.sum()
     tasks["path_us"] = spent.reindex(tasks.index, fill_value=0.0)

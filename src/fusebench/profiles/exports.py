@@ -72,7 +72,7 @@ def _write_parquet(parts: list[tuple[Table, str | None]], path: Path) -> None:
 
 
 def _arrow_array(column: pd.Series) -> Any:
-    """With nulls for missing values."""
+    """Convert a column to Arrow, with nulls for missing values."""
     if column.dtype != "category":
         values = column.to_numpy()
         missing = np.isnan(values) if values.dtype.kind == "f" else values == UNKNOWN

@@ -32,15 +32,16 @@ _OF_A_DEVICE: dict[str, tuple[str, type[Struct]]] = {
 def analysis_frames(analysis: Analysis) -> dict[str, pd.DataFrame]:
     devices = analysis.devices
     return {
-        "devices": _frame([[getattr(one, name) for name in _DEVICE] for one in devices], _DEVICE),
+        "devices": _frame([[getattr(device, name) for name in _DEVICE] for device in devices], _DEVICE),
         **{
-            name: _by_device(kind, [(one, getattr(one, field)) for one in devices])
+            name: _by_device(kind, [(device, getattr(device, field)) for device in devices])
             for name, (field, kind) in _OF_A_DEVICE.items()
         },
         "critical_path": _by_device(
-            results.PathShare, [(one, one.critical_path.largest) for one in devices if one.critical_path]
+            results.PathShare,
+            [(device, device.critical_path.largest) for device in devices if device.critical_path],
         ),
-        "phases": _by_device(results.PhaseTime, [(one, one.phases) for one in devices]),
+        "phases": _by_device(results.PhaseTime, [(device, device.phases) for device in devices]),
         "links": _of(results.Bandwidth, analysis.links),
         "long_collectives": _of(results.LongCollective, analysis.long_collectives),
         "notes": _notes(analysis),
@@ -75,7 +76,7 @@ def _of(kind: type[Struct], rows: Iterable[Struct]) -> pd.DataFrame:
 def _by_device(
     kind: type[Struct], each: Iterable[tuple[DeviceProfile, Iterable[Struct] | None]]
 ) -> pd.DataFrame:
-    rows = [(one.rank, one.device_id, *astuple(row)) for one, own in each for row in own or ()]
+    rows = [(device.rank, device.device_id, *astuple(row)) for device, own in each for row in own or ()]
     return _frame(rows, [*_WHERE, *kind.__struct_fields__])
 
 

@@ -6,7 +6,7 @@ from fusebench.profiles.tables import Array, Table, end_ns
 
 
 def first_come(starts: Array, ends: Array) -> tuple[Array, Array]:
-    """Each interval less what those that began earlier cover. The pieces share no instant."""
+    """Return each interval less what those that began earlier cover. The pieces share no instant."""
     order = np.argsort(starts, kind="stable")
     reach = np.maximum.accumulate(ends[order])
     own_starts, own_ends = np.empty_like(starts), np.empty_like(ends)
@@ -47,7 +47,7 @@ class Cover:
         return float(self._before[-1]) / 1000
 
     def within(self, starts: Array, ends: Array) -> Array:
-        """The nanoseconds of each interval that are covered."""
+        """Return the nanoseconds of each interval that are covered."""
         covered: Array = self._until(ends) - self._until(starts)
         return covered
 

@@ -41,7 +41,7 @@ def traffic(transfers: Table) -> list[Traffic]:
 
 
 def links_of(profile: Profile) -> Table:
-    """One rank's transfers over all its steps. Its own copies, from itself to itself, tell its place."""
+    """Sum one rank's transfers over all its steps. Its own copies, from itself to itself, tell its place."""
     keys = ["name", "group", "transport", "source", "target"]
     links = profile.links.assign(**{key: profile.links[key].to_numpy() for key in keys[:3]})
     links["name"] = mapped(links.name, names.collective_kind)
@@ -50,7 +50,10 @@ def links_of(profile: Profile) -> Table:
 
 
 def bandwidths(ranks: Sequence[Table], groups: dict[str, list[int]]) -> list[Bandwidth]:
-    """The tables number ranks within each group. `groups` has the members of some."""
+    """Work out the bandwidth between each two ranks.
+
+    The tables number ranks within each group. `groups` has the members of some.
+    """
     if not ranks:
         return []
     links = pd.concat(ranks, ignore_index=True)
@@ -101,6 +104,6 @@ def bandwidths(ranks: Sequence[Table], groups: dict[str, list[int]]) -> list[Ban
 
 
 def place_of(label: str) -> tuple[bool, list[str], int]:
-    """Sorts ranks by number, and after them the members whose rank is not known."""
+    """Return a key that sorts ranks by number, and after them the members whose rank is not known."""
     word, number, *group = label.split()
     return word != "rank", group, int(number)

@@ -32,14 +32,14 @@ def summarize_memory(records: Table, allocations: Table) -> Memory | None:
 
 
 def _growth(pool: Table) -> float | None:
-    """The median rise in what is still held at the end of a step."""
+    """Return the median rise in what is still held at the end of a step."""
     last = pool[pool.step != UNKNOWN].drop_duplicates("step", keep="last").sort_values("step")
     rises = np.sort(np.diff(last.allocated_mb))
     return known(rises[(len(rises) - 1) // 2]) if len(rises) >= 2 else None
 
 
 def _trend(records: Table) -> list[tuple[float, float | None, float | None]]:
-    """Thinned to the highest point of each stretch, so that no peak is lost."""
+    """Thin the records to the highest point of each stretch, so that no peak is lost."""
     records = records[records.start_ns != UNKNOWN]
     if records.empty:
         return []

@@ -11,6 +11,8 @@ PHASE_RANGE = "fusebench::phase::"
 # Ours for certain, where a capture does not say which calls are annotations.
 KNOWN_RANGES = (TARGET_RANGE, MODULE_RANGE, PHASE_RANGE, "fusebench::mark::", "fusebench::call")
 MODULE_MARK = "nn.Module: "
+# Host calls that show work on an NPU, even where the device was not recorded.
+NPU_CALLS = ("aclnn", "npu::")
 DATA_LOADER = "enumerate(DataLoader)"
 
 CONVERSIONS, OTHER = "cast and format", "vector and other"
@@ -44,7 +46,7 @@ _CLASSES = (
 
 
 def guessed_type(name: str) -> str:
-    """The operator type within a kernel's name, for captures that record no types."""
+    """Return the operator type within a kernel's name, for captures that record no types."""
     if name.startswith(("aten::", "npu::")):
         return name.partition("::")[2]
     if name.startswith("aclnn") or name.endswith("_MemSet") or re.fullmatch(r"trans_\w+?_\d+", name):
@@ -57,24 +59,24 @@ def guessed_type(name: str) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def class_of(name: str) -> str:
-    """A kind of work that means the same on every device."""
+    """Return a kind of work that means the same on every device."""
     # The types that PyTorch's own kernels are instantiated with say nothing of their work.
     bare = guessed_type(function_of(name) if "at::native::" in name else name).lower()
     return next((kind for kind, pattern in _CLASSES if re.search(pattern, bare)), OTHER)
 
 
-def says_its_work(name: str) -> bool:
-    """CANN's and PyTorch's own kernels are named after what they do. Another library's may not be."""
+def is_descriptive(name: str) -> bool:
+    """Tell whether a kernel is named after what it does, as CANN's and PyTorch's own are."""
     return "at::native" in name or name.isalnum() or guessed_type(name) != name
 
 
 def function_of(name: str) -> str:
-    """A GPU kernel's name without its return type, template arguments and parameters."""
+    """Return a GPU kernel's name without its return type, template arguments and parameters."""
     return re.split(r"[<(]", name.replace("(anonymous namespace)::", "").removeprefix("void "))[0].strip()
 
 
 def collective_type(name: str) -> str:
-    """Without the counters that make each call's name unique."""
+    """Strip the counters that make the name of each call of a collective unique."""
     name = name.partition("@")[0]
     if name.startswith("hcom_"):
         return "hcom_" + name[5:].partition("_")[0] + "_"
@@ -82,7 +84,7 @@ def collective_type(name: str) -> str:
 
 
 def collective_kind(name: str) -> str:
-    """The same word for HCCL's and NCCL's form of a collective."""
+    """Return the same word for HCCL's and NCCL's form of a collective."""
     kinds = "allreduce|allgather|reducescatter|alltoall|broadcast|sendrecv|send|receive|reduce|barrier"
     found = re.search(kinds, name.lower().replace("_", ""))
     return found[0] if found else name
@@ -94,6 +96,6 @@ def plural(count: int, noun: str) -> str:
 
 
 def shortened(name: str, limit: int = 70) -> str:
-    """For a chart's axis or a terminal: both ends of a long name say more than its start."""
+    """Shorten a name for a chart's axis or a terminal. Both ends say more than its start alone."""
     name = name.removeprefix("void ")
     return name if len(name) <= limit else f"{name[: limit * 2 // 3]}…{name[-(limit // 3 - 1) :]}"

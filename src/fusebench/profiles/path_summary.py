@@ -24,7 +24,7 @@ _LARGEST, _CHAIN_LINKS = 200, 2000
 
 
 def named_pieces(profile: Profile) -> Table:
-    """The path, with the host's pieces cut at its operators and named after them."""
+    """Return the path, with the host's pieces cut at its operators and named after them."""
     path = profile.path
     calls = leading_calls(profile)
     starts, ends = first_come(calls.start_ns.to_numpy(), end_ns(calls))
@@ -65,7 +65,7 @@ def summarize_path(pieces: Table, origin_ns: int) -> CriticalPath | None:
 
 
 def path_lane(pieces: Table, origin_ns: int, slices: int) -> Track:
-    """For the timeline. In a long path, neighbours are merged, and named after the longest of them."""
+    """Draw the path for the timeline. In a long one, neighbours are merged and named after the longest."""
     bins = np.arange(len(pieces))
     starts, ends = pieces.start_ns.to_numpy(), pd.Series(end_ns(pieces))
     if len(pieces) > slices:

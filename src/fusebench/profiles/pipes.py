@@ -15,7 +15,7 @@ _STARVED_SHARE = 1 / 3
 
 
 def ratios_of(tasks: Table) -> Array:
-    """A row per pipe, a column per task."""
+    """Return the pipe ratios, with a row per pipe and a column per task."""
     return np.stack([tasks[pipe].to_numpy(float) for pipe in PIPES])
 
 
@@ -42,7 +42,7 @@ def discard_implausible(tasks: Table) -> str | None:
 
 
 def utilisation(kernels: Table, keys: pd.Series) -> list[PipeUse]:
-    """Each pipe's ratio, weighted by the kernels' durations."""
+    """Return each pipe's ratio, weighted by the kernels' durations."""
     ratios = kernels[list(PIPES)]
     counted = ratios.notna().any(axis=1) & (kernels.duration_us > 0)
     if not counted.any():
@@ -60,7 +60,7 @@ def utilisation(kernels: Table, keys: pd.Series) -> list[PipeUse]:
 
 
 def bottleneck(time: StepTime | None, kernels: Table, on_host: bool) -> Bottleneck | None:
-    """The largest part of the step. Computing is then told apart by each kernel's busiest pipe."""
+    """Name the largest part of the step. Computing is then told apart by each kernel's busiest pipe."""
     if time is None or not time.whole_us:
         return None
     computing, exposed, free = (

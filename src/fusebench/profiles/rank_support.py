@@ -68,7 +68,7 @@ def withhold_head_start(device: DeviceProfile) -> None:
 
 
 def withhold_unlike_bottlenecks(devices: Sequence[DeviceProfile]) -> None:
-    """Beside ranks that are memory bound, one without pipe counters is not known to be compute bound."""
+    """Withhold the bottleneck of a rank without pipe counters, if its peers are memory bound."""
     if any(device.bottleneck and device.bottleneck.kind == "memory" for device in devices):
         for device in devices:
             if device.bottleneck and device.bottleneck.kind == "compute" and not device.pipes_by_core:

@@ -45,6 +45,9 @@ def slow_rank(devices: Sequence[DeviceProfile], spread: float) -> SlowRank | Non
     own, mean_step = figures[:, :2].sum(axis=1), figures.sum(axis=1).mean()
     # Where a rank's marks begin moves its idle time, but not how long the others wait for it.
     lateness = -figures[:, 2] if figures[:, 2].any() else own
+    # Without collectives or steps, idle time shows only how long each rank was recorded.
+    if not figures[:, 2].any() and not all(device.steps for device, _ in timed):
+        lateness = figures[:, 0]
     slow, quick = int(lateness.argmax()), int(lateness.argmin())
     lag = own[slow] - own[quick]
     if min(lag, np.ptp(lateness)) <= spread * mean_step or not mean_step:
@@ -98,7 +101,10 @@ def activity_of(profile: Profile, device: DeviceProfile) -> Activity | None:
 
 
 def long_collectives(ranks: Sequence[Activity], job_ranks: int | None) -> list[LongCollective]:
-    """Longest wait first. All leave a collective together, so the rank that is in it least came last."""
+    """List the long collectives, and who came late to each.
+
+    Longest wait first. All leave a collective together, so the rank that is in it least came last.
+    """
     if len(ranks) < 2:
         return []
     calls = pd.concat([rank.collectives.assign(rank=at) for at, rank in enumerate(ranks)], ignore_index=True)
@@ -150,7 +156,7 @@ def long_collectives(ranks: Sequence[Activity], job_ranks: int | None) -> list[L
 
 
 def _doing(rank: Activity, start: int, end: int) -> str:
-    """While the others waited."""
+    """Say what a late rank did while the others waited."""
 
     def during(table: Table) -> tuple[float, str]:
         starts, ends = table.start_ns.to_numpy().clip(start, end), end_ns(table).clip(start, end)

@@ -51,14 +51,14 @@ class StepTime(Struct, frozen=True):
 
     @property
     def whole_us(self) -> float:
-        """The wall time, unless that is unknown or the device's work outlasts it."""
+        """Return the wall time, unless that is unknown or the device's work outlasts it."""
         return (
             self.total_us if self.wall_us is None else max(self.wall_us, self.computing_us + self.exposed_us)
         )
 
     @property
     def idle_us(self) -> float:
-        """The part of `whole_us` without a kernel or a collective, waiting for data included."""
+        """Return the part of `whole_us` without a kernel or a collective, waiting for data included."""
         return max(self.whole_us - self.computing_us - self.exposed_us, 0)
 
 
@@ -338,8 +338,10 @@ class Analysis(Struct, kw_only=True):
 
     @property
     def step_wall_us(self) -> float | None:
-        """The slowest rank's."""
-        return max((one.step_wall_us for one in self.devices if one.step_wall_us is not None), default=None)
+        """Return the mean wall time of a step on the slowest rank."""
+        return max(
+            (device.step_wall_us for device in self.devices if device.step_wall_us is not None), default=None
+        )
 
 
 class Change(Struct, frozen=True):

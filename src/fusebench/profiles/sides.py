@@ -81,7 +81,7 @@ def _read_both(baseline: ProfileSide, variant: ProfileSide, out: Path) -> tuple[
 
 
 def _end_with_parent() -> None:
-    """A pool's process would wait for work for ever once its parent is killed."""
+    """End this process when its parent is killed, or it would wait for work for ever."""
 
     def wait() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

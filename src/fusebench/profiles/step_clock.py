@@ -72,7 +72,7 @@ def timed_steps(profile: Profile, tasks: Table, steps: Table) -> Table:
     if profile.steps.empty or steps.empty:
         return steps
     marked_us = steps.duration_us.to_numpy()
-    if profile.platform != "cpu" and not has_device_times(profile):
+    if (profile.platform != "cpu" or profile.device_unread) and not has_device_times(profile):
         return steps if _host_keeps_pace(profile, steps) else steps.assign(duration_us=np.nan)
     before_us, after_us = _lags_us(profile, tasks, steps)
     finished_us = marked_us + after_us - before_us

@@ -34,12 +34,12 @@ def step_numbers(profile: Profile) -> list[int]:
 
 
 def counted_steps(profile: Profile) -> list[int]:
-    """Those that figures for a step are the mean of."""
+    """Return the steps that figures for a step are the mean of."""
     return sorted(set(step_numbers(profile)) - {*profile.empty_steps, *profile.left_out_steps})
 
 
 def empty_steps(profile: Profile) -> list[int]:
-    """Marked, but with no record of work: the profiler began late, or was stopped just after a step."""
+    """Find the marked steps without work: the profiler began late, or was stopped just after a step."""
     trace, tasks = profile.step_trace, profile.tasks
     columns = [tasks.step[tasks.kind != COPY], trace.step[trace[_PARTS].sum(axis=1) > 0]]
     if profile.platform == "cpu":
@@ -51,7 +51,7 @@ def empty_steps(profile: Profile) -> list[int]:
 
 
 def windows(profile: Profile, tasks: Table) -> Table:
-    """Each counted step, with the time from its start to the next one's as its duration.
+    """Return each counted step, with the time from its start to the next one's as its duration.
 
     Without the host's marks, a step begins with its first task, and the last has no known end.
     """
@@ -73,7 +73,7 @@ def windows(profile: Profile, tasks: Table) -> Table:
 
 
 def host_work(profile: Profile) -> Table:
-    """On a host, the calls that compute: no annotation around them, and no wait for a collective."""
+    """Return a host's calls that compute, without annotations and waits for a collective."""
     operators = profile.operators
     real = ~operators.annotation & ~mapped(operators.name, lambda name: name.startswith(_WAITS), bool)
     return operators[real] if real.any() or len(profile.tasks) else operators
@@ -95,21 +95,21 @@ def wall_times(table: Table, steps: Table) -> Array:
 
 
 def _busy(kernels: Table, collectives: Table) -> Table:
-    """By step. An instant that several steps' work covers goes to the one that began first."""
+    """Sum busy time by step. An instant that several steps cover goes to the one that began first."""
     computing = first_come(kernels.start_ns.to_numpy(), end_ns(kernels))
-    talking = first_come(collectives.start_ns.to_numpy(), end_ns(collectives))
-    hidden = Cover(*computing).within(*talking)
+    communicating = first_come(collectives.start_ns.to_numpy(), end_ns(collectives))
+    hidden = Cover(*computing).within(*communicating)
     none, nothing = np.zeros(len(kernels), np.int64), np.zeros(len(collectives), np.int64)
     parts = {
         "computing_us": np.concatenate([computing[1] - computing[0], nothing]),
-        "exposed_us": np.concatenate([none, talking[1] - talking[0] - hidden]),
+        "exposed_us": np.concatenate([none, communicating[1] - communicating[0] - hidden]),
         "overlapped_us": np.concatenate([none, hidden]),
     }
     return pd.DataFrame(parts).groupby(np.concatenate([kernels.step, collectives.step])).sum() / 1000
 
 
 def _of_device(work: Table, marks: Table) -> Table:
-    """By the vendor's definitions: a step runs from its first task to its last, and copies count as free."""
+    """Make a step trace as the vendor does: from the first task to the last, with copies as free time."""
     work = work[["kind", "step", "start_ns", "duration_us"]]
     collective = work.kind == COLLECTIVE
     times = _busy(work[~collective], work[collective])
@@ -124,7 +124,7 @@ def _of_device(work: Table, marks: Table) -> Table:
 
 
 def _of_host(profile: Profile) -> Table:
-    """Computing is the time inside operators, and the rest of the step's mark is free."""
+    """Make a host's step trace. Computing is the time inside operators, and the rest of the mark is free."""
     work, marks = host_work(profile), profile.steps
     times = _busy(work, profile.tasks)
     if profile.tasks.empty:
@@ -135,7 +135,8 @@ def _of_host(profile: Profile) -> Table:
     else:
         tables = [table for table in (profile.operators, profile.tasks) if len(table)]
         lengths = (
-            np.ptp(np.concatenate([times for one in tables for times in (one.start_ns, end_ns(one))])) / 1000
+            np.ptp(np.concatenate([times for table in tables for times in (table.start_ns, end_ns(table))]))
+            / 1000
         )
     free = np.fmax(lengths - times.computing_us - times.exposed_us, 0)
     return StepTrace(step=times.index, free_us=free, **times)
@@ -158,7 +159,10 @@ def step_times(trace: Table) -> list[StepTime]:
 
 
 def summed(times: Sequence[StepTime]) -> StepTime | None:
-    """A step without a wall time is given the mean of what the others spend outside their tasks."""
+    """Add up the times of several steps.
+
+    A step without a wall time is given the mean of what the others spend outside their tasks.
+    """
     if not times:
         return None
 

@@ -46,7 +46,7 @@ _HOST_TABLES = ("operators", "modules", "api")
 
 
 def op_keys(kernels: Table) -> pd.Series:
-    """The type of each call, or its name where it has none."""
+    """Return the type of each call, or its name where it has none."""
     untyped = kernels.op_type == ""
     if untyped.all() or not untyped.any():
         return kernels.name if untyped.any() else kernels.op_type
@@ -54,7 +54,7 @@ def op_keys(kernels: Table) -> pd.Series:
 
 
 def as_tasks(operators: Table, durations: pd.Series) -> Table:
-    """On a host, operators stand where a device has kernels. Rows keep their index."""
+    """Put a host's operators in the place of a device's kernels. Rows keep their index."""
     shared = ("name", "shapes", "dtypes", "count", "start_ns", "step")
     columns = {column: operators[column] for column in shared}
     columns["path_us"] = durations * (operators.path_us / operators.duration_us).mask(durations == 0, 0)
@@ -62,7 +62,7 @@ def as_tasks(operators: Table, durations: pd.Series) -> Table:
 
 
 def calls_in_order(profile: Profile) -> Table:
-    """Kernels, or a host's outermost operators: stream by stream from the busiest, then by time."""
+    """List kernels, or a host's outermost operators: stream by stream from the busiest, then by time."""
     if profile.platform == "cpu":
         outer = profile.operators[profile.operators.outermost]
         calls = as_tasks(outer, outer.duration_us)
@@ -75,14 +75,14 @@ def calls_in_order(profile: Profile) -> Table:
 
 
 def kernels_of(profile: Profile) -> Table:
-    """On a host: its operators, with their self times."""
+    """Return the kernels, or on a host its operators with their self times."""
     if profile.platform == "cpu":
         return as_tasks(profile.operators, profile.operators.self_us)
     return profile.tasks[profile.tasks.kind == KERNEL]
 
 
 def summarize(profile: Profile, source: str) -> DeviceProfile:
-    """`profile` holds the rows of one device."""
+    """Work out the figures of the one device whose rows `profile` holds."""
     account(profile)
     on_host, tasks = profile.platform == "cpu", profile.tasks
     if implausible := pipes.discard_implausible(tasks):
@@ -180,7 +180,7 @@ def _task_sums(profile: Profile, kernels: Table) -> dict[str, Any]:
 
 
 def _in_steps(profile: Profile, steps: list[int], sums: Sums) -> Sums | None:
-    """The sums again, for the tables that have rows of no counted step. Statistics are of all steps."""
+    """Sum again the tables that have rows of no counted step. Statistics are of all steps."""
     cut = {}
     for name in ("tasks", "transfers", *_HOST_TABLES) if steps else ():
         table = getattr(profile, name)
@@ -203,7 +203,7 @@ def _in_steps(profile: Profile, steps: list[int], sums: Sums) -> Sums | None:
 def classes_of(kernels: Table) -> Array:
     own, by_operator = mapped(op_keys(kernels), names.class_of), mapped(kernels.operator, names.class_of)
     # A library's kernel names say less than the operator that launched them.
-    unknown = (own == names.OTHER) & ~mapped(kernels.name, names.says_its_work, bool)
+    unknown = (own == names.OTHER) & ~mapped(kernels.name, names.is_descriptive, bool)
     unknown &= mapped(kernels.operator, lambda name: name.startswith("aten::"), bool)
     vague = (kernels.op_type == "").to_numpy() & (unknown | (own == names.MATMUL))
     return np.where(vague & mapped(by_operator, names.HEAVY.__contains__, bool), by_operator, own)

@@ -24,7 +24,7 @@ MB = 1 << 20
 
 
 def categorical(values: Any) -> pd.Categorical:
-    """How text is held: a long capture repeats a few hundred names a million times."""
+    """Hold text as categories: a long capture repeats a few hundred names a million times."""
     if isinstance(getattr(values, "dtype", None), pd.CategoricalDtype):
         return pd.Categorical(values)
     codes, distinct = pd.factorize(np.asarray(values, object))
@@ -61,7 +61,7 @@ class Schema:
         self.columns = columns
 
     def __call__(self, **given: Any) -> Table:
-        """Columns are taken by position, whatever their index."""
+        """Make a table. Columns are taken by position, whatever their index."""
         return self._filled(given) if given else self._empty.copy()
 
     @cached_property
@@ -72,12 +72,13 @@ class Schema:
         assert given.keys() <= self.columns.keys(), given.keys()
         size = max((len(values) for values in given.values() if _is_column(values)), default=0)
         columns = {
-            name: one.holding(given.get(name, one.missing), size) for name, one in self.columns.items()
+            name: column.holding(given.get(name, column.missing), size)
+            for name, column in self.columns.items()
         }
         return pd.DataFrame(columns, copy=False)
 
     def join(self, parts: Iterable[Table]) -> Table:
-        """`pd.concat` would turn unlike categories back into strings."""
+        """Join tables. `pd.concat` would turn unlike categories back into strings."""
         filled = [part for part in parts if len(part)]
         if len(filled) < 2:
             return filled[0].reset_index(drop=True) if filled else self()
@@ -214,6 +215,8 @@ class Profile(Struct):
     has_kernel_table: bool = False
     kernels_whole: bool = True
     host_whole: bool = True
+    device_unread: bool = False
+    """The work ran on a device whose records are of a kind that is not read."""
     gaps: list[str] = field(default_factory=list)
     """Each makes the result incomplete."""
     notes: list[str] = field(default_factory=list)
@@ -239,24 +242,24 @@ def origin_ns(profile: Profile) -> int:
 
 
 def first_filled(*tables: Table | None) -> Table:
-    """The first that has rows, or else the last."""
+    """Return the first table that has rows, or else the last."""
     return next((table for table in tables if table is not None and len(table)), tables[-1])
 
 
 def texts(values: Iterable[str]) -> list[str]:
-    """Equal strings as one object, so that a column costs a pointer a row."""
+    """Hold equal strings as one object, so that a column costs a pointer a row."""
     return list(map(sys.intern, values))
 
 
 def mapped(column: Any, function: Callable[[Any], Any], dtype: type = object) -> Array:
-    """`function` of each row, called once for each distinct value."""
+    """Apply `function` to each row, calling it once for each distinct value."""
     codes, values = pd.factorize(column)
     results: Array = np.array([function(value) for value in values.tolist()], dtype)[codes]
     return results
 
 
 def nanoseconds(stamps: Sequence[Any]) -> Array:
-    """Microsecond timestamps, as text or numbers. A float would resolve only 0.25 us of the epoch's."""
+    """Convert microsecond timestamps exactly. A float would resolve only 0.25 us of the epoch's."""
     try:
         exact = [int(stamp.replace(".", "")) if stamp[-4] == "." else _ns(stamp) for stamp in stamps]
         return np.array(exact, np.int64)
@@ -277,7 +280,7 @@ def _ns(stamp: Any) -> int:
 
 
 def look_up(keys: Array, listed: Array) -> Array:
-    """For each key, the last position of that value in `listed`, or UNKNOWN."""
+    """Find the last position of each key in `listed`, or UNKNOWN."""
     if not len(listed):
         return np.full(len(keys), UNKNOWN)
     order = np.argsort(listed, kind="stable")
@@ -286,12 +289,12 @@ def look_up(keys: Array, listed: Array) -> Array:
 
 
 def pick(column: Any, rows: Array, missing: object = UNKNOWN) -> Array:
-    """`column[rows]`, with `missing` where a row is UNKNOWN."""
+    """Return `column[rows]`, with `missing` where a row is UNKNOWN."""
     values = np.asarray(column)
     padded: Array = np.append(values, np.array([missing], values.dtype))[rows]
     return padded
 
 
 def known(value: float) -> float | None:
-    """A column's value as a result holds it: None when it is missing."""
+    """Return a column's value as a result holds it: None when it is missing."""
     return float(value) if math.isfinite(value) else None

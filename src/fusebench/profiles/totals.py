@@ -10,7 +10,7 @@ from fusebench.profiles.tables import UNKNOWN, Table, categorical, end_ns, known
 
 
 def totals(tasks: Table, keys: Any, details: Any = None) -> list[Total]:
-    """Largest first. `keys` and `details` have a value for each row."""
+    """Sum tasks by key, largest first. `keys` and `details` have a value for each row."""
     if tasks.empty:
         return []
     calls = pd.DataFrame({"count": tasks["count"], "us": tasks.duration_us})
@@ -31,7 +31,7 @@ def totals(tasks: Table, keys: Any, details: Any = None) -> list[Total]:
 
 
 def host_totals(spans: Table) -> list[HostTotal]:
-    """By self time where that is known, largest first."""
+    """Sum host calls by name, largest first by self time where that is known."""
     if spans.empty:
         return []
     figures = {
@@ -50,7 +50,7 @@ def host_totals(spans: Table) -> list[HostTotal]:
 
 
 def range_totals(ranges: Table, kernels: Table) -> list[RangeTotal]:
-    """For each name, its outermost ranges and the kernels launched while one of them was open."""
+    """Sum each name's outermost ranges, and the kernels launched while one of them was open."""
     if ranges.empty:
         return []
     launched = kernels.loc[kernels.launch_ns != UNKNOWN, ["launch_ns", "duration_us"]].sort_values(

@@ -327,7 +327,7 @@ def _picture(analysis: Analysis) -> list[Block]:
     labelled = [(device.label, device) for device in analysis.devices]
     if len(labelled) > 1 and (steps := charts.breakdown(labelled)):
         return [*steps]
-    label, device = next((one for one in labelled if one[1].ops), labelled[0])
+    label, device = next((entry for entry in labelled if entry[1].ops), labelled[0])
     found = device.bottleneck
     cause = [Text(found.evidence, heading=f"Bottleneck: {found.kind}")] if found else []
     return [*cause, *charts.largest_operators(label, device)]
@@ -335,12 +335,12 @@ def _picture(analysis: Analysis) -> list[Block]:
 
 def _between_ranks(analysis: Analysis) -> list[Block]:
     tables = ranks.collectives_table(analysis), ranks.links_table(analysis)
-    late, links = ([one] if one.rows else [] for one in tables)
+    late, links = ([table] if table.rows else [] for table in tables)
     return [*late, *ranks.bandwidth_maps(analysis), *links]
 
 
 def document(analysis: Analysis, brief: bool = False) -> Document:
-    """Of many ranks, only the slow one and the first few are shown in detail."""
+    """Lay out the report. Of many ranks, only the slow one and the first few are shown in detail."""
     slow, many = analysis.slow_rank, len(analysis.devices) > 1
     top = [*_headline(analysis), *shared.remarks(analysis.gaps, [])]
     if slow:
@@ -372,7 +372,7 @@ def document(analysis: Analysis, brief: bool = False) -> Document:
 
 
 def sheets(analysis: Analysis) -> list[Table]:
-    """From summary to detail. With several ranks, each sheet has them all, told apart by its first column."""
+    """List the sheets from summary to detail. Each has all ranks, told apart by its first column."""
     each = [(device.label, _tables(device, analysis.threshold_us)) for device in analysis.devices]
     merged = []
     for key in each[0][1]:

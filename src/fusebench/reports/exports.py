@@ -24,28 +24,29 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t")
 
 
 def result_frames(comparisons: Sequence[Mapping[str, Any]]) -> dict[str, pd.DataFrame]:
-    """From the `comparisons` that `--json` prints. A swept parameter gets a column."""
+    """Tabulate the `comparisons` that `--json` prints. A swept parameter gets a column."""
     keys = [
-        {key: one[key] for key in _PLACE if key in one}
-        | {f"sweep_{key}": value for key, value in (one.get("swept") or {}).items()}
-        | {"variant": one["variant"]}
-        for one in comparisons
+        {key: comparison[key] for key in _PLACE if key in comparison}
+        | {f"sweep_{key}": value for key, value in (comparison.get("swept") or {}).items()}
+        | {"variant": comparison["variant"]}
+        for comparison in comparisons
     ]
-    named = list(dict.fromkeys(key for one in keys for key in one)) or ["variant"]
+    named = list(dict.fromkeys(key for row in keys for key in row)) or ["variant"]
     rows = list(zip(keys, comparisons, strict=True))
     # A metric has a key `variant` of its own.
     sides = {"baseline": "baseline_value", "variant": "variant_value"}
     metrics = [
         key | {"metric": name} | {sides.get(field, field): value for field, value in metric.items()}
-        for key, one in rows
-        for name, metric in (one.get("metrics") or {}).items()
+        for key, comparison in rows
+        for name, metric in (comparison.get("metrics") or {}).items()
     ]
-    figures = [key | {name: one.get(name) for name in _FIGURES} for key, one in rows]
-    operators = [key | row for key, one in rows for row in one.get("operators") or ()]
+    figures = [key | {name: comparison.get(name) for name in _FIGURES} for key, comparison in rows]
+    operators = [key | row for key, comparison in rows for row in comparison.get("operators") or ()]
     return {
         "comparisons": pd.DataFrame(figures, columns=[*named, *_FIGURES]),
         "metrics": pd.DataFrame(
-            metrics, columns=[*named, "metric", *(sides.get(one, one) for one in MetricGain.model_fields)]
+            metrics,
+            columns=[*named, "metric", *(sides.get(field, field) for field in MetricGain.model_fields)],
         ),
         "operators": pd.DataFrame(operators, columns=[*named, *OperatorSaving.model_fields]),
     }

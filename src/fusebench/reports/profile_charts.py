@@ -30,7 +30,7 @@ _LARGEST = 8
 
 
 def _rows_axis(labels: Sequence[str]) -> dict[str, Any]:
-    """Rows are placed by number: two long names may shorten alike."""
+    """Make an axis that places rows by number, since two long names may shorten alike."""
     return {
         "tickvals": list(range(len(labels))),
         "ticktext": [shortened(label, 45) for label in labels],
@@ -73,9 +73,9 @@ def breakdown(devices: Labelled) -> list[Chart]:
 
 def largest_operators(label: str, device: DeviceProfile) -> list[Chart]:
     ops = device.ops or []
-    rows = [(one.name, one.total_us) for one in ops[:_LARGEST]]
+    rows = [(op.name, op.total_us) for op in ops[:_LARGEST]]
     rows += (
-        [(plural(len(rest), "other"), sum(one.total_us for one in rest))] if (rest := ops[_LARGEST:]) else []
+        [(plural(len(rest), "other"), sum(op.total_us for op in rest))] if (rest := ops[_LARGEST:]) else []
     )
     trace = {
         "type": "bar",
@@ -159,7 +159,7 @@ def memory_trend(devices: Labelled) -> list[Chart]:
 
 
 def _slices(lane: Track) -> dict[str, Any]:
-    """A piece of the critical path has the colour of the lane that it comes from."""
+    """Style a lane's slices. A piece of the critical path has the colour of the lane that it comes from."""
     colour = [_PATH_COLOURS[kind] for kind in lane.kinds] or _LANE_COLOURS.get(lane.name, BASELINE_COLOUR)
     if lane.kinds:
         details = [f"<br>On the path as: {kind}" for kind in lane.kinds]
@@ -213,7 +213,7 @@ def timeline(devices: Labelled) -> list[Chart]:
 
 
 def waterfall(parts: Sequence[Sequence[Any]], unit: str) -> list[Chart]:
-    """The two totals dwarf their difference, so the chart starts from 0 and names them in its note."""
+    """Chart the parts of a difference. The totals would dwarf them, so they are only in the note."""
     if len(parts) < 3:
         return []
     (_, before), *deltas, (_, after) = parts

@@ -27,16 +27,18 @@ _COLUMNS = (
 )
 
 
-def explanation_blocks(one: Comparison, brief: bool = False) -> list[Block]:
-    if not (explanation := one.explanation):
+def explanation_blocks(comparison: Comparison, brief: bool = False) -> list[Block]:
+    if not (explanation := comparison.explanation):
         return []
     others = _BRIEF_OTHERS if brief else None
     blocks: list[Block] = list(map(Text, explanation.get("main_changes", ())))
-    if one.operators is None:
+    if comparison.operators is None:
         # A run that profiled each side once.
-        blocks.append(shared.first_rows(all_operators(one), _BRIEF_ROWS if brief else None))
+        blocks.append(shared.first_rows(all_operators(comparison), _BRIEF_ROWS if brief else None))
     else:
-        named = _named(one.variant, one.operators, explanation, _BRIEF_ROWS if brief else _NAMED_ROWS)
+        named = _named(
+            comparison.variant, comparison.operators, explanation, _BRIEF_ROWS if brief else _NAMED_ROWS
+        )
         blocks.append(shared.first_rows(named, len(named.rows) if brief else None))
         if not brief:
             parts = [(str(row[0]), -float(row[1] or 0)) for row in named.rows[:-1]]
@@ -44,14 +46,14 @@ def explanation_blocks(one: Comparison, brief: bool = False) -> list[Block]:
                 [explanation["waterfall"][0], *parts, explanation["waterfall"][-1]], _UNIT
             )
     blocks.append(Text(_agreement(explanation)))
-    if one.operators and not brief:
-        blocks.append(replace(all_operators(one), title=f"All operators of {one.variant}"))
-    for table in (replacements(one), changed_inputs(one)):
+    if comparison.operators and not brief:
+        blocks.append(replace(all_operators(comparison), title=f"All operators of {comparison.variant}"))
+    for table in (replacements(comparison), changed_inputs(comparison)):
         blocks += [shared.first_rows(table, others)] if table.rows else []
     advice = [advice_text(item) for item in msgspec.convert(explanation.get("advice", []), list[Advice])]
     if advice:
         covered = f"Its times are sums over {explanation['advice_steps']} profiled steps."
-        blocks += [Text(covered, heading=f"Advice for {one.variant}"), *advice[:others]]
+        blocks += [Text(covered, heading=f"Advice for {comparison.variant}"), *advice[:others]]
     if not explanation["complete"]:
         return [*blocks, *shared.remarks(explanation["notes"], [])]
     return blocks if brief else [*blocks, *shared.remarks([], explanation["notes"])]
@@ -64,27 +66,32 @@ def _what(explanation: dict[str, Any]) -> str:
 def _named(
     variant: str, operators: Sequence[OperatorSaving], explanation: dict[str, Any], most: int
 ) -> Table:
-    """Its rows add up to the measured saving, which is its last."""
+    """Tabulate the operators that explain a saving. The rows add up to the measured saving in the last."""
     calls = {row["op_type"]: (row["baseline_count"], row["variant_count"]) for row in explanation["ops"]}
-    told = [one for one in operators if one.resolved]
+    resolved = [saving for saving in operators if saving.resolved]
     rows: list[list[Cell]] = [
-        [one.op_type, one.saving_us, one.ci_low_us, one.ci_high_us, *calls[one.op_type]]
-        for one in told[:most]
+        [saving.op_type, saving.saving_us, saving.ci_low_us, saving.ci_high_us, *calls[saving.op_type]]
+        for saving in resolved[:most]
     ]
-    if smaller := told[most:]:
-        rows.append([f"{len(smaller)} smaller changes", sum(one.saving_us for one in smaller), *[""] * 4])
+    if smaller := resolved[most:]:
+        rows.append(
+            [f"{len(smaller)} smaller changes", sum(saving.saving_us for saving in smaller), *[""] * 4]
+        )
     rows.append(["Everything else", explanation["rest_us"], *[""] * 4])
     rows.append(["Measured", explanation["measured_saving_us"], *explanation["measured_ci_us"], "", ""])
     if operators and operators[0].ci_low_us is None:
         finding = "No operator is named, since an interval needs three processes."
     else:
-        finding = f"Changes that are larger than the noise: {len(told)} of {len(operators)} operators."
+        finding = f"Changes that are larger than the noise: {len(resolved)} of {len(operators)} operators."
     note = f"{_what(explanation)}. {finding} Everything else is the others and the time between operators."
     return Table(f"Operators of {variant}", [Column("Operator"), *_COLUMNS[1:]], rows, note)
 
 
-def all_operators(one: Comparison) -> Table:
-    explanation, savings = one.explanation or {}, {row.op_type: row for row in one.operators or ()}
+def all_operators(comparison: Comparison) -> Table:
+    explanation, savings = (
+        comparison.explanation or {},
+        {row.op_type: row for row in comparison.operators or ()},
+    )
     rows: list[list[Cell]] = []
     for row in explanation.get("ops", ()):
         known = savings.get(row["op_type"])
@@ -100,11 +107,13 @@ def all_operators(one: Comparison) -> Table:
         Column("Variant", shared.US),
         Column("Above the noise"),
     ]
-    return Table(f"Operators of {one.variant}", columns, rows, f"{_what(explanation)}." if rows else "")
+    return Table(
+        f"Operators of {comparison.variant}", columns, rows, f"{_what(explanation)}." if rows else ""
+    )
 
 
-def replacements(one: Comparison) -> Table:
-    found = (one.explanation or {}).get("replacements", ())
+def replacements(comparison: Comparison) -> Table:
+    found = (comparison.explanation or {}).get("replacements", ())
     table = shared.replacements_table(found, _UNIT)
     places = [list(dict.fromkeys(row.get("modules", ()))) for row in found]
     if not any(places):
@@ -118,7 +127,7 @@ def replacements(one: Comparison) -> Table:
     )
 
 
-def changed_inputs(one: Comparison) -> Table:
+def changed_inputs(comparison: Comparison) -> Table:
     rows = [
         [
             row["op_type"],
@@ -127,7 +136,7 @@ def changed_inputs(one: Comparison) -> Table:
                 for role in ("baseline", "variant")
             ),
         ]
-        for row in (one.explanation or {}).get("changed_inputs", ())
+        for row in (comparison.explanation or {}).get("changed_inputs", ())
     ]
     columns = [shared.OPERATOR, Column("Before"), Column("After")]
     return Table("Changed inputs", columns, rows, "The type and shapes of each operator's costliest call.")

@@ -37,7 +37,10 @@ def path_tables(path: CriticalPath | None) -> dict[str, Table]:
         "on_path": Table(
             "Longest on the path",
             [Column("Kind"), Column("Name", operator=True), *figures],
-            [(one.kind, one.name, one.total_us, one.total_us / path.length_us) for one in path.largest],
+            [
+                (share.kind, share.name, share.total_us, share.total_us / path.length_us)
+                for share in path.largest
+            ],
         ),
         "chain": table_of(
             "One step's path", path.chain, links, f"{which}." + cut * (path.chain_links > len(path.chain))

@@ -40,8 +40,8 @@ def collectives_table(analysis: Analysis) -> Table:
         Column("It was doing"),
     ]
     rows = [
-        (one.name, one.step, one.duration_us, one.wait_us, one.late or "not known", one.doing or "")
-        for one in analysis.long_collectives
+        (call.name, call.step, call.duration_us, call.wait_us, call.late or "not known", call.doing or "")
+        for call in analysis.long_collectives
     ]
     return Table("Long collectives", columns, rows, "Among the ranks that were captured.")
 
@@ -58,7 +58,7 @@ def findings(analysis: Analysis) -> list[Block]:
         ]
         lines += [f"And {len(slow) - _NAMED_LINKS} more."] * (len(slow) > _NAMED_LINKS)
         found.append(Text("\n".join(lines), "warn", "Slow links"))
-    if worst := next((one for one in analysis.long_collectives if one.late), None):
+    if worst := next((call for call in analysis.long_collectives if call.late), None):
         text = (
             f"The others waited {worst.wait_us:,.0f} us for it, of the {worst.duration_us:,.0f} us that "
             f"{worst.name} took. {worst.doing}"

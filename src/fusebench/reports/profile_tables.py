@@ -22,7 +22,7 @@ _NAMED_RANKS = 3
 
 
 def table_of(title: str, rows: Iterable[Any], columns: Mapping[str, Column], note: str = "") -> Table:
-    """A table of these attributes of each row."""
+    """Make a table of these attributes of each row."""
     return Table(
         title, list(columns.values()), [[getattr(row, key) for key in columns] for row in rows], note
     )
@@ -34,7 +34,7 @@ def count_format(counts: Iterable[float | None]) -> str:
 
 
 def first_rows(table: Table, count: int | None) -> Table:
-    """For a terminal: the top of a table with long names shortened, and one row for the rest. None is all."""
+    """Cut a table for a terminal, with short names and one row for the rest. None keeps it whole."""
     if count is None:
         return table
     rows = [
@@ -42,7 +42,7 @@ def first_rows(table: Table, count: int | None) -> Table:
     ]
     if rest := table.rows[count:]:
         sums = (
-            sum(one for row in rest if isinstance(one := row[at], int | float)) if column.bar else ""
+            sum(cell for row in rest if isinstance(cell := row[at], int | float)) if column.bar else ""
             for at, column in enumerate(table.columns[1:], 1)
         )
         rows.append([plural(len(rest), "other"), *sums])
@@ -124,7 +124,7 @@ def trace_links(devices: Sequence[tuple[str, DeviceProfile]]) -> list[Block]:
 
 
 def unfinished(run_dir: Path) -> Outcome:
-    """Of a run that ended before it had a result."""
+    """Describe a run that ended before it had a result."""
     result = runs.load_result(run_dir)
     error = result.error or f"The run is {result.status}."
     brief = Document(result.name, [Section("", [Text(error, "bad", "No result")])])

@@ -8,7 +8,7 @@ from fusebench.profiles.intervals import Cover, split
 from fusebench.profiles.tables import Array, Table, end_ns
 
 
-class Stretches(NamedTuple):
+class Segments(NamedTuple):
     """Parts of the critical path in nanoseconds, each with the kind of the piece that it lies in."""
 
     starts: Array
@@ -16,7 +16,7 @@ class Stretches(NamedTuple):
     kinds: Array
 
     @classmethod
-    def of(cls, path: Table) -> "Stretches":
+    def of(cls, path: Table) -> "Segments":
         return cls(path.start_ns.to_numpy(), end_ns(path), path.kind.to_numpy())
 
     @property
@@ -27,14 +27,14 @@ class Stretches(NamedTuple):
     def cover(self) -> Cover:
         return Cover(self.starts, self.ends)
 
-    def only(self, rows: Array) -> "Stretches":
-        return Stretches(*(column[rows] for column in self))
+    def select(self, rows: Array) -> "Segments":
+        return Segments(*(column[rows] for column in self))
 
-    def parted(self, by: Cover) -> tuple["Stretches", "Stretches"]:
-        """The parts that lie within `by`, and the others."""
+    def partition(self, by: Cover) -> tuple["Segments", "Segments"]:
+        """Return the parts that lie within `by`, and the others."""
         rows, starts, ends = split(self.starts, self.ends, np.concatenate([by.starts, by.ends]))
-        pieces, within = Stretches(starts, ends, self.kinds[rows]), by.within(starts, ends) > 0
-        return pieces.only(within), pieces.only(~within)
+        pieces, within = Segments(starts, ends, self.kinds[rows]), by.within(starts, ends) > 0
+        return pieces.select(within), pieces.select(~within)
 
 
 def at_least(cover: Cover, length_us: float) -> Cover:
@@ -45,8 +45,11 @@ def at_least(cover: Cover, length_us: float) -> Cover:
 class Budget:
     """Rules draw on it in turn, the most specific first."""
 
-    def __init__(self, kernel_us: Array, spans: Table | None, free_us: float, idle: Stretches | None) -> None:
-        """`spans` are the kernels' times, if any of them run side by side."""
+    def __init__(self, kernel_us: Array, spans: Table | None, free_us: float, idle: Segments | None) -> None:
+        """Start with all of the path unclaimed.
+
+        `spans` are the kernels' times, if any of them run side by side.
+        """
         self.kernel_us = kernel_us.copy()
         """Each kernel's time on the path that nobody was promised yet."""
         self.explained = np.zeros(len(kernel_us), bool)
@@ -57,13 +60,16 @@ class Budget:
         self._spans = spans
 
     def alone_us(self, rows: Array) -> float:
-        """The time that only these kernels cover: without them, those beside them would bound the step."""
+        """Return the time that only these kernels cover.
+
+        Without them, those beside them would bound the step.
+        """
         if self._spans is None:
             return np.inf
         return Cover.of(self._spans).length_us - Cover.of(self._spans.drop(rows)).length_us
 
     def take_kernels(self, rows: Array, fraction: Array | float = 1) -> float:
-        """The gain if each of these kernels lost `fraction` of its time."""
+        """Claim and return the gain if each of these kernels lost `fraction` of its time."""
         gains = self.kernel_us[rows] * np.clip(fraction, 0, 1)
         self.kernel_us[rows] -= gains
         self.explained[rows] = True
@@ -77,7 +83,7 @@ class Budget:
     def take_idle(self, spans: Cover, most_us: float = np.inf) -> float:
         gain = min(self.idle_during(spans), most_us)
         if self.idle is not None and gain:
-            self.idle = self.idle.parted(spans)[1]
+            self.idle = self.idle.partition(spans)[1]
         return self.take_free(gain)
 
     def take_free(self, most_us: float) -> float:

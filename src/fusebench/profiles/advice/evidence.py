@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fusebench.config.analyze import AdviceThresholds
-from fusebench.profiles.advice.budget import Budget, Stretches
+from fusebench.profiles.advice.budget import Budget, Segments
 from fusebench.profiles.advice.labels import CAST, labels_of
 from fusebench.profiles.advice.remedies import remedy
 from fusebench.profiles.intervals import Cover
@@ -31,7 +31,7 @@ class Evidence:
     limits: AdviceThresholds
 
     def counted(self, table: Table) -> Table:
-        """The rows of the counted steps, or all if the capture does not tell."""
+        """Return the rows of the counted steps, or all if the capture does not tell."""
         kept = table.step.isin(self.device.steps)
         return table[kept] if kept.any() and not kept.all() else table
 
@@ -45,7 +45,10 @@ class Evidence:
 
     @cached_property
     def kernels(self) -> Table:
-        """Never collectives. On a host: its operators, with their self times. The index is the position."""
+        """List the kernels without collectives, indexed by position.
+
+        On a host, list operators by self time.
+        """
         kernels = kernels_of(self.profile)
         if self.on_host:
             kernels = kernels.loc[host_work(self.profile).index]
@@ -74,17 +77,17 @@ class Evidence:
         return Budget(own, spans if overlap else None, free_us, self.gaps)
 
     @cached_property
-    def gaps(self) -> Stretches | None:
-        """Where the critical path runs and nothing is computed. Without a path, that is not known."""
+    def gaps(self) -> Segments | None:
+        """Find where the critical path runs and nothing is computed. Without a path, that is not known."""
         path, tasks = self.profile.path, self.profile.tasks
         if path.empty:
             return None
         busy = host_work(self.profile) if self.on_host else tasks[tasks.kind != COPY]
-        return Stretches.of(path[path.kind > COLLECTIVE]).parted(Cover.of(busy))[1]
+        return Segments.of(path[path.kind > COLLECTIVE]).partition(Cover.of(busy))[1]
 
     @cached_property
     def whole_us(self) -> float:
-        """What a gain is a share of. A kernel table that is not whole cannot stand in for the step."""
+        """Return what a gain is a share of. A kernel table that is not whole cannot stand in for the step."""
         time = self.device.all_steps
         if time:
             return time.whole_us
@@ -97,7 +100,7 @@ class Evidence:
 
     @cached_property
     def replayed(self) -> Array:
-        """Which kernels a graph launched, where the capture tells."""
+        """Tell which kernels a graph launched, where the capture tells."""
         return np.isin(self.kernels.launch_ns, self.replays.start_ns[self.replays.start_ns >= 0])
 
     @cached_property
@@ -106,12 +109,15 @@ class Evidence:
 
     @cached_property
     def linked(self) -> bool:
-        """Whether the capture ties most kernels to their launches, so that the path runs through the host."""
+        """Tell whether most kernels are tied to their launches, so that the path runs through the host."""
         return bool((self.kernels.launch_ns != UNKNOWN).mean() > 0.5)
 
     @property
     def mostly_replayed(self) -> bool:
-        """On an NPU, kernels are not linked to their graph's launch."""
+        """Tell whether graphs launch most kernels.
+
+        On an NPU, kernels are not linked to their graph's launch.
+        """
         if self.device.kind == "npu":
             return len(self.replays) > 0
         return bool(self.replayed.sum() > len(self.kernels) / 2)
@@ -133,7 +139,7 @@ class Evidence:
         return self.device.step_count or 1
 
     def undiagnosed(self, long: bool = False) -> Table:
-        """The kernels that no earlier rule spoke of."""
+        """Return the kernels that no earlier rule spoke of."""
         kernels = self.kernels
         least_us = long * self.limits.min_kernel_us * kernels["count"]
         return kernels[~self.budget.explained & (kernels.duration_us >= least_us)]
@@ -142,7 +148,7 @@ class Evidence:
         return remedy("cpu" if self.on_host else self.device.kind, findings, self.trains)
 
     def off_the_path(self, gain_us: float, most_us: float) -> str:
-        """Why the gain is far less than the time at stake."""
+        """Say why the gain is far less than the time at stake."""
         if gain_us >= most_us / 2:
             return ""
         path = self.device.critical_path
@@ -151,7 +157,7 @@ class Evidence:
         return " Most of it is off the critical path, or runs beside other kernels."
 
     def is_hidden(self, found: Table) -> bool:
-        """Whether other kernels run beside these nearly all the time."""
+        """Tell whether other kernels run beside these nearly all the time."""
         return bool(self.budget.alone_us(found.index.to_numpy()) < _HIDDEN_SHARE * found.duration_us.sum())
 
     def describe(self, found: Table) -> str:
@@ -166,7 +172,7 @@ class Evidence:
     def advise(
         self, rule: str, title: str, found: Table, change: str, fraction: Array | float = 1, why: str = ""
     ) -> Iterator[Advice]:
-        """Advice that would take `fraction` off each kernel of `found`, if that is worth the trouble."""
+        """Give advice that would take `fraction` off each kernel of `found`, if that is worth the trouble."""
         durations = found.duration_us.to_numpy()
         most = float((durations * fraction).sum())
         if len(found) and most >= self.worth_us and not self.is_hidden(found):

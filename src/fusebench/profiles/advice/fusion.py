@@ -97,7 +97,10 @@ def repeated_sequences(facts: Evidence) -> Iterator[Advice]:
 
 
 def _advise(facts: Evidence, calls: _Calls, name: str, forms: list[Array], change: str) -> Iterator[Advice]:
-    """Each form has a row per occurrence. The longest kernel's work remains, or attention's products."""
+    """Advise one kind of fusion.
+
+    Each form has a row per occurrence. The longest kernel's work remains, or attention's products.
+    """
     durations = calls.table.duration_us.to_numpy()
     fusions, most = [], 0.0
     for rows in sorted(forms, key=lambda rows: -durations[rows].sum()):
@@ -110,11 +113,13 @@ def _advise(facts: Evidence, calls: _Calls, name: str, forms: list[Array], chang
         _take(facts, calls.table.iloc[rows[stays]], 0)
         fusions.append(Fusion(name, sequence, len(rows), float(times.sum()), gain, change))
     facts.device.fusions += fusions
-    spent, gain = sum(one.total_us for one in fusions), sum(one.gain_us for one in fusions)
+    spent, gain = sum(fusion.total_us for fusion in fusions), sum(fusion.gain_us for fusion in fusions)
     if fusions and spent >= facts.worth_us:
         listed = ", ".join(names.shortened(label, 40) for label in fusions[0].sequence)
         alike = f", and {plural(len(forms) - 1, 'more such sequence')}" * (len(forms) > 1)
-        evidence = f"{listed}{alike}: {plural(sum(one.count for one in fusions), 'time')}, {spent:,.0f} us."
+        evidence = (
+            f"{listed}{alike}: {plural(sum(fusion.count for fusion in fusions), 'time')}, {spent:,.0f} us."
+        )
         yield Advice("fusion", name, evidence + facts.off_the_path(gain, most), change, spent, gain)
 
 
@@ -131,7 +136,10 @@ def _take(facts: Evidence, calls: Table, fraction: float) -> float:
 
 
 def written_out_softmax(facts: Evidence) -> Iterator[Advice]:
-    """A loss over a large vocabulary runs once a step, between other kernels, so it is found by its shape."""
+    """Advise fusing a large softmax.
+
+    A loss over a large vocabulary runs once a step, between other kernels, so it is found by its shape.
+    """
     exponents = mapped(facts.labels, lambda label: bare(label) == "exp", bool)
     if not exponents.any() or facts.on_host:
         return

@@ -110,7 +110,7 @@ def _sync_limit_us(facts: Evidence) -> float:
 
 
 def copies(facts: Evidence) -> Iterator[Advice]:
-    """The copies on the device, and the host's waits for them."""
+    """Advise on the copies on the device, and the host's waits for them."""
     if facts.gaps is None or facts.on_host:
         return
     tasks, waits = facts.counted(facts.profile.tasks), _waits(facts, _SYNCHRONISES)
@@ -135,14 +135,17 @@ def copies(facts: Evidence) -> Iterator[Advice]:
 
 
 def unrecorded_work(facts: Evidence) -> Iterator[Advice]:
-    """A host that waits for the device, or has filled its queue, is not what the device waits for."""
+    """Report idle time that is not the host's doing.
+
+    A host that waits for the device, or has filled its queue, is not what the device waits for.
+    """
     budget = facts.budget
     if budget.idle is None or facts.on_host:
         return
-    blind = budget.idle.parted(Cover.of(_waits(facts, _SYNCHRONISES)))[0].cover
+    blind = budget.idle.partition(Cover.of(_waits(facts, _SYNCHRONISES)))[0].cover
     # torch_npu's launches pass through a second queue on the host, so there a gap may still be the host's.
     if facts.device.kind == "cuda" and facts.linked:
-        queued = budget.idle.only(budget.idle.kinds == GAP)
+        queued = budget.idle.select(budget.idle.kinds == GAP)
         blind = Cover(np.append(blind.starts, queued.starts), np.append(blind.ends, queued.ends))
     long_us = budget.idle_during(at_least(blind, _LONG_GAP_US))
     budget.take_idle(blind)
@@ -158,7 +161,10 @@ def unrecorded_work(facts: Evidence) -> Iterator[Advice]:
 
 
 def synchronisation(facts: Evidence) -> Iterator[Advice]:
-    """The gaps in which a wait of the host ended. Without it the host would be ahead by that much."""
+    """Advise on the gaps in which a wait of the host ended.
+
+    Without it the host would be ahead by that much.
+    """
     waits, tasks = _waits(facts, f"{_SYNCHRONISES}|{_COPIES}"), facts.profile.tasks
     if facts.gaps is None or facts.on_host or waits.empty:
         return
@@ -190,7 +196,7 @@ def synchronisation(facts: Evidence) -> Iterator[Advice]:
 
 
 def dispatch(facts: Evidence) -> Iterator[Advice]:
-    """The free time that has no more particular cause."""
+    """Advise on the free time that has no more particular cause."""
     free_us, idle, time = facts.budget.free_us, facts.budget.idle, facts.device.all_steps
     if not time or not free_us or 100 * free_us < facts.limits.free_pct * facts.whole_us:
         return

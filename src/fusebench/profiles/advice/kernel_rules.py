@@ -87,7 +87,10 @@ def optimizer(facts: Evidence) -> Iterator[Advice]:
 
 
 def batch_norm(facts: Evidence) -> Iterator[Advice]:
-    """Without a backward pass, its statistics are taken to be fixed."""
+    """Advise folding batch norm into convolutions.
+
+    Without a backward pass, its statistics are taken to be fixed.
+    """
     if facts.trains or names.CONVOLUTION not in facts.classes:
         return
     kernels = facts.undiagnosed()
@@ -122,7 +125,10 @@ def conversions(facts: Evidence) -> Iterator[Advice]:
 
 
 def _memory_ratio(kernels: Table) -> Array:
-    """A vector kernel's loads and stores share the memory's bandwidth, so together they can fill it."""
+    """Return how busy each kernel keeps the memory.
+
+    A vector kernel's loads and stores share the memory's bandwidth, so together they can fill it.
+    """
     loads, stores = np.nan_to_num(kernels.mte2.to_numpy(float)), np.nan_to_num(kernels.mte3.to_numpy(float))
     ratio: Array = np.where(kernels.mac > 0, loads, loads + stores)
     return ratio

@@ -24,7 +24,7 @@ _FUNCTOR = re.compile(r"\w*(Functor|Ops|_kernel_(cuda|impl)|launch_)\w*")
 
 
 def labels_of(kernels: Table, platform: str) -> Array:
-    """An NPU's types. A GPU kernel's name says little, so there it is the operator that launched it."""
+    """Label each kernel by its type on an NPU. On a GPU, whose names say little, use its operator."""
     labels = np.asarray(op_keys(kernels), object)
     if platform == "npu":
         return labels
@@ -35,7 +35,10 @@ def labels_of(kernels: Table, platform: str) -> Array:
 
 
 def _by_functor(name: str) -> str:
-    """PyTorch's kernels share a few templates, and only their arguments tell them apart."""
+    """Label a PyTorch kernel by its template arguments.
+
+    PyTorch's kernels share a few templates, and only their arguments tell them apart.
+    """
     template, functors = _ATEN_KERNEL.search(name), [found[0] for found in _FUNCTOR.finditer(name)]
     return f"{template[1]} {functors[-1] if functors else 'kernel'}" if template else name
 
@@ -50,12 +53,15 @@ def bare(label: str) -> str:
 
 
 def is_light(label: str) -> bool:
-    """Only what is known to be: an unknown kernel may be a product, a sort or a fused kernel already."""
+    """Tell whether a kernel is known to be simple.
+
+    An unknown one may be a product, a sort or fused already.
+    """
     return bool(_LIGHT.fullmatch(bare(label))) or label.startswith(("elementwise ", "reduce "))
 
 
 def dimensions(shapes: str) -> list[tuple[int, ...]]:
-    """Each input's, or none where it is a scalar or was not recorded."""
+    """Return each input's dimensions, or none where it is a scalar or was not recorded."""
     return [
         tuple(map(int, shape.split(","))) if re.fullmatch(r"\d{1,12}(,\d{1,12}){0,15}", shape) else ()
         for shape in shapes.split(";")

@@ -23,7 +23,10 @@ _ELEMENT_BYTES = {"FLOAT": 4, "FLOAT16": 2, "DT_BF16": 2, "BF16": 2, "INT8": 1}
 
 
 def matmul_bound(facts: Evidence) -> Iterator[Advice]:
-    """Neither this nor `precision` has a gain: what a cheaper product saves is not in the profile."""
+    """Advise on matrix products that take much of the step.
+
+    Neither this nor `precision` has a gain: what a cheaper product saves is not in the profile.
+    """
     kernels = facts.undiagnosed()
     whole_us = facts.whole_us or math.inf
     found = kernels[facts.classes[kernels.index] == names.MATMUL]
@@ -82,7 +85,7 @@ def _in_fp32(kernels: Table) -> Array:
 
 
 def _achieved_rate(facts: Evidence, found: Table) -> tuple[str, bool]:
-    """A sentence, if shapes are known, and whether most of the time is in thin products."""
+    """Describe the FLOP/s if shapes are known, and tell whether most of the time is in thin products."""
     if facts.device.kind == "npu":
         plain = mapped(found.formats, lambda text: "FRACTAL" not in text, bool)
         typed = mapped(found.op_type, lambda name: bool(re.fullmatch(r"(Batch)?MatMul(V\d)?", name)), bool)
@@ -127,7 +130,7 @@ _NO_SIZE = (0.0, 0.0, 0.0, 0.0)
 
 
 def _product(shapes: str) -> _Size:
-    """Batch, rows, inner size and columns."""
+    """Return a product's batch, rows, inner size and columns."""
     left, right, *_ = *dimensions(shapes), ()
     if min(len(left), len(right)) < 2 or left[-1] != right[-2]:
         return _NO_SIZE
@@ -139,7 +142,10 @@ def _biased(shapes: str) -> _Size:
 
 
 def _either_way_round(shapes: str) -> _Size:
-    """Ascend records its inputs before they are transposed. The inner size is the one that both have."""
+    """Find a product's sizes from inputs that may be transposed.
+
+    Ascend records its inputs before they are transposed. The inner size is the one that both have.
+    """
     left, right, *_ = *dimensions(shapes), ()
     if min(len(left), len(right)) < 2 or len(shared := set(left[-2:]) & set(right[-2:])) != 1:
         return _NO_SIZE
@@ -204,7 +210,10 @@ def attention_shape(facts: Evidence) -> Iterator[Advice]:
 
 
 def _untiled_axes(name: str, shapes: str) -> str:
-    """The layout is not recorded. In all, the last axis holds whole heads and another is the sequence."""
+    """Find the axes of attention that do not fill a tile.
+
+    The layout is not recorded. In all, the last axis holds whole heads and another is the sequence.
+    """
     axes = shapes.partition(";")[0].split(",")
     if len(axes) < 3 or not all(axis.isdecimal() and len(axis) < 19 for axis in axes):
         return ""

@@ -56,13 +56,13 @@ def add_advice(profile: Profile, device: DeviceProfile, limits: AdviceThresholds
         else advice
         for rule in RULES
         for advice in rule(facts)
-        if _is_worth_saying(advice, least_us)
+        if _is_significant(advice, least_us)
     ]
-    device.fusions.sort(key=lambda one: (-one.gain_us, -one.total_us))
+    device.fusions.sort(key=lambda row: (-row.gain_us, -row.total_us))
     device.advice = sorted(found, key=_rank)
 
 
-def _is_worth_saying(advice: Advice, least_us: float) -> bool:
+def _is_significant(advice: Advice, least_us: float) -> bool:
     if advice.at_stake_us is None or advice.rule == "ai_cpu":
         return True
     if advice.rule in _TUNING and advice.max_gain_us is not None:
@@ -71,6 +71,9 @@ def _is_worth_saying(advice: Advice, least_us: float) -> bool:
 
 
 def _rank(advice: Advice) -> tuple[float, float]:
-    """Advice without a figure, such as a lower precision, is ranked as if it halved the time at stake."""
+    """Return the key that sorts advice by its gain.
+
+    Advice without a figure, such as a lower precision, is ranked as if it halved the time at stake.
+    """
     at_stake = advice.at_stake_us or 0
     return -(at_stake / 2 if advice.max_gain_us is None else advice.max_gain_us), -at_stake

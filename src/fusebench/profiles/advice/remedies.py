@@ -17,7 +17,7 @@ FOR_INFERENCE = ("half_weights",)
 
 
 def remedy(device: str, findings: Sequence[str], trains: bool = False) -> str:
-    """A sentence that names those that suit this kind of device and step, or nothing."""
+    """Name the optimisations that suit this kind of device and step in a sentence, if there are any."""
     names = dict.fromkeys(
         f"`{name}`"
         for finding in findings

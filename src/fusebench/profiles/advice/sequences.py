@@ -46,7 +46,10 @@ def role_of(label: str) -> str:
 
 
 def last_of_runs(calls: Table, collectives: Table) -> Array:
-    """Where no kernel can be fused with the next: at a stream's or a step's end, or before a collective."""
+    """Find where no kernel can be fused with the next.
+
+    At a stream's or a step's end, or before a collective.
+    """
     last = (np.diff(calls.stream) != 0) | (np.diff(calls.step) != 0)
     middles = np.sort(collectives.start_ns + (end_ns(collectives) - collectives.start_ns) // 2)
     last |= np.searchsorted(middles, end_ns(calls)[:-1]) < np.searchsorted(middles, calls.start_ns.iloc[1:])
@@ -54,7 +57,7 @@ def last_of_runs(calls: Table, collectives: Table) -> Array:
 
 
 def unrelated_to_next(calls: Table) -> Array:
-    """Whether shapes show that a kernel and the next work on no tensor of the same size."""
+    """Tell whether shapes show that a kernel and the next work on no tensor of the same size."""
     codes, shapes = pd.factorize(calls.shapes)
     sizes = [{math.prod(shape) for shape in dimensions(text) if shape} for text in shapes]
 
@@ -66,7 +69,7 @@ def unrelated_to_next(calls: Table) -> Array:
 
 
 def occurrences(pattern: str, roles: Array, labels: Array, last: Array) -> Iterator[Array]:
-    """The rows of each match, with the conversions on both sides of it."""
+    """Return the rows of each match, with the conversions on both sides of it."""
     places = np.flatnonzero(roles != " ")
     breaks = np.concatenate([[0], np.cumsum(last)])
     taken = 0
@@ -87,7 +90,7 @@ def _converts(labels: Array, roles: Array, row: int) -> bool:
 
 
 def repeats(labels: Array, durations: Array, free: Array, last: Array, min_count: int) -> Iterator[Array]:
-    """Greedily, the repeated runs of free rows that would gain most: a row of the result per occurrence."""
+    """Greedily find the repeated runs of free rows that would gain most, with a row per occurrence."""
     codes = pd.factorize(labels)[0].astype(np.uint64) + np.uint64(1)
     free = free & ~_in_loops(codes)
     for _ in range(_MOST_UNNAMED):
@@ -119,14 +122,17 @@ def repeats(labels: Array, durations: Array, free: Array, last: Array, min_count
 
 
 def _in_loops(codes: Array) -> Array:
-    """Calls of one operator in a long row, as in a benchmark's loop or a pass over all parameters."""
+    """Find calls of one operator in a long row, as in a benchmark's loop or a pass over all parameters."""
     runs = np.concatenate([[0], np.cumsum(np.diff(codes) != 0)])
     looping: Array = np.bincount(runs)[runs] > _LONGEST // 2
     return looping
 
 
 def passes(rows: Array, labels: Array) -> Array:
-    """A sequence that only repeats a shorter one is passes of a loop, and each pass is fused by itself."""
+    """Split a sequence into the passes of its loop.
+
+    A sequence that only repeats a shorter one is passes of a loop, and each pass is fused by itself.
+    """
     sequence, length = labels[rows[0]].tolist(), rows.shape[1]
     period = next(size for size in range(1, length + 1) if sequence[size:] == sequence[:-size])
     return rows[:, : length // period * period].reshape(-1, period) if 2 * period <= length else rows

@@ -26,7 +26,7 @@ _MAIN_SHARE = 0.5
 def replaced(
     baseline: Sequence[Recorded], variant: Sequence[Recorded], cyclic: bool = False
 ) -> list[dict[str, Any]]:
-    """Largest saving first. Calls are matched within their module, where both sides name modules.
+    """Find which calls became which. They are matched within their module, where both sides name modules.
 
     `cyclic` steps are passes of a loop, which the two sides may have cut at different places.
     """
@@ -43,7 +43,10 @@ def replaced(
         dict(
             list(
                 step.groupby(
-                    [next((one for one in _outwards(path) if one in common), "") for path in step["module"]]
+                    [
+                        next((outer for outer in _outwards(path) if outer in common), "")
+                        for path in step["module"]
+                    ]
                 )
             )
         )
@@ -53,9 +56,9 @@ def replaced(
     places: dict[tuple[tuple[str, ...], ...], list[str]] = defaultdict(list)
     for module in sorted(groups[0].keys() | groups[1].keys()):
         before, after = (_as_step(group.get(module, steps[0][:0])) for group in groups)
-        for one in replacements(before, after, align(before, after)):
-            key = tuple(one.before), tuple(one.after)
-            found[key].update({name: getattr(one, name) for name in _FIGURES})
+        for replacement in replacements(before, after, align(before, after)):
+            key = tuple(replacement.before), tuple(replacement.after)
+            found[key].update({name: getattr(replacement, name) for name in _FIGURES})
             places[key] += [module.rpartition("/")[2]] if module else []
     rows = [
         {"before": list(key[0]), "after": list(key[1]), **figures, "modules": places[key]}
@@ -82,7 +85,7 @@ def _outwards(path: str) -> list[str]:
 
 
 def _typical(takes: Sequence[Recorded]) -> pd.DataFrame:
-    """The commonest sequence of calls, with each call's median time."""
+    """Return the commonest sequence of calls, with each call's median time."""
     alike = defaultdict(list)
     for take in takes:
         for _, step in take.calls.groupby("step"):
@@ -98,7 +101,7 @@ def _as_step(calls: pd.DataFrame) -> TypicalStep:
 
 
 def changed_inputs(baseline: Recorded, variant: Recorded) -> list[dict[str, Any]]:
-    """The operators of both sides that spend most of their time on other inputs, costliest first."""
+    """List the operators of both sides that spend most of their time on other inputs, costliest first."""
     sides = [
         take.operators.groupby(["op_type", "shapes", "dtypes"])["us"].sum() / take.step_count
         for take in (baseline, variant)
@@ -118,8 +121,8 @@ def changed_inputs(baseline: Recorded, variant: Recorded) -> list[dict[str, Any]
     return sorted(rows, key=lambda row: -row["baseline_us"])
 
 
-def _likeness(one: str, other: str) -> int:
-    return sum(a == b for a, b in zip(re.split("[,;]", one), re.split("[,;]", other), strict=False))
+def _likeness(shapes: str, other: str) -> int:
+    return sum(a == b for a, b in zip(re.split("[,;]", shapes), re.split("[,;]", other), strict=False))
 
 
 def _float_type(dtypes: str) -> str | None:
@@ -133,7 +136,7 @@ def _float_type(dtypes: str) -> str | None:
 
 
 def main_changes(rows: Sequence[dict[str, Any]], whole_us: float) -> list[str]:
-    """A sentence for a change of type, and for one of size, that holds for a good part of the step."""
+    """Write a sentence for a change of type, and for one of size, that holds for a good part of the step."""
     shares: Counter[str] = Counter()
     for row in rows:
         if None not in (kinds := (row["baseline_dtype"], row["variant_dtype"])) and kinds[0] != kinds[1]:

@@ -35,7 +35,7 @@ def keep_loop(profile: Profile, step_us: float, folder: Path) -> None:
 
 
 def _find_loop(calls: Table, step_us: float) -> tuple[Array, Array]:
-    """The starts and ends of the passes of the loop whose pass is nearest to `step_us`, without its first."""
+    """Find the loop whose pass is nearest to `step_us`. Return its later passes' starts and ends."""
     calls = calls[calls.stream == calls.stream.iloc[0]] if len(calls) else calls
     times = calls.start_ns.to_numpy()
     loops: list[tuple[float, int, int, Array, Array]] = []

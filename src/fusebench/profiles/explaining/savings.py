@@ -39,7 +39,10 @@ class Savings:
 
 
 def savings(rounds: Sequence[Sides], uneven: bool = False) -> Savings:
-    """Steps that differ by design are not trimmed. `uneven` says that the timing found them so."""
+    """Estimate each operator's saving, with its interval.
+
+    Steps that differ by design are not trimmed. `uneven` says that the timing found them so.
+    """
     types = sorted(
         {name for sides in rounds for side in sides for take in side for name in take.operators["op_type"]}
     )
@@ -75,7 +78,7 @@ def savings(rounds: Sequence[Sides], uneven: bool = False) -> Savings:
 
 
 def _by_step(takes: Sequence[Recorded], types: Sequence[str], what: str) -> Array:
-    """A row a step, and a column an operator."""
+    """Tabulate a figure with a row for each step and a column for each operator."""
     tables = [np.zeros((take.step_count, len(types))) for take in takes]
     for table, take in zip(tables, takes, strict=True):
         rows = take.operators
@@ -85,7 +88,7 @@ def _by_step(takes: Sequence[Recorded], types: Sequence[str], what: str) -> Arra
 
 
 def _centre(values: Array, trimmed: bool) -> tuple[Array, Array]:
-    """Each column's mean, and that mean's variance (Tukey and McLaughlin's where it is trimmed)."""
+    """Return each column's mean, and that mean's variance (Tukey and McLaughlin's where it is trimmed)."""
     count = len(values)
     cut = int(_TRIM * count) if trimmed else 0
     kept = np.sort(values, axis=0)[cut : count - cut]

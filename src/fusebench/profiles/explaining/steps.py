@@ -55,26 +55,29 @@ class Recorded:
 
 
 def read_take(folder: Path, steps: int, loop_us: float | None = None) -> Recorded:
-    """`steps` is how many it holds, if it marks none. With `loop_us`, a step is a pass of the program's
-    loop that takes about that long."""
+    """Read one profile of a side.
+
+    `steps` is how many it holds, if it marks none. With `loop_us`, a step is a pass of the program's loop
+    that takes about that long.
+    """
     ranks = [_read_rank(profile, steps) for profile in _read(folder, loop_us)]
-    count = min(one.step_count for one in ranks)
+    count = min(rank.step_count for rank in ranks)
 
     def mean(tables: list[pd.DataFrame]) -> pd.DataFrame:
-        operators = pd.concat([one[one["step"] < count] for one in tables])
+        operators = pd.concat([table[table["step"] < count] for table in tables])
         operators[["count", "us"]] /= len(ranks)
         return operators
 
     phases = {
-        name: mean([one.phases[name] for one in ranks if name in one.phases]) for name in ranks[0].phases
+        name: mean([rank.phases[name] for rank in ranks if name in rank.phases]) for name in ranks[0].phases
     }
     return replace(
-        ranks[0], step_count=count, operators=mean([one.operators for one in ranks]), phases=phases
+        ranks[0], step_count=count, operators=mean([rank.operators for rank in ranks]), phases=phases
     )
 
 
 def advice_on(folder: Path, loop_us: float | None = None) -> tuple[list[Advice], int]:
-    """For the first rank, and the number of steps that its figures cover."""
+    """Return the advice for the first rank, and the number of steps that its figures cover."""
     profile = _read(folder, loop_us)[0]
     device = summarize(profile, str(folder))
     add_advice(profile, device, AdviceThresholds())
@@ -137,7 +140,7 @@ def _summed(operators: pd.DataFrame) -> pd.DataFrame:
 
 
 def _phases(profile: Profile, work: Table) -> dict[str, Array]:
-    """Which calls lie in each. By time alone, since a backward pass has threads of its own.
+    """Tell which calls lie in each phase. It goes by time alone, as a backward pass has its own threads.
 
     The device is idle where a phase changes, so a kernel that cannot be traced to its launch is placed too.
     """
@@ -157,7 +160,7 @@ def _types(calls: Table) -> Array:
 
 
 def plain_name(name: str) -> str:
-    """A compiled kernel by the operators that it fuses, and without the numbers that differ by process."""
+    """Name a compiled kernel by the operators that it fuses, without the numbers that differ by process."""
     if found := _COMPILED.fullmatch(name):
         return f"compiled::{found[1].strip('_') or 'kernel'}"
     return "compiled code, between its kernels" if _GLUE.match(name) else name

@@ -66,7 +66,7 @@ class Unpacked:
             raise
 
     def shown(self, text: object) -> str:
-        """With the archive's path, which the user knows, in place of our folder's."""
+        """Replace our folder's path in a text with the archive's, which the user knows."""
         return str(text).replace(str(self.folder), str(self.archive))
 
     def refusal(self, error: object) -> str:
@@ -143,7 +143,10 @@ class Unpacked:
         return self.folder.joinpath(*parts)
 
     def _write(self, name: str, content: Callable[[], IO[bytes] | None] | None) -> None:
-        """Only folders and plain files are ever made, so no later member can be led outside by a link."""
+        """Unpack one member.
+
+        Only folders and plain files are ever made, so no later member can be led outside by a link.
+        """
         place, is_folder = self._place(name), name.endswith(("/", "\\"))
         if name.lower().endswith(SUFFIXES):
             self.passed_over.append(name)

@@ -105,7 +105,7 @@ _WHOLE_PCT = 99
 
 
 def task_kind(name: str, core: str) -> int | None:
-    """None for a marker or a wait, which is no work."""
+    """Return the kind of a task, or None for a marker or a wait, which is no work."""
     core = core.upper()
     if core in ("HCCL", "COMMUNICATION") or name.startswith("hcom_"):
         return COLLECTIVE
@@ -121,7 +121,10 @@ def unquoted(shapes: str) -> str:
 
 
 def _starts(rows: Rows) -> Array:
-    """`Task Start Time`, with no unit, is nanoseconds in the oldest exports and microseconds later."""
+    """Read the kernels' starts in nanoseconds.
+
+    `Task Start Time`, with no unit, is nanoseconds in the oldest exports and microseconds later.
+    """
     if bare(rows.file.titles.get("start", "")) == "taskstarttime":
         whole = [
             int(cell.partition(".")[0])
@@ -157,7 +160,7 @@ def _kernels(rows: Rows) -> Table:
 
 
 def busiest_unit(ratios: dict[str, Array]) -> dict[str, Array]:
-    """Cube and vector units count each pipe apart. A kernel is as bound as the busier of them."""
+    """Return each pipe's ratio on the busier of the cube and vector units, which count apart."""
     by_pipe = {pipe: [ratios[key] for key in ratios if key.rpartition("_")[2] == pipe] for pipe in PIPES}
     return {pipe: np.fmax.reduce(columns) for pipe, columns in by_pipe.items() if columns}
 
@@ -194,7 +197,7 @@ def _statistics(rows: Rows) -> Table:
 
 
 def _listed_pct(rows: Rows) -> float:
-    """How much of the time a table of statistics accounts for, if its ratios do follow its totals."""
+    """Return how much of the time a table of statistics accounts for, if its ratios do follow its totals."""
     ratios, totals = rows.numbers("ratio"), rows.numbers("duration")
     pct = ratios * np.where(["%" in cell for cell in rows.raw("ratio")], 100, 1)
     follow = totals.sum() > 0 and np.allclose(pct, totals / totals.sum() * pct.sum(), rtol=0, atol=0.06)

@@ -58,7 +58,7 @@ def _launches_collectives(operator: str) -> bool:
 
 
 def take_host_collectives(profile: Profile) -> None:
-    """Gloo and MPI work on threads of the host, and are recorded among its operators."""
+    """Move the calls of Gloo and MPI, which work on the host's threads, from the operators to the tasks."""
     operators = profile.operators
     found = mapped(operators.name, lambda name: name.startswith(_ON_HOST), bool)
     if not found.any():
@@ -71,7 +71,7 @@ def take_host_collectives(profile: Profile) -> None:
 
 
 def recognise_collectives(profile: Profile) -> None:
-    """For tasks whose operators are known already."""
+    """Mark the tasks that communicate. Their operators must be known already."""
     tasks = profile.tasks
     typed = tasks.op_type != ""
     named = np.where(
@@ -103,7 +103,7 @@ def _hccl_parts(tasks: Table) -> Array:
 
 
 def _repeated(calls: Table) -> Array:
-    """The rows that are the inside of another."""
+    """Find the rows that are the inside of another."""
     whole = mapped(calls.name, lambda name: name.startswith("hcom_"), bool)
     if not is_timed(calls):
         return _hccl_parts(calls) & whole.any()

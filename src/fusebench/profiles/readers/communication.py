@@ -60,14 +60,17 @@ def read_matrix(path: Path) -> Table:
 
 
 def each_transfer_once(links: Table) -> Table:
-    """Newer profilers list a few samples of each kind of collective and its total; older ones every call."""
+    """Keep the rows that count each transfer once.
+
+    Newer profilers list a few samples of each kind of collective and its total; older ones every call.
+    """
     totals = mapped(links.name, lambda name: name.endswith("-total"), bool)
     calls = mapped(links.name, lambda name: not name.startswith("Total"), bool)
     return links[totals if totals.any() else calls].reset_index(drop=True)
 
 
 def groups_in(info: dict[str, Any]) -> dict[str, list[int]]:
-    """The ranks of each group in profiler_metadata.json, by the number that the tables call it."""
+    """Read the ranks of each group in profiler_metadata.json, by the number that the tables call it."""
     groups = info.get("parallel_group_info")
     found = {}
     for name, group in groups.items() if isinstance(groups, dict) else ():
@@ -78,5 +81,5 @@ def groups_in(info: dict[str, Any]) -> dict[str, list[int]]:
 
 
 def _hashed(name: str, base: int) -> int:
-    """Half of the number that CANN makes of a group's name."""
+    """Return half of the number that CANN makes of a group's name."""
     return sum(ord(letter) * pow(base, at, 1 << 32) for at, letter in enumerate(reversed(name))) % (1 << 32)

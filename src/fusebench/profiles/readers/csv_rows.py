@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fusebench.errors import InputError
-from fusebench.profiles.readers.signatures import what_else
+from fusebench.profiles.readers.signatures import describe_other_format
 from fusebench.profiles.tables import UNKNOWN, Array, mapped, nanoseconds
 from fusebench.worker.text import encoding_of
 
@@ -73,7 +73,7 @@ class CsvFile:
                         )
                     return
         wanted = ", ".join(f"'{columns[key][0]}'" for key in required)
-        cause = what_else(path) or f"no header with the columns {wanted} in its first lines."
+        cause = describe_other_format(path) or f"no header with the columns {wanted} in its first lines."
         raise NoHeaderError(f"{path}: {cause}")
 
     def _split(self, line: str) -> list[str]:

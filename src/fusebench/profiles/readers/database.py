@@ -53,7 +53,10 @@ class Database:
         self._strings = dict(zip(*self._read("STRING_IDS", ["id", "value"], "ir", ""), strict=True))
 
     def columns(self, table: str, where: str = "", **kinds: str) -> dict[str, Array]:
-        """Each keyword is a column, and its kind: i(nteger), f(loat), r(aw text) or s(tring by its id)."""
+        """Read columns of a table.
+
+        Each keyword is a column, and its kind: i(nteger), f(loat), r(aw text) or s(tring by its id).
+        """
         return dict(zip(kinds, self._read(table, list(kinds), "".join(kinds.values()), where), strict=True))
 
     def string_id(self, text: str) -> int | None:
@@ -150,7 +153,7 @@ def _spans(db: Database, table: str, name: str = "name", where: str = "") -> Tab
 
 
 def read_ranges(db: Database) -> Table:
-    """MSTX ranges, without the markers, which have no length."""
+    """Read the MSTX ranges, without the markers, which have no length."""
     ranges = _spans(db, "MSTX_EVENTS", "message")
     return ranges[ranges.duration_us > 0]
 
@@ -167,7 +170,7 @@ def _read_host(db: Database, profile: Profile) -> None:
 
 
 def _launches(db: Database, connections: Array) -> dict[str, Array]:
-    """The operator that launched each task, or failing that the runtime call."""
+    """Find the operator that launched each task, or failing that the runtime call."""
     connections = np.where(connections == _NO_CONNECTION, UNKNOWN, connections)
     calls = db.columns("CANN_API", startNs="i", globalTid="i", connectionId="i")
     call = look_up(connections, calls["connectionId"])
@@ -193,7 +196,7 @@ def _task_rows(db: Database) -> dict[str, Array]:
 
 
 def read_kernels(db: Database) -> tuple[Table, Array]:
-    """The kernels, and the id by which each one's counters are found."""
+    """Read the kernels, and the id by which each one's counters are found."""
     described = dict.fromkeys(("name", "opType", "taskType", "inputShapes", "inputDataTypes"), "s")
     info = db.columns(
         "COMPUTE_TASK_INFO",
@@ -235,7 +238,7 @@ def read_kernels(db: Database) -> tuple[Table, Array]:
 
 
 def read_counters(db: Database, task_ids: Array, wanted: Sequence[str]) -> dict[str, Array]:
-    """Each counter for each task, and NaN for a task that has none."""
+    """Read each counter for each task, and NaN for a task that has none."""
     ids = {name: db.string_id(name) for name in wanted}
     listed = ", ".join(str(key) for key in ids.values() if key is not None)
     rows = db.columns("TASK_PMU_INFO", f"name IN ({listed})", globalTaskId="i", name="i", value="f")
@@ -303,7 +306,7 @@ def _read_memory(db: Database, profile: Profile) -> None:
 
 
 def read_analysis(path: Path) -> tuple[Table, Table, Table]:
-    """analysis.db, in which the step trace is in microseconds and communication in milliseconds."""
+    """Read analysis.db, in which the step trace is in microseconds and communication in milliseconds."""
     with open_database(path) as db:
         times = ("computing", "communication_not_overlapped", "overlapped", "free", "preparing")
         rows = db.columns("StepTraceTime", deviceId="i", step="r", **dict.fromkeys(times, "f"))

@@ -16,7 +16,7 @@ from fusebench.files import read_json
 from fusebench.profiles.names import plural
 from fusebench.profiles.readers import archives
 from fusebench.profiles.readers.ascend_text import role_by_header
-from fusebench.profiles.readers.signatures import FOREIGN_SUFFIXES, what_else
+from fusebench.profiles.readers.signatures import FOREIGN_SUFFIXES, describe_other_format
 from fusebench.profiles.readers.trace import rank_in
 from fusebench.profiles.readers.trace_events import open_trace
 
@@ -63,7 +63,7 @@ class Capture(Struct):
     """Keeps the files of a packed capture on disk."""
 
     def shown(self, text: object) -> str:
-        """A path or a message, as the user should see it."""
+        """Return a path or a message, as the user should see it."""
         return self.unpacked.shown(text) if self.unpacked else str(text)
 
     def refusal(self, error: object) -> str:
@@ -72,7 +72,7 @@ class Capture(Struct):
 
 
 def find_captures(path: Path, choice: str | None = None, key: str = "capture") -> list[Capture]:
-    """The ranks of the one session below `path`. Of several sessions, `choice` must name one."""
+    """Find the ranks of the one session below `path`. Of several sessions, `choice` must name one."""
     if not path.exists():
         hint = (
             suggest(path.name, (near.name for near in path.parent.iterdir())) if path.parent.is_dir() else ""
@@ -109,7 +109,7 @@ def _packed_captures(path: Path, choice: str | None, key: str) -> list[Capture]:
     try:
         # Tables under other names are looked for only at the top, which may be the folder that was packed.
         while not (found := _captures_below(folder)):
-            inside = [one for one in folder.iterdir() if _is_searched(one.name)]
+            inside = [entry for entry in folder.iterdir() if _is_searched(entry.name)]
             if len(inside) == 1 and inside[0].is_dir():
                 folder = inside[0]
                 continue
@@ -162,7 +162,7 @@ def _why_nothing(root: Path, files: Sequence[Path], known: Sequence[str] = ()) -
         if "OPPROF_" in str(name):
             causes.append("It holds the output of msprof op, which is read only when unpacked.")
         elif file.name.lower().endswith((".csv", ".json", ".json.gz", *FOREIGN_SUFFIXES)):
-            if cause := what_else(file, reads_gzip=file.name.lower().endswith(".json.gz")):
+            if cause := describe_other_format(file, reads_gzip=file.name.lower().endswith(".json.gz")):
                 causes.append(f"{name} {cause}")
             elif file.suffix.lower() == ".csv" and file.parent != root and role_by_header(file):
                 causes.append(f"{name} is a profiler's table under another name. Give its own path.")
@@ -195,7 +195,10 @@ def _relative(capture: Capture, root: Path) -> str:
 
 
 def _sessions(captures: Sequence[Capture]) -> list[list[Capture]]:
-    """Captures are the ranks of one session if each is known to be a different rank or device."""
+    """Group captures into profiling sessions.
+
+    Captures are the ranks of one session if each is known to be a different rank or device.
+    """
     identities = [(capture.rank, capture.device_id) for capture in captures]
     if len(set(identities)) == len(captures) and (None, None) not in identities:
         return [sorted(captures, key=lambda capture: (capture.rank or 0, capture.device_id or 0))]
@@ -284,7 +287,10 @@ def _slice_number(path: Path) -> int | None:
 
 
 def _one_export(paths: Sequence[Path], capture: Capture) -> list[Path]:
-    """Exporting again writes the same rows under a later time. Adding both would double every total."""
+    """Keep the files of the latest export.
+
+    Exporting again writes the same rows under a later time. Adding both would double every total.
+    """
     # torch_npu never numbers its table of kernels, so a numbered one is a copy, and yields to the original.
     oldest_first = sorted(paths, key=lambda path: (_export_time(path), path.name == "kernel_details.csv"))
     sliced = _slice_number(oldest_first[-1]) is not None
@@ -347,7 +353,10 @@ def _loose_captures(folder: Path, names: Sequence[str]) -> Iterator[Capture]:
 
 
 def _renamed_tables(files: Sequence[Path]) -> Iterator[Capture]:
-    """`kernel_details (1).csv` beside `kernel_details.csv` is another run, not to be passed over."""
+    """Yield the kernel tables that have other names.
+
+    `kernel_details (1).csv` beside `kernel_details.csv` is another run, not to be passed over.
+    """
     for path in [path for path in files if path.suffix.lower() == ".csv"][:100]:
         with suppress(InputError):
             if role_by_header(path) == "kernels":
@@ -380,9 +389,15 @@ def _single_file(path: Path) -> Capture:
     else:
         role = role_by_header(path) or _role(path.name)
     if role is None:
-        if path.name.lower().endswith(archives.SUFFIXES) and what_else(path, reads_gzip=True) is None:
+        if (
+            path.name.lower().endswith(archives.SUFFIXES)
+            and describe_other_format(path, reads_gzip=True) is None
+        ):
             raise InputError(f"{path}: is an empty, cut-off or damaged archive. Copy it again.")
-        cause = what_else(path) or f"is not a profiler's file: {_first_line(head)}. Looked for {LOOKED_FOR}."
+        cause = (
+            describe_other_format(path)
+            or f"is not a profiler's file: {_first_line(head)}. Looked for {LOOKED_FOR}."
+        )
         raise InputError(f"{path}: {cause}")
     capture = Capture(path, {role: [path]}, rank_in(head))
     if _slice_number(path) is not None:

@@ -48,7 +48,10 @@ def check_launches(profile: Profile) -> None:
 
 
 def _launched_earlier(tasks: Table, links_graphs: bool) -> Array:
-    """A stream keeps its order, so these are the tasks that ran ahead of the first with a launch."""
+    """Find the tasks that were launched before the capture began.
+
+    A stream keeps its order, so these are the tasks that ran ahead of the first with a launch.
+    """
     linked = tasks.launch_ns != UNKNOWN
     # torch_npu links few of its copies.
     telling = (tasks.kind != COPY) | (linked[tasks.kind == COPY].mean() >= _LINKED_SHARE / 2)
@@ -70,7 +73,7 @@ def _launched_earlier(tasks: Table, links_graphs: bool) -> Array:
 
 
 def _launch_calls(api: Table) -> Table:
-    """Without the driver's call within the runtime's, or those that only record a graph."""
+    """List the launches, without the driver's call within the runtime's or those that only record a graph."""
     calls = api[mapped(api.name, lambda name: bool(_LAUNCH.match(name)), bool)]
     calls = calls.sort_values(["thread", "start_ns"])
     inner = np.zeros(len(calls), bool)
@@ -103,7 +106,7 @@ def _gap_shares(profile: Profile, calls: Table, lost: Array) -> Array:
 
 
 def _judge_losses(profile: Profile, unlinked: Table) -> None:
-    """Where kernels are missing, their time would pass for free time."""
+    """Leave out the steps whose kernels are missing, since their time would pass for idle time."""
     calls, tasks = _launch_calls(profile.api), profile.tasks
     times = tasks.launch_ns.to_numpy()
     starts = calls.start_ns.to_numpy()

@@ -37,7 +37,7 @@ class Range(Struct, frozen=True):
 
 
 def kernels_by_range(path: Path, prefix: str = "") -> list[Range]:
-    """The ranges whose message starts with `prefix`, in order of time, empty ones too.
+    """List the ranges whose message starts with `prefix`, in order of time, empty ones too.
 
     A kernel belongs to the innermost such range in which it was launched, or else in which it ran.
     """

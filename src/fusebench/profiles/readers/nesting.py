@@ -47,7 +47,10 @@ class Tree:
         spans["reentrant"] = reentrant
 
     def _parents(self, first: int, last: int) -> Array:
-        """The nearest earlier span that is still open. All rows leap back along their guesses at once."""
+        """Find the nearest earlier span that is still open.
+
+        All rows leap back along their guesses at once.
+        """
         starts, ends = self._starts[first:last], self._ends[first:last]
         guess = np.arange(last - first) - 1
         guess[1:][np.maximum.accumulate(ends)[:-1] <= starts[1:]] = UNKNOWN
@@ -57,7 +60,7 @@ class Tree:
         return np.where(guess == UNKNOWN, UNKNOWN, guess + first)
 
     def owners(self, threads: Array, times: Array) -> Array:
-        """The innermost span that was open on each thread at each time."""
+        """Find the innermost span that was open on each thread at each time."""
         threads, times = np.asarray(threads), np.asarray(times)
         found = np.full(len(times), UNKNOWN)
         for thread in set(np.unique(threads).tolist()) & self._threads.keys():
@@ -83,7 +86,7 @@ class Tree:
         self.spans["device_total_us"] = total
 
     def nearest(self, rows: Array, wanted: Array) -> Array:
-        """Each row or its nearest ancestor that is `wanted`."""
+        """Return each row or its nearest ancestor that is `wanted`."""
         found = rows.copy()
         climbing = np.flatnonzero(found != UNKNOWN)
         while len(climbing := climbing[~wanted[found[climbing]]]):
@@ -180,6 +183,6 @@ def _assign_steps(profile: Profile) -> None:
 
 
 def _steps_of_tasks(tasks: Table) -> Table:
-    """Without the host's marks, a step is taken to begin with its first task."""
+    """Make steps without the host's marks, by taking each to begin with its first task."""
     first = tasks.start_ns[(tasks.step != UNKNOWN) & (tasks.start_ns != UNKNOWN)].groupby(tasks.step).min()
     return Steps(step=first.index, start_ns=first, duration_us=0)

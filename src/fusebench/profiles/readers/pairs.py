@@ -7,7 +7,7 @@ from fusebench.profiles.tables import UNKNOWN, nanoseconds
 
 
 def join_pairs(halves: list[Event]) -> tuple[list[Event], list[Event]]:
-    """The complete events, and the halves that have no partner."""
+    """Return the complete events, and the halves that have no partner."""
     times = nanoseconds([half.ts for half in halves]).tolist()
     whole, lone = [], []
     stacks: dict[object, list[tuple[Event, int]]] = defaultdict(list)
@@ -28,7 +28,10 @@ def join_pairs(halves: list[Event]) -> tuple[list[Event], list[Event]]:
 
 
 def _depth_of(name: str, stack: list[tuple[Event, int]]) -> int | None:
-    """An end without a name closes the innermost call. One with a name survives the loss of an inner end."""
+    """Find which open call an end event closes.
+
+    An end without a name closes the innermost call. One with a name survives the loss of an inner end.
+    """
     nearest = range(len(stack) - 1, max(len(stack) - 1000, -1), -1)
     return next((depth for depth in nearest if name in ("", stack[depth][0].name)), None)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fusebench.errors import InputError
+from fusebench.profiles.names import NPU_CALLS
 from fusebench.profiles.readers.ascend_text import read_csv
 from fusebench.profiles.readers.collectives import recognise_collectives, take_host_collectives
 from fusebench.profiles.readers.communication import groups_in, read_communication, read_matrix
@@ -60,7 +61,7 @@ def read_capture(capture: Capture) -> Profile:
         profile = _read(capture)
     except InputError as error:
         raise type(error)(capture.refusal(error)) from None
-    profile.notes, profile.gaps = ([*map(capture.shown, said)] for said in (profile.notes, profile.gaps))
+    profile.notes, profile.gaps = ([*map(capture.shown, texts)] for texts in (profile.notes, profile.gaps))
     return profile
 
 
@@ -126,7 +127,7 @@ class _Reader:
         self.unread: Collection[str] = ()
 
     def attempt(self, role: str, read: Callable[[list[Path]], T]) -> T | None:
-        """One unreadable file among several is a gap in the result, not the end of it."""
+        """Read the files of a role. One unreadable file among several is a gap in the result, not its end."""
         if role not in self.files:
             return None
         try:
@@ -180,14 +181,14 @@ class _Reader:
             profile.tasks = Tasks.join([listed, others[others.kind == COPY]])
             profile.has_kernel_table = True
         elif not profile.has_kernel_table:
-            self._read_second_best(others, whole=trace is not None and trace.whole)
+            self._read_without_kernel_table(others, whole=trace is not None and trace.whole)
         if (profile.has_kernel_table and profile.platform == "cpu") or self.files.keys() - {"trace"}:
             profile.platform = "npu"
         if trace and profile.platform == "npu":
             trace.link(profile.tasks)
 
-    def _read_second_best(self, traced: Table, whole: bool) -> None:
-        """Without the table of kernels: statistics know the types, and a trace knows the times."""
+    def _read_without_kernel_table(self, traced: Table, whole: bool) -> None:
+        """Read kernels without their table. Statistics know the types, and a trace knows the times."""
         profile = self.profile
         statistics = self.kernel_csv("statistics")
         if statistics is not None:
@@ -230,7 +231,7 @@ class _Reader:
             profile.links = first_filled(profile.links, tables[2])
 
     def check_kernels(self) -> None:
-        """A file cut off between two rows looks whole, until it is held against the capture's other files."""
+        """Check the kernels against the other files, since a table cut between two rows looks whole."""
         profile = self.profile
         kernels = profile.tasks.kind == KERNEL
         count, total_us = profile.tasks["count"][kernels].sum(), profile.tasks.duration_us[kernels].sum()
@@ -275,10 +276,12 @@ class _Reader:
             )
 
     def _host_only(self) -> bool:
-        """Whether torch_npu was told to leave the device alone."""
+        """Tell whether torch_npu was told to record only the host, and nothing ran on the device."""
         try:
             activities = self.capture.info["config"]["common_config"]["activities"]
-            return not self.profile.operators.empty and not any("NPU" in name for name in activities)
+            called = self.profile.operators.name.unique()
+            enqueued = "enqueue" in self.unread or any(name.startswith(NPU_CALLS) for name in called)
+            return len(called) > 0 and not enqueued and not any("NPU" in name for name in activities)
         except (KeyError, TypeError):
             return False
 

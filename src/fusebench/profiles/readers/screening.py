@@ -36,7 +36,7 @@ _MINOR_SHARE = 0.15
 def screen(profile: Profile) -> Array:
     """Drop or correct such rows. Return the starts of the kernels whose duration was damaged."""
     for name in ("tasks", "operators", "api", "modules"):
-        _drop_strays(profile, name)
+        _drop_bad_timestamps(profile, name)
     if is_timed(profile.tasks) and _are_rounded(profile.tasks):
         profile.tasks = profile.tasks.assign(start_ns=UNKNOWN, launch_ns=UNKNOWN)
         profile.notes.append(
@@ -44,12 +44,15 @@ def screen(profile: Profile) -> Array:
         )
     if not is_timed(profile.tasks):
         return np.zeros(0, np.int64)
-    _drop_copies(profile)
+    _drop_duplicates(profile)
     return _cut_overruns(profile)
 
 
-def _drop_strays(profile: Profile, name: str) -> None:
-    """A record that the device never stamped has a time of 0, or any number. It would stretch its step."""
+def _drop_bad_timestamps(profile: Profile, name: str) -> None:
+    """Drop the records whose time cannot be true.
+
+    A record that the device never stamped has a time of 0, or any number. It would stretch its step.
+    """
     table = getattr(profile, name)
     starts = table.start_ns.to_numpy()
     real = starts[starts > 0]
@@ -75,7 +78,7 @@ def _drop_strays(profile: Profile, name: str) -> None:
 
 
 def _by_stream(tasks: Table, kinds: tuple[int, ...] = (KERNEL,)) -> tuple[Table, Array]:
-    """Kernels in the order of their streams, and whether the next row is on the same one."""
+    """Return kernels in the order of their streams, and whether the next row is on the same one."""
     columns = ["name", "device", "stream", "start_ns", "duration_us", "launch_ns"]
     kernels = tasks.loc[tasks.kind.isin(kinds), columns].sort_values(["device", "stream", "start_ns"])
     return kernels, (np.diff(kernels.stream) == 0) & (np.diff(kernels.device) == 0)
@@ -90,7 +93,7 @@ def _are_rounded(tasks: Table) -> bool:
     return bool((together & (overlap > 0) & (overlap < _SHEET_NS)).any())
 
 
-def _drop_copies(profile: Profile) -> None:
+def _drop_duplicates(profile: Profile) -> None:
     tasks = profile.tasks
     if tasks.start_ns.is_unique:
         return

@@ -37,14 +37,14 @@ def _head(path: Path) -> bytes | None:
 
 
 def is_zip(path: Path) -> bool:
-    """A workbook is a zip archive too, but not one to look for profiles in."""
+    """Tell whether a file is a zip archive to look for profiles in, which a workbook is not."""
     head = _head(path) or b""
     named = path.suffix.lower() == ".zip"
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and (named or not re.match(_WORKBOOK, head, re.S))
 
 
-def what_else(path: Path, reads_gzip: bool = False) -> str | None:
-    """The rest of a sentence that starts with the file's name, if it is of a known other kind."""
+def describe_other_format(path: Path, reads_gzip: bool = False) -> str | None:
+    """Return the rest of a sentence that starts with the file's name, if it is of a known other kind."""
     if (head := _head(path)) is None:
         return None
     if found := next((words for start, words in _SIGNATURES if re.match(start, head, re.S)), None):

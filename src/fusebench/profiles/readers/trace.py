@@ -146,8 +146,9 @@ class Trace:
             )
         if unread := sorted(name for name in self.unread if name.startswith(("mtia_ccp", *_LEGACY_DEVICES))):
             profile.gaps.append(
-                f"Device events of the kind '{unread[0]}' are not read: figures are the host's."
+                f"Device events of the kind '{unread[0]}' are not read: only the host's operators are known."
             )
+            self.whole, profile.device_unread = False, True
 
     def _add(self, events: list[Event]) -> None:
         groups: dict[str, list[Event]] = defaultdict(list)
@@ -188,7 +189,7 @@ class Trace:
         self._keep("pause", Spans, groups["pause"])
 
     def _add_ascend(self, events: list[Event]) -> list[Event]:
-        """Returns the framework's operators, which have no category either in a legacy trace."""
+        """Keep Ascend's events. Return the framework's operators, which lack a category in a legacy trace."""
         calls, tasks = [], []
         others: list[Event] = []
         operators: list[Event] = []
@@ -266,23 +267,24 @@ class Trace:
             self._unusable += (unusable := int((~usable).sum()))
             self._lost[part] += unusable
         columns = {
-            name: np.array(one, object) if isinstance(one, list) else one for name, one in more.items()
+            name: np.array(values, object) if isinstance(values, list) else values
+            for name, values in more.items()
         }
         self._parts[part].append({name: column[usable] for name, column in columns.items()})
 
     def _table(self, part: str, table: Schema, **more: Any) -> Table:
-        """One DataFrame of all batches: making one for each would take longer than reading them."""
+        """Make one DataFrame of all batches: making one for each would take longer than reading them."""
         if not (batches := self._parts.pop(part, [])):
             return table()
-        return table(**{name: np.concatenate([one[name] for one in batches]) for name in batches[0]}, **more)
+        return table(
+            **{name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}, **more
+        )
 
-    def _used_gpu(self, profile: Profile) -> bool:
+    def _used_gpu(self, profile: Profile, called: set[str]) -> bool:
         """Tell whether a trace without device records is of a program that ran on a GPU.
 
         CUPTI may have failed to start, and Kineto writes kernels last, so a cut-off trace loses them first.
         """
-        parts = ("operator", "annotation", "runtime")
-        called = {name for part in parts for batch in self._parts[part] for name in batch["name"]}
         if any(map(_GPU_WORK.search, called)) or any(
             (batch["device"] >= 0).any() for batch in self._parts["memory"]
         ):
@@ -294,7 +296,16 @@ class Trace:
         parts = self._parts
         on_npu = any(parts[key] for key in ("npu", "cann")) or "Ascend Hardware" in self._lanes.values()
         on_npu = on_npu or any(flows.size for flows in parts["s"])
-        profile.platform = "npu" if on_npu else "cuda" if parts["gpu"] or self._used_gpu(profile) else "cpu"
+        called = {
+            name
+            for part in ("operator", "annotation", "runtime")
+            for batch in parts[part]
+            for name in batch["name"]
+        }
+        on_npu = on_npu or any(name.startswith("aclnn") for name in called)
+        profile.platform = (
+            "npu" if on_npu else "cuda" if parts["gpu"] or self._used_gpu(profile, called) else "cpu"
+        )
         operators = self._table("operator", Spans), self._table("annotation", Spans, annotation=True)
         set_host_calls(profile, Spans.join(operators))
         profile.steps = first_filled(profile.steps, _steps(self._table("iteration", Spans), " "))
@@ -378,7 +389,7 @@ _cached_kind = lru_cache(maxsize=1 << 14)(task_kind)
 
 @lru_cache(maxsize=1 << 14)
 def _shapes(raw: bytes) -> str:
-    """Kineto's nested lists and torch_npu's text, both as `2,3;3,4`."""
+    """Write Kineto's nested lists and torch_npu's text both as `2,3;3,4`."""
     text = re.sub(r'\\[rn]|[\s"]|null', "", raw.decode(errors="replace"))
     return re.sub(r"[\[\]]", "", text.replace("],", ";")).rstrip(";")
 

@@ -16,7 +16,7 @@ from msgspec import Raw, Struct, field
 
 from fusebench.errors import InputError
 from fusebench.files import read_text
-from fusebench.profiles.readers.signatures import what_else
+from fusebench.profiles.readers.signatures import describe_other_format
 from fusebench.worker.text import encoding_of
 
 _CHUNK_BYTES = 1 << 20
@@ -74,7 +74,7 @@ _LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 
 
 def open_trace(path: Path) -> io.BufferedIOBase:
-    """Its bytes, in an encoding that keeps ASCII as it is: the events are cut apart as bytes."""
+    """Open a trace in an encoding that keeps ASCII as it is, since the events are cut apart as bytes."""
     with path.open("rb") as file:
         start = file.read(512)
     if start.startswith(b"\x1f\x8b"):
@@ -164,11 +164,11 @@ class TraceFile:
             raise InputError(
                 f"{self.path}: is a cut-off or damaged archive, with no event before the damage."
             )
-        cause = what_else(self.path, reads_gzip=True)
+        cause = describe_other_format(self.path, reads_gzip=True)
         raise InputError(f"{self.path}: {cause or _NO_EVENTS}")
 
     def _decode(self, pending: bytes) -> tuple[list[Event], bytes]:
-        """The whole events at the start of `pending`, and the rest."""
+        """Return the whole events at the start of `pending`, and the rest."""
         # A cut inside a string or a nested value cannot give valid JSON, so one that decodes is right.
         cuts = list(_BOUNDARY.finditer(pending, max(0, len(pending) - (16 << 10))))
         for cut in cuts[:-3:-1]:
@@ -180,7 +180,7 @@ class TraceFile:
         return self._decode_slowly(pending)
 
     def _decode_slowly(self, pending: bytes, give_up: bool = False) -> tuple[list[Event], bytes]:
-        """Event by event, accepting control bytes and invalid UTF-8, and stepping over what is no JSON.
+        """Decode event by event, accepting control bytes and invalid UTF-8, and skipping what is no JSON.
 
         An event that runs to the end of `pending` waits for the next chunk, unless we are to `give_up` on it.
         """
@@ -231,7 +231,7 @@ def _is_unfinished(error: Exception) -> bool:
 
 
 def _next_event(text: str, at: int) -> int | None:
-    """Where the next sound event starts. An object within a damaged event has no phase."""
+    """Find where the next sound event starts. An object within a damaged event has no phase."""
     for start in _EVENT_START.finditer(text, at):
         with suppress(ValueError, RecursionError):
             if "ph" in _object_at(text, start.start())[0]:
