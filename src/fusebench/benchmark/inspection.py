@@ -44,7 +44,6 @@ class Inspection:
     free_bytes: int | None
     precisions: set[str]
     fingerprint: dict[str, str | None]
-    imported_sources: dict[str, str]
     software: dict[str, str | None]
     """A stamp for each file or folder that its code came from, outside its workspace."""
     repeats: bool = False
@@ -129,7 +128,6 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         **(worker.memory(name) if has_own_memory else _UNKNOWN_MEMORY),
         precisions={*(one.dtype for one in returned if one.dtype), *worker.ask(Session.precisions, name)},
         fingerprint=worker.ask(Session.fingerprint, name),
-        imported_sources=worker.ask(Session.imported_sources, name),
         software=worker.ask(Session.software, name),
         repeats=calls.reusable,
         startup_s=able["prepare_s"] + worker.first_call_s[name],

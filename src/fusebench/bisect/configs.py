@@ -27,7 +27,7 @@ def config_named(name: str, overrides: Sequence[str]) -> JobConfig:
         return config_of_run(run_dir, overrides)
     unchecked = [
         override_of("variants", [{"name": "any"}]),
-        *(one for one in overrides if one.startswith("source")),
+        *(override for override in overrides if override.startswith("source")),
     ]
     if load_config(path, unchecked, check_files=False, flow="benchmark").model_dump()["source"] is None:
         if (top := top_folder(path.parent, Path.cwd())) is None:

@@ -58,13 +58,13 @@ class Bisection:
         return "no_regression" if self.clues.regressed == "no" else "inconclusive"
 
     def comparison_of(self, probe: Probe) -> Comparison | None:
-        return next((one.comparison for one in reversed(self.probes) if one.probe == probe), None)
+        return next((record.comparison for record in reversed(self.probes) if record.probe == probe), None)
 
 
 def save(bisection: Bisection, run_dir: Path) -> None:
     write_json(run_dir / FILE, {"schema_version": runs.SCHEMA_VERSION, **secrets.mask_data(plain(bisection))})
     head = {key: getattr(bisection, key) for key in ("status", "good", "bad", "find", "variant")}
-    culprits = [one.probe.question.commit for one in bisection.clues.culprits]
+    culprits = [culprit.probe.question.commit for culprit in bisection.clues.culprits]
     runs.update_result(
         run_dir,
         bisect=head | {"reason": reason(bisection, run_dir.name), "culprits": culprits},
@@ -105,7 +105,7 @@ def reason(bisection: Bisection, run_id: str) -> str:
         info = bisection.commits.get(commit)
         subject = f' "{info.message.splitlines()[0][:80]}"' if info and info.message else ""
         sentences.append(f"Against its parent, {short(commit)}{subject} {slowdown_text(culprit.probe)}.")
-    sentences += [suspects_text(one, bisection) for one in clues.suspects]
+    sentences += [suspects_text(suspect, bisection) for suspect in clues.suspects]
     if clues.ends and bisection.ended and not (sentences or clues.out_of_time):
         sentences.append(
             f"bad {slowdown_text(clues.ends)} against good, but is no worse than {short(clues.lines[0][0])}, "

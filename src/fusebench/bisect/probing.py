@@ -99,10 +99,10 @@ class Prober:
             note = f"Every probe is measured again, since {changed[0]}."
         else:
             # A commit that failed is tried again: the cause may have been the machine's.
-            ran = [one for one in earlier.probes if one.probe.outcome in ("measured", "wrong")]
+            ran = [record for record in earlier.probes if record.probe.outcome in ("measured", "wrong")]
             stored = runs.load_result(run_dir)
             doubts = (stored.health or {}).get("warnings", [])
-            self._earlier = [_with_warnings(one, doubts) for one in ran if not one.cut_short]
+            self._earlier = [_with_warnings(record, doubts) for record in ran if not record.cut_short]
             self.bisection.software = earlier.software
             note = f"The probes of the run {run_dir.name} are kept."
             for name in ("samples", "profiles", "operators", "logs"):
@@ -126,7 +126,7 @@ class Prober:
         return answer
 
     def _recalled(self, question: Question) -> ProbeRecord | None:
-        return next((one for one in self._earlier if one.probe.question == question), None)
+        return next((record for record in self._earlier if record.probe.question == question), None)
 
     def probe(self, question: Question) -> Probe:
         if record := self._recalled(question):
@@ -249,10 +249,10 @@ def _with_own_functions(side: Side, config: BisectConfig) -> Side:
     """The regression may lie in a variant's own optimisation, so that too comes from the commit."""
     assert side.workspace
     optimizations = [
-        {**one, "function": sides.in_checkout(side.workspace, config.source, one["function"])}
-        if one.get("function")
-        else one
-        for one in side.optimizations
+        {**entry, "function": sides.in_checkout(side.workspace, config.source, entry["function"])}
+        if entry.get("function")
+        else entry
+        for entry in side.optimizations
     ]
     return replace(side, optimizations=optimizations)
 

@@ -25,7 +25,7 @@ class Ancestry(Protocol):
 
     def parents(self, commit: str) -> list[str]: ...
 
-    def merge_base(self, one: str, other: str) -> str | None: ...
+    def merge_base(self, first: str, other: str) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,9 @@ class _Hunt:
                 clues.suspects += [Suspects(line[0], line[1:], "unclear")] * (answer != "no")
                 return
         rest = whole.loss - self._explain(line, whole, None)
-        if any(one.cause == "unclear" for one in clues.suspects) or (clues.culprits and not self.timed):
+        if any(suspect.cause == "unclear" for suspect in clues.suspects) or (
+            clues.culprits and not self.timed
+        ):
             return
         if not (clues.culprits or clues.suspects):
             # Ends that differed by chance would look the same.
@@ -234,7 +236,7 @@ class _Hunt:
             return None
         if len(part) > 2:
             self.clues.suspects.append(Suspects(part[0], list(part[1:]), "broken", probe))
-        elif part[-1] not in (one.probe.question.commit for one in self.clues.culprits):
+        elif part[-1] not in (culprit.probe.question.commit for culprit in self.clues.culprits):
             self._name(Culprit(probe, merge))
         return probe.loss
 

@@ -147,7 +147,6 @@ _JOINS: dict[str, Callable[[Any], Any]] = {
     "readings": _readings,
     "precisions": _all_names,
     "metric_names": _all_names,
-    "imported_sources": _union,
     "software": _union,
 }
 

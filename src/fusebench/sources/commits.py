@@ -69,8 +69,8 @@ class Commits:
         shallow = self._git.rev_parse("--is-shallow-repository", with_exceptions=False) == "true"
         return " The clone is shallow: fetch the rest of it with `git fetch --unshallow`." if shallow else ""
 
-    def merge_base(self, one: str, other: str) -> str | None:
-        return self._git.merge_base(one, other, with_exceptions=False) or None
+    def merge_base(self, first: str, other: str) -> str | None:
+        return self._git.merge_base(first, other, with_exceptions=False) or None
 
     def parents(self, commit: str) -> list[str]:
         listed: str = self._git.rev_list("--parents", "--max-count=1", commit, "--")
@@ -82,7 +82,7 @@ class Commits:
         parents = {commit: own for commit, *own in map(str.split, listed)}
         line = [new]
         while line[-1] != old:
-            line.append(next(one for one in parents[line[-1]] if one in parents or one == old))
+            line.append(next(parent for parent in parents[line[-1]] if parent in parents or parent == old))
         return line[::-1]
 
     def describe(self, commit: str, parent: str) -> CommitInfo:
@@ -91,7 +91,7 @@ class Commits:
             "--max-count=1", "--encoding=UTF-8", "--format=%an%x00%aI%x00%B", commit, "--"
         )
         author, date, message = shown.partition("\n")[2].split("\0", 2)
-        stores = [os.fsencode(fetch_source(self._source, one).path) for one in (parent, commit)]
+        stores = [os.fsencode(fetch_source(self._source, ref).path) for ref in (parent, commit)]
         with tempfile.TemporaryDirectory(prefix="fusebench-git-") as folder:
             git = open_git(Path(folder))
             git.update_environment(GIT_DIR=folder)
@@ -100,9 +100,9 @@ class Commits:
             listed = git.diff_tree("-r", "-z", "--numstat", parent, commit).split("\0")[:-1]
         files = [
             ChangedFile(path, *(int(count) if count.isdecimal() else None for count in (added, deleted)))
-            for added, deleted, path in (one.split("\t", 2) for one in listed)
+            for added, deleted, path in (row.split("\t", 2) for row in listed)
         ]
-        files.sort(key=lambda one: -(one.added or 0) - (one.deleted or 0))
+        files.sort(key=lambda file: -(file.added or 0) - (file.deleted or 0))
         return CommitInfo(
             author, date, message.strip()[:_MOST_MESSAGE_CHARS], files[:_MOST_FILES], len(files)
         )

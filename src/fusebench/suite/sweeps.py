@@ -38,7 +38,7 @@ def curves(cells: Sequence[CellRecord]) -> dict[str, list[SweptPoint]]:
             name = " ".join(filter(None, [*(getattr(cell, key) for key in keys), cell.variant]))
             figures = (result[key] for key in ("improvement_pct", "ci_low_pct", "ci_high_pct"))
             found.setdefault(name, []).append(SweptPoint(cell, cell.swept, *figures))
-    if all(isinstance(position(one), int | float) for points in found.values() for one in points):
+    if all(isinstance(position(point), int | float) for points in found.values() for point in points):
         return {name: sorted(points, key=position) for name, points in found.items()}
     return found
 
@@ -50,5 +50,5 @@ def position(point: SweptPoint) -> Any:
 
 def sign_changes(points: Sequence[SweptPoint]) -> list[tuple[SweptPoint, SweptPoint]]:
     """Each is between the nearest points whose signs are certain."""
-    certain = [one for one in points if one.sign]
+    certain = [point for point in points if point.sign]
     return [(before, after) for before, after in pairwise(certain) if before.sign != after.sign]

@@ -83,16 +83,6 @@ class Provenance:
             os.environ.update({"PYTHONPATH": os.pathsep.join(entries)} if entries else {})
         reads.stop()
 
-    def imported_sources(self) -> dict[str, str]:
-        """Return the stamp of each file that was imported from the checkout, by its path there."""
-        if not self.workspace:
-            return {}
-        root = self.workspace.resolve()
-        paths = [
-            path for file in reads.imported_files() if (path := Path(file).resolve()).is_relative_to(root)
-        ]
-        return {path.relative_to(root).as_posix(): digest for path in paths if (digest := stamp(path))}
-
     def software(self, programs: Iterable[Path]) -> dict[str, str | None]:
         """Return a stamp for all that the side has read outside its checkout, and for the installed packages.
 

@@ -31,7 +31,7 @@ def _load_module(name: str) -> ModuleType:
 
 
 def _load_file(path: Path) -> ModuleType:
-    """Import a file under its own name where that is free, so that the user's other files import this same module."""
+    """Import a file under its own name if that is free, so that the user's other files share the module."""
     if str(path.parent) not in sys.path:
         # Behind a source's workspace, which must win; ahead of the installed packages, as for a script.
         sys.path.insert(1 if _WORKSPACE else 0, str(path.parent))

@@ -270,8 +270,5 @@ class Session:
         described = self._arms[name].backend.describe()
         return {"python": platform.python_version(), **fingerprint.loaded_packages(), **described}
 
-    def imported_sources(self, name: str) -> dict[str, str]:
-        return self._provenance.imported_sources()
-
     def software(self, name: str) -> dict[str, str | None]:
         return self._provenance.software(self._arms[name].workload.files)

@@ -61,7 +61,7 @@ def note(path: str, how: str = NAMESAKE) -> None:
         return
 
 
-def imported_files() -> set[str]:
+def _imported_files() -> set[str]:
     # Through __dict__, since lazy modules import things when asked for an attribute.
     files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
     return {os.path.abspath(file) for file in files if isinstance(file, str)}
@@ -71,7 +71,7 @@ def note_loaded() -> None:
     """Note the imported modules, and what native code has mapped, such as libraries and safetensors."""
     if VARIABLE not in os.environ:
         return
-    files = imported_files()
+    files = _imported_files()
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             files |= {line[line.index("/") : -1] for line in maps if "/" in line}
