@@ -1,18 +1,21 @@
 """Each kind of workload with its preset's variant, on the real torch_npu."""
 
+import runpy
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from diffusers.models import normalization
+from torch.utils._pytree import tree_leaves
 
 from fusebench.config.workload import complete_params
 from fusebench.measure.side import Side
 from fusebench.worker.session import Session
 from tests import hollow
 from tests.hollow import launched, off_the_fast_path
-from tests.sources.repositories import mini_sana
+from tests.sources.repositories import mini_sana, tiny_gemma
 from tests.worker.workloads import tiny_models
 
 DEVICE = "npu:1"
@@ -20,7 +23,7 @@ SANA = {"depth": 1, "head_dim": 16, "frames": 2, "height": 4, "width": 4, "steps
 UPSTREAM = {"checkpoint": None, "text_encoder": None, "depth": 1, "heads": 2, "frames": 9, "steps": 3}
 UPSTREAM |= {"height": 32, "width": 32, "text_tokens": 8, "text_dim": 16, "dtype": "fp32"}
 PIPELINE = {"steps": 2, "height": 64, "width": 64}
-PIPELINE_FACTORY = f"{hollow.ROOT}/configs/small_pipeline.py:build"
+PIPELINE_FACTORY = f"{__file__}:pipeline_on_the_host"
 
 
 class Case(NamedTuple):
@@ -53,6 +56,11 @@ CASES = [
 ]
 
 
+def pipeline_on_the_host(device):
+    """Builds the preset's pipeline where one from a folder starts."""
+    return runpy.run_path(hollow.ROOT / "configs/small_pipeline.py")["build"]("cpu")
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return tiny_models.saved(tmp_path_factory.mktemp("models"), "llama")
@@ -80,14 +88,15 @@ def side_of(llama, tmp_path):
 def stepped(side):
     """Loads a side. Returns its session, its first output, and what a later step logs."""
     session = Session()
-    # A variant that trains may have made a step to find its optimiser.
-    if not session.load("side", side.spec)["has_stepped"] and side.kind == "train":
-        session.time("side")
+    # Finding the optimiser takes steps. A fresh worker reads the stored plan, and starts at the first.
+    if session.load("side", side.spec)["has_stepped"] and side.kind == "train":
+        return stepped(side)
     folder = side.scratch / f"{side.device}-{len(side.optimizations)}"
     session.save_output("side", str(folder))
     session.time("side")
-    with launched() as names:
-        session.time("side")
+    arm = session._arms["side"]
+    with arm.active(), launched() as names:
+        arm.step()
     return session, np.load(folder / "0.npy"), names
 
 
@@ -119,6 +128,8 @@ def test_every_further_input_is_put_on_the_card(side_of, case):
     for number in range(len(workload.inputs.choices)):
         with workload.inputs.using(number), launched() as names:
             workload.probe()
+            given = [leaf for leaf in tree_leaves(workload.inputs.now) if torch.is_tensor(leaf)]
+        assert {str(tensor.device) for tensor in given} <= {DEVICE}
         assert any(name.startswith("aclnn") for name in names)
     assert {str(parameter.device) for parameter in workload.module.parameters()} == {DEVICE}
 
@@ -131,13 +142,30 @@ def test_the_baseline_keeps_the_fusions_that_diffusers_makes_by_itself(side_of, 
     assert kernel in stepped(side_of(kind, params))[2]
 
 
+def test_upstream_sana_encodes_its_prompts_and_decodes_its_video_on_the_card(side_of, tmp_path):
+    shapes = {"encoder.conv1.weight": (2, 3, 1, 1, 1), "encoder.conv1.bias": 2}
+    shapes |= {"decoder.weight": (3, 4, 1, 1, 1), "decoder.bias": 3}
+    torch.save({name: torch.randn(shape) for name, shape in shapes.items()}, tmp_path / "vae.pth")
+    files = {"vae": str(tmp_path / "vae.pth"), "text_encoder": str(tiny_gemma(tmp_path / "gemma", ["a"]))}
+    session = Session()
+    with launched() as loading:
+        session.load(
+            "side",
+            side_of("sana-video-upstream", UPSTREAM | files | {"text_dim": 32, "save_video": True}).spec,
+        )
+    workload = session._arms["side"].workload
+    latents = workload.final().cpu().numpy()
+    with launched() as decoding:
+        assert workload.save_media(latents, tmp_path / "media") == ["sample-000.mp4"]
+    assert "aclnnEmbedding" in loading and "aclnnConvolution" in decoding
+
+
 def test_a_pipeline_may_return_tensors(side_of):
     _, latents, _ = stepped(side_of("pipeline", PIPELINE | {"arguments": {"output_type": "latent"}}))
     assert latents.shape[:2] == (1, 4)
 
 
 def diffusers_layers(device):
-    import torch
     from diffusers.models.activations import GEGLU
     from diffusers.models.normalization import RMSNorm
 
