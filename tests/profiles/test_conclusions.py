@@ -4,6 +4,8 @@ import copy
 import gzip
 import json
 import random
+import re
+import shutil
 
 import pytest
 
@@ -13,7 +15,7 @@ from fusebench.profiles.json_summary import analysis_summary, comparison_summary
 from fusebench.profiles.sides import ProfileSide, read_side
 from fusebench.reports import analyze as analyze_report
 from fusebench.reports import compare as compare_report
-from tests.profiles.captures import compared, event, kineto, launch, npu_capture
+from tests.profiles.captures import OUTPUT, compared, event, kineto, launch, npu_capture
 
 GPU = {"deviceProperties": [{"id": 0, "name": "GPU"}]}
 LEVEL1, LEVEL2 = "torch_npu/text-level1-2rank", "torch_npu/text-level2-2rank"
@@ -203,6 +205,17 @@ def test_prefill_and_decode_are_timed_apart_and_without_waits_for_requests(tmp_p
     assert found.variant.devices[0].bottleneck.kind == "compute"
     assert "Steps by phase" in [table.title for table in compare_report.sheets(found)]
     assert analyze(before, steps=[0]).step_wall_us == 9000
+
+
+def test_a_servers_marks_replace_the_step_numbers_of_an_npus_tables(cases, tmp_path):
+    source = cases / "profiles/empty-step-divides/npu_full_ascend_pt"
+    trace = (
+        shutil.copytree(source, tmp_path / "p", copy_function=shutil.copyfile) / OUTPUT / "trace_view.json"
+    )
+    text = trace.read_text().replace('ProfilerStep#1"', 'step[EXTEND bs=1 toks=9]"')
+    trace.write_text(re.sub(r"ProfilerStep#\d+", "step[DECODE bs=4]", text))
+    decode, prefill = analyze(tmp_path / "p").devices[0].phases
+    assert (prefill.steps, len(decode.steps), decode.wall_us, decode.computing_us) == ([0], 9, 1000, 900)
 
 
 def test_prefill_is_never_compared_with_decode(tmp_path):
