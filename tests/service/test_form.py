@@ -104,6 +104,7 @@ def test_every_form_gives_a_config_with_what_it_shows_unless_it_needs_the_users_
 
 
 def test_one_choice_in_a_configs_form_tunes_it():
+    assert "tune" in form_of(portable(preset("two-ranks"))).schema["properties"]["flow"]["enum"]
     tuned = submit(preset("two-ranks"), {"flow": "tune"}, ["tune.budget_s=30"])
     assert (tuned.flow, tuned.tune.budget_s, tuned.workload) == ("tune", 30, preset("two-ranks").workload)
 
