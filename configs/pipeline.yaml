@@ -1,5 +1,5 @@
 name: pipeline
-description: A small Stable Diffusion with random weights, against channels-last. Needs the hub extra.
+description: A small Stable Diffusion with random weights, against fused GroupNorm and SiLU. Needs the hub extra.
 
 workload:
   kind: pipeline
@@ -12,8 +12,10 @@ workload:
     arguments: {guidance_scale: 5}
 
 variants:
-  - name: channels-last
-    optimizations: [channels_last]
+  - name: fused-group-norm-silu
+    optimizations: [fused_group_norm_silu]
+  # - name: channels-last            # on a CPU or a GPU
+  #   optimizations: [channels_last]
 
 measure:
   budget_s: 30

@@ -9,7 +9,8 @@ import pytest
 from fusebench.errors import InputError
 from fusebench.profiles.explaining.changes import changed_inputs, main_changes, replaced
 from fusebench.profiles.explaining.savings import savings
-from fusebench.profiles.explaining.steps import Recorded, advice_on, plain_name, read_take
+from fusebench.profiles.explaining.steps import Recorded, _launch_times, advice_on, plain_name, read_take
+from fusebench.profiles.tables import UNKNOWN
 from tests.profiles.captures import event, kineto, launch
 
 # A step of 30 ms: a few large operators and many small ones.
@@ -180,3 +181,8 @@ def test_a_programs_step_is_one_pass_of_its_loop_on_a_mean_rank(tmp_path):
 )
 def test_a_compiled_kernel_is_named_by_what_it_fuses(name, plain):
     assert plain_name(name) == plain
+
+
+def test_a_kernel_with_no_known_launch_is_in_the_phase_of_the_kernel_before_it():
+    launches, starts = np.array([UNKNOWN, 20, UNKNOWN, 10]), np.array([500, 900, 5, 100])
+    assert _launch_times(launches, starts).tolist() == [10, 20, 5, 10]

@@ -142,17 +142,27 @@ def _summed(operators: pd.DataFrame) -> pd.DataFrame:
 def _phases(profile: Profile, work: Table) -> dict[str, Array]:
     """Tell which calls lie in each phase. It goes by time alone, as a backward pass has its own threads.
 
-    The device is idle where a phase changes, so a kernel that cannot be traced to its launch is placed too.
+    A kernel may run long after its phase, so one with no known launch goes with the one before.
     """
     ours = profile.ranges[mapped(profile.ranges.name, lambda name: name.startswith(names.PHASE_RANGE), bool)]
     ours = ours.sort_values("start_ns")
     if ours.empty:
         return {}
-    times = np.where(work.launch_ns != UNKNOWN, work.launch_ns, work.start_ns)
+    starts = work.start_ns.to_numpy()
+    times = starts if profile.platform == "cpu" else _launch_times(work.launch_ns.to_numpy(), starts)
     latest = np.searchsorted(ours.start_ns.to_numpy(), times, side="right") - 1
     inside = (latest >= 0) & (times <= (ours.start_ns + 1000 * ours.duration_us).to_numpy()[latest])
     labels = mapped(ours.name, lambda name: name.removeprefix(names.PHASE_RANGE))
     return {name: inside & (labels[latest] == name) for name in dict.fromkeys(labels)}
+
+
+def _launch_times(launch_ns: Array, start_ns: Array) -> Array:
+    """Fill each unknown launch from the last traced call that started before, or else with its own start."""
+    order = np.argsort(start_ns, kind="stable")
+    traced = np.maximum.accumulate(np.where(launch_ns[order] != UNKNOWN, np.arange(len(order)), -1))
+    times = start_ns.copy()
+    times[order[traced >= 0]] = launch_ns[order[traced[traced >= 0]]]
+    return times
 
 
 def _types(calls: Table) -> Array:
