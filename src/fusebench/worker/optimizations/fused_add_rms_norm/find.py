@@ -22,7 +22,7 @@ from .apply import apply
 
 def find(site: Site, options: LayerOptions) -> Plan:
     root, flow = site.module, record(site)
-    findings = LayerFindings(root)
+    findings = LayerFindings(site)
     names = findings.names
     pairs: dict[str, tuple[str, Settings]] = {}
     reasons: dict[str, str] = {}
