@@ -112,6 +112,8 @@ class Case:
         # FRACTAL_NZ is for 16-bit weights.
         self.dtype = torch.float16 if device != "cpu" and names == {"packed_weights"} else torch.float32
         self.tolerance = max(self.tolerance, 1e-2 if self.dtype == torch.float16 else 0)
+        # The others keep nothing from one call to the next.
+        self.calls = 3 if self.small or names & {"step_cache", "graph_replay"} else 1
         model = self.model()
         step = (lambda: self.train(model)) if names & FOR_TRAINING else (lambda: self.generate(model))
         self.arm = arm_of(Workload(lambda: step, step, model, may_train=True), *entries, device=device)
@@ -134,10 +136,11 @@ class Case:
 
     @torch.no_grad()
     def generate(self, model, timesteps=(900.0, 800.0, 700.0), cast=lambda value: value, **inputs):
+        timesteps = timesteps[-self.calls :]
         return [model(*map(cast, self.inputs(timestep=timestep, **inputs))) for timestep in timesteps][-1]
 
     def train(self, model, **settings):
-        optimizer = torch.optim.SGD(model.parameters(), 0.02, **settings)
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.5, **settings)
         output = model(*self.inputs())
         output.float().square().mean().backward()
         optimizer.step(), optimizer.zero_grad()
@@ -152,12 +155,8 @@ def entries_for(device):
         if traits.get("permanent") or kind not in traits.get("devices", [kind]):
             continue
         if traits.get("compiles"):
-            # Neither card nor Inductor is needed to trace. `freezing_compiler` stands for the latter.
-            tries = (
-                [{"frozen": True}, {}]
-                if kind == "cpu"
-                else [{"backend": "eager"}, {"backend": "npugraph_ex"}]
-            )
+            # On a CPU, `freezing_compiler` stands for Inductor.
+            tries = [{"frozen": True}, {}] if kind == "cpu" else [{"backend": "npugraph_ex"}]
         else:
             tries = [next(iter(traits.get("tries", [])), {})]
         found += [({"name": name, **options},) for options in tries]
@@ -241,6 +240,8 @@ def training(case, model):
 def layers_to_disturb(model):
     names = ["stem.0", "stem.1", "head.0", "head.1", "groups", "video.a.0", "video.a.1", "video.d"]
     names += [f"blocks.1.{name}" for name in ("attention.k", "out", "norm", "mlp.act", "mlp.up")]
+    # The guards are the same on every device, and a call on the hollow card is slow.
+    names = names if model.embed.weight.is_cpu else ["stem.0", "blocks.1.out", "blocks.1.mlp.act"]
     return [(name, layer) for name, layer in model.named_modules() if name in names]
 
 

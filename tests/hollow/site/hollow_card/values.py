@@ -155,7 +155,10 @@ class Kernel:
             for at, value in enumerate(args)
         ]
         kwargs = _on_host(kwargs)
-        targets = [] if self.operator._schema.is_mutable else tree_leaves(_on_host(outputs))
+        # A batch norm writes to its statistics, and still returns new tensors.
+        schema = self.operator._schema
+        in_place = schema.is_mutable and all(value.alias_info for value in schema.returns)
+        targets = [] if in_place else tree_leaves(_on_host(outputs))
 
         def fill():
             nonlocal seed

@@ -65,4 +65,7 @@ class _Fuser:
 def can_fuse(group: dict[str, Any]) -> bool:
     if group.get("fused", True) or group.get("differentiable") or "foreach" not in group:
         return False
+    # torch_npu's fused SGD raises without momentum.
+    if group.get("momentum") == 0 and any(w.device.type == "npu" for w in group["params"]):
+        return False
     return all(w.is_floating_point() and not getattr(w.grad, "is_sparse", False) for w in group["params"])

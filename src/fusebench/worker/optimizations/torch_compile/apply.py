@@ -30,6 +30,8 @@ def apply(
     replays = backend in CAPTURING or mode in _CAPTURING_MODES
     for layer, method in select_entries(module, entries):
         handle.wrap(layer, partial(_compiled, compiler, frozen and backend == "inductor", replays), method)
+        if layer is not None and (npu_backend or backend == "torchair" or backend.startswith("npugraph")):
+            handle.wrap(layer, partial(partial, _only_on_npu, layer), method)
         inner = [] if layer is None else [found for _, found in named_layers(layer)]
         # torch.compile itself follows all else, but not a hook that is added later.
         handle.assume(inner, "layers", "hooks")
@@ -92,6 +94,14 @@ def _compiled(compiler: Call, frozen: bool, replays: bool, call: Call) -> Call:
         return tree_map_only(Tensor, _off_the_graph, output) if replays else output
 
     return run
+
+
+def _only_on_npu(layer: nn.Module, compiled: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """The vendor's compilers fail on a model that has been moved to the host."""
+    weight = next(layer.parameters(), None)
+    if weight is None or weight.device.type == "npu":
+        return compiled(*args, **kwargs)
+    return type(layer).forward(layer, *args, **kwargs)
 
 
 def _off_the_graph(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Run by test_npu.py against the stand-in for torch_npu, which keeps the operators' documented limits."""
+"""The optimisations of code between layers, on the real torch_npu."""
 
 import pytest
 import torch
@@ -8,39 +8,31 @@ from torch import nn
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
-from fusebench.worker.optimizations.runtime.inline import is_a2_or_later
 from tests.worker.optimizations import inline_models as models
 from tests.worker.optimizations import rotations
 from tests.worker.optimizations.inline_models import (
     Odd,
     applied,
+    arm_with,
     check,
     find,
     fused_calls,
     workload_of,
 )
+from tests.worker.optimizations.on_card import DEVICE, card, kernels  # noqa: F401
 from tests.worker.optimizations.rotations import Stack, inputs
 
-DEVICE = "npu:1"
+# The kernel that must come, and one that must go.
 OPERATORS = {
-    "fused_attention": "npu_fusion_attention",
-    "fused_rotary": "npu_rotary_mul",
-    "fused_add_rms_norm": "npu_add_rms_norm",
+    "fused_attention": ("FlashAttentionScore", "Softmax"),
+    "fused_rotary": ("RotaryPositionEmbeddingV2", "Mul"),
+    "fused_add_rms_norm": ("AddRmsNorm", "Rsqrt"),
 }
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
-    def choose(name):
-        monkeypatch.setenv("STANDIN_SOC_NAME", name)
-        is_a2_or_later.cache_clear()
-
-    create_backend(DEVICE)
-    # As a worker has it.
+def decomposed_norm(monkeypatch):
     monkeypatch.setattr(normalization, "is_torch_npu_available", lambda: False)
-    choose("Ascend910B3")
-    yield choose
-    is_a2_or_later.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -55,17 +47,12 @@ def card(monkeypatch):
         ("fused_add_rms_norm", models.t5, 10),
     ],
 )
-def test_library_models_reach_the_operator_and_keep_their_output(entry, model, calls, monkeypatch):
-    import torch_npu
-
-    workload, made, real = model(device=DEVICE), [], getattr(torch_npu, OPERATORS[entry])
+def test_library_models_reach_the_operator_and_keep_their_output(entry, model, calls):
+    workload, (comes, goes) = model(device=DEVICE), OPERATORS[entry]
     assert not check(entry, workload, calls)["refused"]
-    monkeypatch.setattr(torch_npu, OPERATORS[entry], lambda *a, **k: made.append(1) or real(*a, **k))
-    with applied(entry, workload):
-        workload.probe()
-        made.clear()
-        workload.probe()
-    assert len(made) == calls
+    # Each masked attention reads once whether its mask only excludes keys.
+    before, after = kernels(arm_with(workload, entry), reads=calls * (entry == "fused_attention"))
+    assert after[comes] - before[comes] == calls and after[goes] < before[goes], (before, after)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("bf16", 3e-2)])
@@ -74,7 +61,7 @@ def test_the_five_changes_of_ascends_recipe_apply_together(dtype, tolerance):
 
 
 def test_all_go_together_and_beside_the_fused_norm():
-    workload = models.llama(device=DEVICE, dtype=torch.float16)
+    workload = models.llama(device=DEVICE)
     names = ["fused_rms_norm", "fused_add_rms_norm", "fused_attention", "fused_rotary"]
     expected = models.first(workload.probe())
     arm = Arm(workload, create_backend(DEVICE), [{"name": name} for name in names])
@@ -84,7 +71,7 @@ def test_all_go_together_and_beside_the_fused_norm():
 
 
 @pytest.mark.parametrize("entry", OPERATORS)
-def test_a_card_of_the_first_generation_is_told_why_not(entry, card):
+def test_a_card_of_the_first_generation_is_told_why_not(entry, card):  # noqa: F811
     card("Ascend910B")
     with pytest.raises(NotApplied, match="Atlas A2"):
         find(entry, models.llama(device=DEVICE))
@@ -95,7 +82,7 @@ def test_a_learned_bias_keeps_t5_from_the_attention_kernel_but_for_its_cross_att
     assert "adds a bias" in plan["refused"][0]
 
 
-def test_the_first_generation_turns_the_halves_of_128(card):
+def test_the_first_generation_turns_the_halves_of_128(card):  # noqa: F811
     card("Ascend910A")
     check("fused_rotary", workload_of(Stack(rotations.halved), *inputs(width=128, device=DEVICE)), 3)
 
