@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fusebench.accuracy.gate import Gate, judge
-from fusebench.accuracy.limits import lowest_precision
+from fusebench.accuracy.limits import lowest_precision, usual_limit
 from fusebench.accuracy.modules import first_wrong_module
 from fusebench.accuracy.outputs import SavedCall, is_ignored, is_trained, largest, read_outputs
 from fusebench.benchmark.bench import Bench
@@ -59,7 +59,9 @@ def check_accuracy(
         traceable = detail.call == "call 1" and detail.output and not is_trained(detail.output)
         traceable = traceable and (seen.side.ranks or 1) == 1 and seen.side.kind != "generate"
         if traceable and reference.has_module and settings.find_module:
-            module = _trace(bench, reference.side, seen.side, detail.tolerance or 0)
+            # The output's own drift says nothing of how far rounding moves an inner module's.
+            usual = usual_limit(detail.precision or "float32", settings, seen.side.device != "cpu")
+            module = _trace(bench, reference.side, seen.side, max(detail.tolerance or 0, usual))
             detail = detail.model_copy(update={"first_wrong_module": module})
         return Checked(gate.status, detail, [*gate.warnings, *seen.calls.warnings], evaluation)
     finally:
