@@ -105,6 +105,29 @@ def test_other_random_numbers_explain_no_more_than_the_references_own_spread(tmp
     assert judge_workloads(tmp_path, *sides, "float32", 8).status == status
 
 
+def by_sign(by_hand):
+    """Like Adam's first step, it moves each weight by the sign of its gradient."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)), torch.randn(256, 64)
+    optimizer, target = torch.optim.Rprop(model.parameters(), lr=0.01), torch.randn(256, 64)
+
+    def step():
+        ((under_autocast(model) if by_hand else model)(x) - target).square().mean().backward()
+        if by_hand:
+            for parameter in model.parameters():
+                parameter.data -= 0.01 * parameter.grad.sign()
+        else:
+            optimizer.step()
+        model.zero_grad()
+
+    return Workload(new_stepper=lambda: step, probe=step, module=model, may_train=True)
+
+
+def test_an_update_may_drift_where_its_gradients_cannot_be_seen(tmp_path):
+    found = judge_workloads(tmp_path, partial(by_sign, False), partial(by_sign, True), "bfloat16", 1)
+    assert (found.status, found.identical) == ("passed", False), found.reason
+
+
 def with_batch_norm(momentum):
     torch.manual_seed(0)
     model, x = (

@@ -6,7 +6,7 @@ import pytest
 
 from fusebench import jobs
 from fusebench.config.loading import load_config
-from tests.benchmark.plain import run_plain
+from tests.benchmark.plain import counted_rounds, run_plain
 
 QUICK = ["measure.budget_s=0.001", "accuracy.find_module=false", "accuracy.calls=2"]
 MODEL = """
@@ -47,10 +47,11 @@ def test_what_could_not_be_checked_passes_no_limit_on_the_slowdown(tmp_path, bef
         "device": "cpu",
         "workload": {"kind": "python", "factory": "model.py:build", "params": before},
         "variants": [{"name": "change", "params": after}],
-        "measure": {"budget_s": 0.001, "max_slowdown_pct": 1000},
+        "measure": {"budget_s": 30, "max_processes": 3, "max_slowdown_pct": 1000},
         "accuracy": {"calls": 2},
     }
     (tmp_path / "job.yaml").write_text(json.dumps(data))
-    run_dir, found = run_plain(load_config(tmp_path / "job.yaml"))
+    with counted_rounds():
+        run_dir, found = run_plain(load_config(tmp_path / "job.yaml"))
     assert (found["change"]["accuracy"], words in found["change"]["reason"]) == ("not_checked", True)
     assert jobs.outcome_of(run_dir).summary["max_slowdown"]["passed"] is False

@@ -292,7 +292,8 @@ class Limits:
         Equal gradients give equal updates. How many of Adam's steps change their sign follows the gradients'
         error, and their norm its root.
         """
-        if not name.startswith(UPDATE) or call.number > 2:
+        seen = any(other.startswith(GRADIENT) for _, parts in self.compared for other in parts)
+        if not (seen and name.startswith(UPDATE)) or call.number > 2:
             return 1.0
         found = max(_gradient_error(parts) for _, parts in self.compared)
         usual = _gradient_error(self._drift.parts(call))

@@ -70,6 +70,20 @@ def test_bf16_passes_and_a_zeroed_layer_does_not_even_in_bf16(side, model, tmp_p
     assert missed(scores(tmp_path / "zeroed", ours, variant.probe(), "bfloat16"))
 
 
+def test_the_limit_on_the_divergence_follows_the_rounding(tmp_path):
+    torch.manual_seed(0)
+    logits, noise = 3 * torch.randn(2, 64, 50), torch.randn(2, 64, 50)
+
+    def pair(size):
+        for at in (0, size):
+            output = {"logits": logits + at * noise, "fed": logits.argmax(-1), "places": torch.arange(64)}
+            outputs.save(output, tmp_path / str(at))
+        return [("call 1", read_outputs(tmp_path / "0"), read_outputs(tmp_path / str(size)))]
+
+    means = [token_scores(pair(size), Criteria(), "bfloat16", pair(0.02))[0] for size in (0.03, 0.06)]
+    assert [score.margin >= 0 for score in means] == [True, False]
+
+
 @pytest.mark.parametrize("where", ["params", "config", "generation_config"])
 def test_without_the_cache_every_call_gets_the_whole_text(side, where):
     workload, lengths = side(use_cache=where != "params"), []
