@@ -9,6 +9,7 @@ from fusebench.config.gate import Accuracy
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.examining import Examiner
+from fusebench.worker.optimizations.plans import PlanStore
 from fusebench.worker.outputs import save
 
 
@@ -42,7 +43,11 @@ def judge_workloads(folder, reference, actual, precision, calls=3, optimizations
     """Each side is a function that builds its workload afresh. The reference computes in fp32."""
 
     def made(name, workload, options=(), rerun=None):
-        examiner, saved = Examiner(Arm(workload, create_backend("cpu"), options)), []
+        plans = PlanStore(folder / name / "plans", {})
+        if options:
+            # Finding their places moves a step with state on.
+            Arm(actual(), create_backend("cpu"), options, plans)
+        examiner, saved = Examiner(Arm(workload, create_backend("cpu"), options, plans)), []
         plan = [(at + 1, 0, False) for at in range(calls)] + [(1, 0, True)] * bool(workload.final)
         plan[2:2] = [(2, which, False) for which in range(1, len(workload.inputs.choices))]
         for at, (number, which, final) in enumerate(plan):

@@ -146,3 +146,19 @@ def with_batch_norm(momentum):
 def test_a_norms_running_statistics_are_compared(tmp_path):
     found = judge_workloads(tmp_path, partial(with_batch_norm, 0.1), partial(with_batch_norm, 0.2), "float32")
     assert (found.status, "1.running_" in found.output) == ("failed", True), found.reason
+
+
+def with_scaled_loss(scale=None):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)), torch.randn(256, 64)
+
+    def step():
+        ((scale or 1) * ((under_autocast(model) if scale else model)(x) - x).square().mean()).backward()
+
+    return Workload(new_stepper=lambda: step, probe=step, module=model, may_train=True)
+
+
+@pytest.mark.parametrize(("scale", "output"), [(1.0, None), (1.02, "the gradient of the whole model")])
+def test_all_gradients_together_follow_their_drift(tmp_path, scale, output):
+    found = judge_workloads(tmp_path, with_scaled_loss, partial(with_scaled_loss, scale), "bfloat16", 1)
+    assert (found.status, found.output) == ("failed" if output else "passed", output), found.reason

@@ -192,6 +192,9 @@ class Limits:
     def _tightened(self, call: SavedCall, name: str, part: Part) -> Tolerance:
         if not (self._tightens and part.metrics and part.error):
             return self.usual
+        # Some backward kernels add up in the lower precision, so gradients are tightened only as a whole.
+        if self.trains and (is_trained(name) or part.metrics.elements > 1):
+            return self.usual
         least = replace(self.usual, relative_l2=self._least_limit)
         if not part.objection(least):
             return least

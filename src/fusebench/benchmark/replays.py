@@ -65,11 +65,11 @@ def replay(bench: Bench, reference: Inspection, seen: Inspection, rerun: Rerun) 
 def _has_low_weights(reference: Inspection, seen: Inspection) -> bool:
     """Tells whether to round more than autocast does. That is assumed unless autocast is known to be all."""
     precision, side = lowest_precision(seen.precisions), seen.side
-    autocast = any(entry["name"] == "autocast" for entry in (*side.optimizations, *side.within))
-    watched = seen.products is not None and seen.has_module and precision in seen.products["dtypes"]
-    return is_lowered(reference, seen) and (
-        precision in seen.calls.weight_dtypes or not (autocast or watched)
-    )
+    entries = zip((*side.optimizations, *side.within), side.traits, strict=True)
+    lowering = {entry["name"] for entry, traits in entries if traits.get("precision") == "lower"}
+    by_hand = seen.has_module and seen.products is not None and precision in seen.products["dtypes"]
+    only_autocast = lowering == {"autocast"} or (by_hand and not lowering)
+    return is_lowered(reference, seen) and (precision in seen.calls.weight_dtypes or not only_autocast)
 
 
 def _replay(

@@ -50,7 +50,9 @@ class Rounder:
             return call(*args)
         inputs = [value for value in args if self._is_dense_float(value)]
         in_place = operator._schema.is_mutable
-        if not (self._lowers and self._gives_low_precision(inputs[:1] if in_place else inputs)):
+        # A norm takes fp32 weights, and keeps its input's type.
+        by_first = in_place or ("norm" in name and not self._low_weights)
+        if not (self._lowers and self._gives_low_precision(inputs[:1] if by_first else inputs)):
             return call(*args)
         if operator.is_view or name == "_unsafe_view":
             result = call(*args)
