@@ -135,7 +135,7 @@ def spawn(
             [sys.executable, "-I", "-S", str(_REAPER)],
             # The user's variables, such as LD_PRELOAD, are for the program.
             env={key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"},
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=printed,
             stderr=printed,
             pass_fds=pass_fds,
