@@ -1,7 +1,6 @@
 """Strict stand-ins for a machine with accelerators: npu-smi, nvidia-smi, CANN's set_env.sh and torch_npu.
 
-They refuse what the real ones refuse, and replay corpus files. Where the real one would warn and fall back,
-they raise. No timing taken with them means anything.
+They refuse what the real ones refuse, and replay corpus files. No tensor lives on them: see tests/hollow.
 """
 
 import json
@@ -50,16 +49,11 @@ def cann(home, release="9.2.0"):
 
 
 def torch_npu(folder):
-    """As if installed: torch loads it by itself, and diffusers finds it."""
+    """Makes it look installed, in the release that matches torch."""
     metadata = folder / "torch_npu-0.dist-info"
     metadata.mkdir(parents=True)
     release = version("torch").partition("+")[0]
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch_npu\nVersion: {release}\n")
-    (metadata / "entry_points.txt").write_text(
-        "[torch.backends]\ntorch_npu = torch_npu:_autoload\n"
-        "[torch_dynamo_backends]\nnpugraph_ex = torch_npu._compilers:npugraph_ex\n"
-    )
-    (metadata / "top_level.txt").write_text("torch_npu\n")
     return {"PYTHONPATH": os.pathsep.join([str(folder), str(HERE / "site")])}
 
 
@@ -72,12 +66,7 @@ def installed(folder, **versions):
 
 
 def ascend_machine(folder, corpus, release="9.2.0", lacking=()):
-    """The environment of a host with eight NPUs, on which CANN has not been sourced.
-
-    Add STANDIN_FAULT to make the profiler end with `no_device_data`, or its `parse_fails` or
-    `parse_fails_once`. With `conv_crashes` a convolution kills its process. `calls(folder)` gives
-    what torch_npu was asked.
-    """
+    """The environment of a host with eight NPUs, on which CANN has not been sourced."""
     installed(folder / "site", decorator="5.1.0", absl_py="2.0.0")
     installed(folder / "site", **dict.fromkeys(lacking))
     texts = ((corpus / f"{TABLE}{ending}.txt").read_text() for ending in ("", "_mapping"))
@@ -85,12 +74,11 @@ def ascend_machine(folder, corpus, release="9.2.0", lacking=()):
         **npu_smi(folder, *texts),
         **cann(folder / "cann", release),
         **torch_npu(folder / "site"),
-        "STANDIN_CORPUS": str(corpus),
-        "STANDIN_LOG": str(folder / "calls.jsonl"),
     }
 
 
 def calls(folder, name=None):
+    """Returns the calls that GE's stand-ins logged."""
     log = folder / "calls.jsonl"
     logged = map(json.loads, log.read_text().splitlines() if log.exists() else [])
     return [call for call in logged if name in (None, call["call"])]

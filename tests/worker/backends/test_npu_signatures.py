@@ -1,4 +1,4 @@
-"""Holds our calls of torch_npu, and its stand-in, to real wheels, which are read and never installed.
+"""Holds our calls of torch_npu to real wheels, which are read and never installed.
 
 `make wheels` downloads the oldest and the newest that we support. FUSEBENCH_TORCH_NPU_WHEELS names another
 folder of wheels.
@@ -17,30 +17,16 @@ from packaging.version import Version
 
 from fusebench.config.device import Profiling
 from fusebench.doctor.pairing import PAIRS
-from tests import standins
 from tests.conftest import require
 
 ROOT = Path(__file__).parents[3]
 WHEELS = sorted(Path(os.environ.get("FUSEBENCH_TORCH_NPU_WHEELS") or ROOT / "build" / "wheels").glob("*.whl"))
-SITE = standins.HERE / "site" / "torch_npu"
-# For each file of the stand-in, where the real package defines the same names.
+# For each part of the package, the files that define its names.
 REAL = {
-    "npu/__init__.py": (
-        "npu/__init__.py",
-        "npu/utils.py",
-        "npu/memory.py",
-        "npu/random.py",
-        "npu/autocast_utils.py",
-        "npu/npu_config.py",
-        "npu/graphs.py",
-    ),
-    "npu/graphs.py": ("npu/graphs.py",),
-    "npu/mstx.py": ("npu/mstx.py",),
-    "profiler/options.py": ("profiler/experimental_config.py", "profiler/scheduler.py"),
-    "profiler/profiler.py": ("profiler/profiler.py",),
+    "npu": ("__init__", "utils", "memory", "random", "autocast_utils", "npu_config", "graphs", "mstx"),
+    "profiler": ("experimental_config", "scheduler", "profiler"),
 }
-# Ours alone, or compiled in the real package.
-NOT_IN_SOURCE = {"check", "note_fused_call", "ProfilerActivity.CPU", "ProfilerActivity.NPU"}
+COMPILED = ("profiler.ProfilerActivity.CPU", "profiler.ProfilerActivity.NPU")
 # Older releases lack these, and we ask before we call them.
 OPTIONAL = {"npu_gelu_mul"}
 # Each file of ours that uses torch_npu, and the names in it that stand for a part of the package.
@@ -105,36 +91,6 @@ def names(arguments):
     return [one.arg for one in arguments]
 
 
-@pytest.mark.parametrize("file", REAL)
-def test_the_real_package_takes_every_call_that_the_stand_in_takes(read, file):
-    real = {name: arguments for path in REAL[file] for name, arguments in public_names(read(path)).items()}
-    ours = public_names((SITE / file).read_text())
-    assert set(ours) - set(real) <= NOT_IN_SOURCE
-    for name in (name for name in ours if ours[name] and name in real):
-        mine, theirs = ours[name], real[name]
-        assert names(mine.args) == names(theirs.args)[: len(mine.args)], name
-        assert set(names(mine.kwonlyargs)) <= set(names(theirs.args + theirs.kwonlyargs)), name
-        assert set(names(theirs.args)) - set(defaults(theirs)) == set(names(mine.args)) - set(
-            defaults(mine)
-        ), name
-        for argument, value in defaults(mine).items():
-            assert ... in (value, real_value := defaults(theirs)[argument]) or value == real_value, name
-
-
-def test_the_real_package_exports_the_same_names_and_the_same_rms_norm(read):
-    imports = (node for node in ast.parse((SITE / "profiler/__init__.py").read_text()).body if node.module)
-    for alias in (alias for node in imports for alias in node.names):
-        assert f'"{alias.asname or alias.name}"' in read("profiler/__init__.py")
-    for name in public_names((SITE / "npu/__init__.py").read_text()):
-        assert f'"{name}"' in read("npu/__init__.py"), name
-    schema = "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)"
-    assert schema in read("_op_plugin_docs.py")
-    assert (
-        ast.unparse(public_names((SITE / "__init__.py").read_text())["npu_rms_norm"])
-        == "self, gamma, epsilon=1e-06"
-    )
-
-
 def operators(read):
     """The arguments of each compiled operator, from its schema."""
     found = {}
@@ -144,17 +100,6 @@ def operators(read):
         with suppress(SyntaxError):
             found[name] = ast.parse(f"def f({untyped}): ...").body[0].args
     return found
-
-
-def test_the_stand_ins_operators_begin_as_the_real_ones_do(read):
-    real = operators(read)
-    sources = (path.read_text() for path in SITE.glob("*.py"))
-    ours = {name: one for text in sources for name, one in public_names(text).items() if name[:4] == "npu_"}
-    assert len(ours) >= 4
-    for name in ours.keys() - (OPTIONAL - real.keys()):
-        mine = ours[name]
-        assert names(mine.args) == names(real[name].args)[: len(mine.args)], name
-        assert defaults(mine).items() <= defaults(real[name]).items(), name
 
 
 def test_the_real_package_has_the_options_and_the_graph_back_end_that_we_set(read):
@@ -194,15 +139,15 @@ def test_every_file_that_imports_torch_npu_is_checked():
 def real_names(read):
     """By the dotted name under which a program finds each."""
     found = {}
-    for part in ("npu", "profiler"):
-        paths = (path for ours, paths in REAL.items() if ours.startswith(part) for path in paths)
+    for part, files in REAL.items():
+        paths = (f"{part}/{file}.py" for file in files)
         for name, arguments in (item for path in paths for item in public_names(read(path)).items()):
             name = name.replace("Schedule.", "schedule.").removesuffix(".__init__")
             if f'"{name.partition(".")[0]}"' in read(f"{part}/__init__.py"):
                 found[f"{part}.{name}"] = arguments
     found["profiler.profiler.analyse"] = public_names(read("profiler/profiler.py"))["analyse"]
     found |= operators(read)
-    return found | {f"profiler.{name}": None for name in NOT_IN_SOURCE if "." in name}
+    return found | dict.fromkeys(COMPILED)
 
 
 def our_uses(file):
