@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import runpy
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -26,6 +27,7 @@ TINY = ["depth=1", "head_dim=16", "frames=2", "height=4", "width=4", "steps=3"]
 SETTINGS = ["device=npu:1", *(f"workload.params.{setting}" for setting in TINY)]
 # The norms of one block, and the caption's.
 NORMS = 4 + 1
+MODEL = hollow.ROOT / "src/fusebench/worker/self_test_model.py"
 
 
 def fusebench(folder, server, *arguments, settings=(), **env):
@@ -87,6 +89,40 @@ def test_the_card_is_locked_fingerprinted_and_watched(run):
 def test_history_keys_the_series_by_the_part_and_keeps_the_launch_settings(run):
     recorded, _ = read_run(run[1])
     assert (recorded.device, recorded.facts["TASK_QUEUE_ENABLE"]) == ("Ascend910_9382", "2")
+
+
+def apply_the_recipe():
+    import torch
+
+    sys.modules["fusebench"] = None
+    import fusebench_recipe
+
+    torch.npu.set_device("npu:1")
+    step, model = runpy.run_path(MODEL)["build"]("npu:1")
+    expected = step().cpu()
+    fusebench_recipe.apply(model)
+    step()
+    with hollow.launched() as names:
+        output = step()
+    assert "aclnnRmsNorm" in names and "aclnnRsqrt" not in names and not hollow.off_the_fast_path(names)
+    torch.testing.assert_close(output.cpu(), expected)
+
+
+def test_tuning_ends_in_a_recipe_that_launches_the_fused_kernel_by_itself(tmp_path, prefect_server):
+    config = {
+        "device": "npu:1",
+        "workload": {"kind": "python", "factory": f"{MODEL}:build"},
+        "measure": {"budget_s": 120, "max_processes": 8, "min_turns": 2, "warmup_steps": 1},
+        "profile": {"enabled": False},
+        "tune": {"budget_s": 300, "only": ["fused_rms_norm"]},
+    }
+    (tmp_path / "norm.yaml").write_text(json.dumps(config))
+    # Kernels are so slow that the host's load cannot hide the five that go.
+    run_dir, _ = fusebench(tmp_path, prefect_server, "tune", tmp_path / "norm.yaml", HOLLOW_KERNEL_US=15_000)
+    hollow.call(
+        apply_the_recipe,
+        env={"PYTHONPATH": f"{run_dir / 'recipe'}:{hollow.ROOT}", "HOLLOW_LOG": tmp_path / "recipe.log"},
+    )
 
 
 def train_two_live_sides():

@@ -168,7 +168,8 @@ def our_uses(file):
 @pytest.mark.parametrize("file", USERS)
 def test_the_real_package_takes_every_call_of_ours(read, file):
     real, uses = real_names(read), list(our_uses(file))
-    assert uses
+    # That one only sets an option, which another test finds.
+    assert uses or "internal_formats" in file
     for name, call in (use for use in uses if use[0] not in OPTIONAL - real.keys()):
         assert name in real or any(known.startswith(f"{name}.") for known in real), name
         if call:
