@@ -1,0 +1,39 @@
+from contextlib import nullcontext
+from unittest.mock import MagicMock, Mock
+
+from fusebench.benchmark import profiling, trial
+from fusebench.benchmark.profiling import Take, takes_folder
+from fusebench.measure.side import Side
+from fusebench.measure.worker import SideFault
+
+TAKES = [
+    Take(side, number, f"{takes_folder('fused')}/{side}-{number}", raw=True)
+    for side in ("baseline", "fused")
+    for number in range(3)
+]
+
+
+def test_one_process_parses_the_profiles_of_both_sides_and_all_ranks(tmp_path, monkeypatch):
+    worker, started = Mock(), []
+    monkeypatch.setattr(
+        profiling, "start_worker", lambda side, *_: started.append(side) or nullcontext(worker)
+    )
+    parsed = profiling.parse_takes(Mock(run_dir=tmp_path), Side("fused", "python", tmp_path, ranks=2), *TAKES)
+    assert [side.ranks for side in started] == [None]
+    assert [call.args[2] for call in worker.ask.call_args_list] == [
+        str(tmp_path / take.folder) for take in TAKES
+    ]
+    assert not any(take.raw for take in parsed)
+
+
+def test_raw_profiles_that_could_not_be_parsed_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "write_metrics", Mock())
+    (tmp_path / TAKES[0].folder).mkdir(parents=True)
+    bench, stages = MagicMock(run_dir=tmp_path), MagicMock()
+    bench.config.resume = False
+    stages.measure.return_value.takes = TAKES
+    stages.parse_takes.side_effect = SideFault("fused", "The raw data is kept.")
+    side = Side("fused", "python", tmp_path)
+    trial.trial(bench, MagicMock(side=side), side, stages)
+    assert "raw data is kept" in stages.conclude.call_args.args[4].warnings[0]
+    assert (tmp_path / TAKES[0].folder).is_dir()
