@@ -52,7 +52,7 @@ class Inputs:
 
     @contextmanager
     def using(self, number: int) -> Iterator[None]:
-        """The step takes no argument, so that any wrapper of it sees other inputs without knowing."""
+        """Chooses an input for the block. The step takes no argument, so its wrappers need not know."""
         if number:
             self.chosen, self.now = number, self.fresh(self.choices[number])
         try:

@@ -32,7 +32,9 @@ _OWN_KEYS = {
 
 def build(request: Request) -> Workload:
     params, pipeline, watch = request.params, _load(request), Stopwatch(request.device)
-    components = {name: one for name, one in pipeline.components.items() if isinstance(one, torch.nn.Module)}
+    components = {
+        name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)
+    }
     denoiser = next((name for name in _DENOISERS if name in components), None)
     module = _chosen(components, params["component"] or denoiser)
     for name, component in components.items():
@@ -45,7 +47,7 @@ def build(request: Request) -> Workload:
     def step() -> object:
         prompt, seed = inputs.now
         seeds = [seed + row % rows.distinct for row in range(rows.batch)]
-        generators = [torch.Generator().manual_seed(one) for one in seeds]
+        generators = [torch.Generator().manual_seed(row_seed) for row_seed in seeds]
         drawn = {"prompt": [prompt] * rows.batch, "batch_size": rows.batch}
         given: dict[str, Any] = {key: drawn[key] for key in drawn if key in takes}
         given |= (
@@ -95,13 +97,13 @@ def _load(request: Request) -> Any:
         key = "torch_dtype" if diffusers.__version__.startswith("0.") else "dtype"
         pipeline = DiffusionPipeline.from_pretrained(folder, **{key: dtype})
     pipeline.set_progress_bar_config(disable=True)
-    for one in (pipeline, getattr(pipeline, "scheduler", None)):
-        _draw_noise_in_fp32(vars(sys.modules.get(type(one).__module__, sys)))
+    for owner in (pipeline, getattr(pipeline, "scheduler", None)):
+        _draw_noise_in_fp32(vars(sys.modules.get(type(owner).__module__, sys)))
     return pipeline.to(request.device)
 
 
 def _draw_noise_in_fp32(names: dict[str, Any]) -> None:
-    """One seed gives other noise in another type, and so another picture."""
+    """Makes a module draw its noise in fp32, since one seed gives other noise in another type."""
     if draw := names.get("randn_tensor"):
 
         def randn_tensor(
@@ -144,7 +146,7 @@ def _arguments(pipeline: str, takes: Any, params: dict[str, Any]) -> dict[str, A
 
 
 def _time_component(watch: Stopwatch, name: str, component: torch.nn.Module) -> None:
-    """An autoencoder is not called itself, but through its encoder and its decoder."""
+    """Makes the component a phase. An autoencoder is called only through its encoder and its decoder."""
     opened: list[torch.nn.Module] = []
 
     def enter(module: torch.nn.Module, inputs: object) -> None:
@@ -157,14 +159,14 @@ def _time_component(watch: Stopwatch, name: str, component: torch.nn.Module) -> 
             opened.pop()
             watch.switch(_BETWEEN)
 
-    halves = [one for part, one in component.named_children() if part in ("encoder", "decoder")]
-    for one in halves if halves and hasattr(component, "decode") else [component]:
-        one.register_forward_pre_hook(enter)
-        one.register_forward_hook(leave, always_call=True)
+    halves = [child for part, child in component.named_children() if part in ("encoder", "decoder")]
+    for timed in halves if halves and hasattr(component, "decode") else [component]:
+        timed.register_forward_pre_hook(enter)
+        timed.register_forward_hook(leave, always_call=True)
 
 
 def _save_pictures(output: Any, folder: Path) -> list[str]:
-    """The first images, or evenly spaced frames of the first video."""
+    """Saves the first images, or evenly spaced frames of the first video."""
     from PIL import Image
 
     (decoded,) = output.values()
