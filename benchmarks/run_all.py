@@ -7,6 +7,7 @@ from pathlib import Path
 
 BENCHMARKS = (
     "rms_norm",
+    "guards",
     "convert_dump",
     "history_query",
     "profiler_overhead",

@@ -219,7 +219,7 @@ def test_a_recipe_refuses_another_model_and_a_second_recipe():
     packed, lowered = (
         recipe_of(arm_of(inference(model, x), entry)) for entry in ("packed_weights", "autocast")
     )
-    with pytest.raises(LookupError, match="0 is no Adapted"):
+    with pytest.raises(LookupError, match="0 has another class"):
         packed.apply(nn.Sequential(type("Adapted", (nn.Linear,), {})(128, 128)))
     with pytest.raises(RuntimeError, match="another recipe"):
         lowered.apply(packed.apply(model))

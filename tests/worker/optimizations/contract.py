@@ -353,7 +353,7 @@ _PLAIN_RESULTS = {}
 
 
 def plain_results(case, name):
-    key = name, case.device, case.small, case.dtype
+    key = name, case.device, case.small, case.dtype, case.calls
     if key not in _PLAIN_RESULTS:
         _PLAIN_RESULTS[key] = list(USES[name][0](case, case.model()))
     return _PLAIN_RESULTS[key]

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...workloads.base import Workload
+from ..runtime.assumptions import kind_of, own_tensors
 from ..runtime.outline import EntryPoint, Example, Outline, pattern_of
-from ..runtime.watching import own_tensors
 from .flow import eagerly
 from .swapping import swapped, watching
 
@@ -27,7 +27,7 @@ def outline_of(workload: Workload) -> Outline:
     layers = dict(root.named_modules())
     classes = defaultdict(set)
     for name, layer in layers.items():
-        classes[pattern_of(name)].add(type(layer).__name__)
+        classes[pattern_of(name)].add(kind_of(layer))
     recorder, before = _Recorder(), _buffers(layers)
     calls = [
         (layer, method, watching(getattr(layer, method), partial(recorder.call, name, method)))

@@ -24,7 +24,7 @@ def apply(module: nn.Module, blocks: Sequence[str], layer: str, norm: str) -> Ha
         handle.replace(after, _already_done)
         handle.copies(after.modules())
         handle.assume([before, *holders(block, [layer, norm])], "layers")
-        handle.assume([before, after], "no hooks")
+        handle.assume([before, after], "settings", "no hooks")
         if isinstance(after, nn.modules.batchnorm._BatchNorm):
             handle.assume([after], "eval")
     return handle

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..runtime.assumptions import interceptors
 from ..runtime.handle import Handle
 from ..runtime.selecting import SERVED_BY, select
-from ..runtime.watching import interceptors
 from .kernel import gated, gated_halves
 
 

@@ -19,7 +19,7 @@ Around = Callable[[Call], Call]
 """Takes a layer's call as it is so far, and returns the call to make in its place."""
 
 Assumption = Literal["layers", "settings", "weights", "hooks", "no hooks", "no wrapper", "eval"]
-"""The first four stay as they are when the handle is made. `watching.py` reads each from a layer."""
+"""The first four stay as they are when the handle is made. `assumptions.py` reads each from a layer."""
 
 
 class Handle:
@@ -32,6 +32,7 @@ class Handle:
         self.contexts: list[Callable[[], AbstractContextManager[object]]] = []
         """Each is entered for as long as the handle is on."""
         self.resets: list[Callable[[], object]] = []
+        """Each forgets what is kept from earlier calls. They also run when an assumed layer changes."""
         self.counts: Counter[str] = Counter()
         """How often its code ran, where the calls of layers would not show that."""
         self.remove: Callable[[], None] = lambda: None

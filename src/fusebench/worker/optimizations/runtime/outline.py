@@ -28,7 +28,7 @@ class Example(TypedDict):
 class Outline(TypedDict):
     entries: list[EntryPoint]
     classes: dict[str, list[str]]
-    """The layers' classes, by `pattern_of` their names."""
+    """The `kind_of` each layer, by `pattern_of` their names."""
     state: list[list[str]]
     """The layer and the name of each buffer that the step itself changes."""
     examples: list[Example]

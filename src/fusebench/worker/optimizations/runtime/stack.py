@@ -6,21 +6,25 @@ instances. Derived weights are attributes too, which hide the parameters only wh
 
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
+from operator import setitem
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .assumptions import Basis, kind_of
 from .handle import Call, Handle
 from .outline import Outline, pattern_of
 from .patch import Patch, ThreadState, Uncopyable
 from .selecting import matches, select_entries
-from .watching import Basis, Watch
+from .watching import Watch
 
 Place = tuple[nn.Module, str]
 
@@ -45,7 +49,11 @@ class Stack:
         self.fast_calls = 0
         self.last_obstacle: str | None = None
         self._names = {layer: name for name, layer in module.named_modules()}
-        self._entries = select_entries(module, [(e["layer"], e["method"]) for e in outline["entries"]])
+        # A method that trains may change the model between its calls of the layers, so those are guarded.
+        entries = [
+            entry for entry in outline["entries"] if entry["method"] == "forward" or not entry["gradients"]
+        ]
+        self._entries = select_entries(module, [(entry["layer"], entry["method"]) for entry in entries])
         self._state = {
             (layer, name) for owner, name in outline["state"] for layer in matches(module, owner).values()
         }
@@ -54,7 +62,8 @@ class Stack:
         self._patches: dict[Place, Patch] = {}
         self._installed: dict[Patch, Any] = {}
         self._contexts = ExitStack()
-        self._turn = threading.Condition()
+        self._lock = threading.RLock()
+        self._turn = threading.Condition(self._lock)
         self._running = 0
         self._is_on = self._is_shown = self._is_held = False
         self._warned: set[str] = set()
@@ -117,10 +126,10 @@ class Stack:
         with ExitStack() as undo:
             undo.callback(setattr, self, "_is_held", False)
             undo.callback(self.off)
-            undo.callback(self._show, False)
             self._is_held = True
             self.on()
-            self._show(True, marked=False)
+            undo.callback(_lift, self._overlay)
+            _lay(self._overlay)
             yield
 
     def enter(self, patch: Patch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,7 +147,7 @@ class Stack:
             return (patch.fast if fast else patch.__wrapped__)(*args, **kwargs)
         finally:
             self._thread.fast = None
-            with self._turn:
+            with self._lock:
                 self._running -= 1
                 if not self._running:
                     self._show(False)
@@ -150,7 +159,7 @@ class Stack:
 
     def _begin(self, wanted: bool, learns: bool) -> bool:
         """Decide whether a call is optimised. Calls run side by side unless they need different weights."""
-        with self._turn:
+        with self._lock:
             while True:
                 # A backward pass that computes a block again must do as the forward pass did.
                 if torch._C._current_graph_task_id() == -1 and self._watch.update(self._is_shown):
@@ -185,7 +194,9 @@ class Stack:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with self._turn:
+        if self._thread.fast is not None:
+            raise RuntimeError("The model is running. Change its optimisations between its calls.")
+        with self._lock:
             self._turn.wait_for(lambda: not self._running)
             was_on = self._is_on
             self.off()
@@ -223,11 +234,17 @@ class Stack:
         return _Applied(make, handle, basis, calls)
 
     def _require_classes(self, handle: Handle) -> None:
-        for layer in (layer for layer in handle.assumptions if self._names.get(layer)):
-            name, kind = self._names[layer], type(layer).__name__
-            if kind not in self.outline["classes"].get(pattern_of(name), ()):
+        """A plan holds what was learnt of the layers that it replaces, such as a norm's epsilon."""
+        for layer, assumed in handle.assumptions.items():
+            name = self._names.get(layer)
+            if (
+                "settings" in assumed
+                and name is not None
+                and kind_of(layer) not in self.outline["classes"].get(pattern_of(name), ())
+            ):
                 raise LookupError(
-                    f"The plan was made for a model in which {name} is no {kind}. Tune this one."
+                    f"The plan was made for a model in which {name or 'the root'} has another class or other "
+                    f"settings than this {type(layer).__name__}. Tune this model."
                 )
 
     def _patch(self, place: Place) -> Patch:
@@ -239,9 +256,11 @@ class Stack:
         self._selected = self._applied[:count]
         self._calls = self._selected[-1].calls if count else {}
         self._overlay = _overlay_of(self._selected)
-        self._marked = {layer: _IN_CALL | values for layer, values in self._overlay.items()}
+        marked = {layer: _IN_CALL | values for layer, values in self._overlay.items()}
+        laid = [(vars(layer), *item) for layer, values in marked.items() for item in values.items()]
+        self._laid = [[entry[column] for entry in laid] for column in range(3)]
         self._copies = any(applied.handle.copied for applied in self._selected)
-        self._watch = Watch([applied.basis for applied in self._selected], self._marked, self._names)
+        self._watch = Watch([applied.basis for applied in self._selected], marked, self._names)
         # A direct call of a layer, from another thread, must wait until its own weights show again.
         gates = [*self._entries, *((layer, "forward") for layer in self._overlay)] if count else []
         self._places = dict.fromkeys([*gates, *self._calls])
@@ -262,12 +281,14 @@ class Stack:
                 self._installed[patch] = vars(patch.layer).get(patch.method)
                 vars(patch.layer)[patch.method] = patch
 
-    def _show(self, shown: bool, marked: bool = True) -> None:
-        if shown and self._overlay and not self._is_shown:
+    def _show(self, shown: bool) -> None:
+        """Lay the derived weights over the layers' own, or lift them. This runs twice in every call."""
+        holders, names, values = self._laid
+        if shown and holders and not self._is_shown:
             self._is_shown = True
-            _lay(self._marked if marked else self._overlay)
+            deque(map(setitem, holders, names, values), maxlen=0)
         elif self._is_shown and not shown:
-            _lift(self._marked)
+            deque(map(dict.pop, reversed(holders), reversed(names), repeat(None)), maxlen=0)
             self._is_shown = False
 
 
@@ -281,11 +302,10 @@ def _overlay_of(stack: list[_Applied]) -> dict[nn.Module, dict[str, Any]]:
 
 def _lay(overlay: dict[nn.Module, dict[str, Any]]) -> None:
     for layer, values in overlay.items():
-        layer.__dict__.update(values)
+        vars(layer).update(values)
 
 
 def _lift(overlay: dict[nn.Module, dict[str, Any]]) -> None:
     for layer, values in overlay.items():
-        attributes = layer.__dict__
-        for name in reversed(values):
-            attributes.pop(name, None)
+        for name in values:
+            vars(layer).pop(name, None)
