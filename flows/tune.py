@@ -11,8 +11,8 @@ from fusebench.tasks import tune as tasks
 from fusebench.tasks.benchmark import prepare
 from fusebench.tasks.lifecycle import recorded_run
 from fusebench.tune.confirmation import confirm
-from fusebench.tune.lanes import all_held
-from fusebench.tune.ledger import Ledger, Searched, recall
+from fusebench.tune.progress import Progress, Searched, recall
+from fusebench.tune.slots import all_held, screening_on
 
 
 @flow(name="tune")
@@ -23,10 +23,11 @@ def tune(config: TuneConfig, out: str | None = None) -> str:
         benches = tasks.open_benches(config, run_dir)
         with all_held(benches):
             baseline, started_s = prepare(benches[0], UNCHANGED), monotonic()
-            lanes = [tasks.open_lane(bench, baseline) for bench in benches]
-            searched = recall(config, lanes[0]) or Searched(tasks.survey(config, lanes[0], started_s))
-            ledger = Ledger(config, lanes, searched, started_s)
-            while errands := ledger.next_errands():
-                ledger.add(tasks.look_side_by_side(config, lanes, errands))
-            confirm(config, benches[0], baseline, ledger.close(), tasks.PROOF)
+            slots = [tasks.open_slot(bench, baseline) for bench in benches]
+            with screening_on(slots):
+                searched = recall(config, slots[0]) or Searched(tasks.survey(config, slots[0]))
+                progress = Progress(config, slots, searched, started_s)
+                while requests := progress.next_requests():
+                    progress.add(tasks.screen_side_by_side(config, slots, requests))
+            confirm(config, benches[0], baseline, progress.state, tasks.PROOF)
     return str(run_dir)

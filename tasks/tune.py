@@ -7,17 +7,17 @@ from prefect.utilities.annotations import opaque
 
 from fusebench.config.tune import TuneConfig
 from fusebench.service.faults import stage
-from fusebench.service.remote_trials import look_on_worker
+from fusebench.service.remote_trials import screen_on_worker
 from fusebench.tasks.benchmark import STAGES, as_task
-from fusebench.tune import confirmation, lanes, looking, pruning
+from fusebench.tune import confirmation, pruning, screening, slots
 from fusebench.tune import survey as surveying
-from fusebench.tune.board import Look
+from fusebench.tune.state import TrialResult
 
-open_benches = as_task(lanes.open_benches, "find the devices")
-open_lane = as_task(lanes.open_lane, "inspect the baseline on {bench.device.name}")
+open_benches = as_task(slots.open_benches, "find the devices")
+open_slot = as_task(slots.open_slot, "inspect the baseline on {bench.device.name}")
 survey = as_task(surveying.survey, "survey the model")
-_look = stage(task_run_name="{errand.side.name}: {errand.title}")(looking.look)
-_send = stage(task_run_name="{errand.side.name} on a worker: {errand.title}")(look_on_worker)
+_screen = stage(task_run_name="{request.side.name}: {request.title}")(screening.screen)
+_send = stage(task_run_name="{request.side.name} on a worker: {request.title}")(screen_on_worker)
 
 PROOF = confirmation.ProofStages(
     vet=as_task(confirmation.vet, "check the best on all inputs"),
@@ -26,11 +26,14 @@ PROOF = confirmation.ProofStages(
 )
 
 
-def look_side_by_side(
-    config: TuneConfig, on: Sequence[lanes.Lane], errands: Sequence[looking.Errand]
-) -> list[Look | None]:
-    """Errands beyond the lanes go to the pool. The first stays in this thread, where a signal stops it."""
-    first, *others = [list[Any](map(opaque, pair)) for pair in zip(on, errands, strict=False)]
-    sent = [list[Any](map(opaque, (config, errand))) for errand in errands[len(on) :]]
-    futures: list[Any] = [*(_look.submit(*one) for one in others), *(_send.submit(*one) for one in sent)]
-    return [_look(*first), *(future.result() for future in futures)]
+def screen_side_by_side(
+    config: TuneConfig, on: Sequence[slots.DeviceSlot], requests: Sequence[screening.TrialRequest]
+) -> list[TrialResult | None]:
+    """Requests beyond the devices go to the pool. The first stays in this thread, where a signal stops it."""
+    first, *others = [list[Any](map(opaque, pair)) for pair in zip(on, requests, strict=False)]
+    sent = [list[Any](map(opaque, (config, request))) for request in requests[len(on) :]]
+    futures: list[Any] = [
+        *(_screen.submit(*values) for values in others),
+        *(_send.submit(*values) for values in sent),
+    ]
+    return [_screen(*first), *(future.result() for future in futures)]

@@ -109,6 +109,8 @@ class Measurement(_Stored):
     samples: str
     """The raw samples' file, within the run folder."""
     process_gains_pct: list[float]
+    restart_s: float | None = None
+    """What the variant adds to the time until a new process has its first result, with warm caches."""
 
 
 class Ceiling(_Stored):
@@ -198,6 +200,8 @@ class SearchTime(_Stored):
     budget_s: float
     spent_s: float
     allow: str
+    not_reached: list[str] = []
+    """What was allowed, and was left untried for want of time."""
 
 
 class TrialRecord(_Stored):
@@ -249,6 +253,8 @@ class Best(Comparison):
     speedup: float
     startup_s: float
     """What a first process spends on applying and compiling it, with empty caches."""
+    restart_s: float | None = None
+    """The same for a later process, whose caches are warm."""
     break_even_steps: int | None
     """Null if the metric that decides has gained and a step's time has not."""
     contributions: list[Contribution]
@@ -300,6 +306,9 @@ class Result(_Stored):
     best: Best | None = None
     recipe: str | None = None
     """Its folder, within the run's."""
+    quick_start: Best | None = None
+    """The best that starts quickly, where `best` does not."""
+    quick_start_recipe: str | None = None
     conclusion: str | None = None
     """Why there is no best."""
 

@@ -22,7 +22,6 @@ from fusebench.config.gate import Accuracy
 from fusebench.errors import FusebenchError
 from fusebench.files import safe_name
 from fusebench.measure.side import Side
-from fusebench.measure.worker import Worker
 from fusebench.result import ACCURACY_SKIPPED, AccuracyDetail, AccuracyStatus, Evaluation
 from fusebench.worker.session import Session
 
@@ -42,17 +41,12 @@ class Checked:
 
 
 @faults_of("check accuracy")
-def check_accuracy(
-    bench: Bench, reference: Inspection, seen: Inspection, worker: Worker | None = None
-) -> Checked:
-    """Checks the variant, and deletes its outputs. Those of a wrong call are kept, if they are small.
-
-    `accuracy.evaluate` loads the variant once more, unless a `worker` that holds it is given.
-    """
+def check_accuracy(bench: Bench, reference: Inspection, seen: Inspection) -> Checked:
+    """Checks the variant, and deletes its outputs. Those of a wrong call are kept, if they are small."""
     try:
         gate, evaluation, settings = _check(bench, reference, seen), None, settings_of(bench, seen)
         if settings.evaluate and gate.status != "failed" and seen.side.variant.accuracy != "skip":
-            gate, evaluation = with_evaluation(bench, reference, seen, settings.evaluate, gate, worker)
+            gate, evaluation = with_evaluation(bench, reference, seen, settings.evaluate, gate)
         detail = gate.detail
         if gate.at:
             _keep(bench, dict(zip((reference.side.name, seen.side.name), gate.at, strict=True)))

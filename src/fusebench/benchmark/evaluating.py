@@ -1,7 +1,6 @@
 """Scores both sides on the user's own examples, as `accuracy.evaluate` asks."""
 
 import logging
-from contextlib import ExitStack
 from dataclasses import replace
 
 from fusebench.accuracy.evaluation import compare_scores, describe, too_few
@@ -12,7 +11,7 @@ from fusebench.benchmark.replays import cache_path
 from fusebench.config.gate import Evaluate
 from fusebench.files import read_json, write_json
 from fusebench.measure.side import Side
-from fusebench.measure.worker import SideFault, Worker
+from fusebench.measure.worker import SideFault
 from fusebench.result import Evaluation
 from fusebench.worker.session import Session
 
@@ -20,13 +19,13 @@ logger = logging.getLogger(__name__)
 
 
 def with_evaluation(
-    bench: Bench, reference: Inspection, seen: Inspection, wanted: Evaluate, gate: Gate, worker: Worker | None
+    bench: Bench, reference: Inspection, seen: Inspection, wanted: Evaluate, gate: Gate
 ) -> tuple[Gate, Evaluation | None]:
-    """Adds the scores to the gate's answer. The variant is loaded anew, unless `worker` holds it."""
+    """Adds the scores to the gate's answer."""
     name = wanted.function.rpartition(":")[2]
     before, after = (
         _reference_scores(bench, reference.side, wanted),
-        _scores(bench, seen.side, wanted, worker),
+        _scores(bench, seen.side, wanted),
     )
     if len(before) != len(after):
         reason = f"{name}() gave {len(after):,} scores, and {len(before):,} for the reference"
@@ -56,10 +55,9 @@ def _reference_scores(bench: Bench, side: Side, wanted: Evaluate) -> list[float]
     return list(read_json(file))
 
 
-def _scores(bench: Bench, side: Side, wanted: Evaluate, worker: Worker | None = None) -> list[float | None]:
+def _scores(bench: Bench, side: Side, wanted: Evaluate) -> list[float | None]:
     logger.info("%s: scoring it on your examples", side.name)
-    with ExitStack() as stack:
-        worker = worker or stack.enter_context(bench.pool.loaded(side))
+    with bench.pool.loaded(side) as worker:
         try:
             return worker.ask(Session.evaluate, side.name, wanted.function, wanted.params)
         except SideFault as fault:

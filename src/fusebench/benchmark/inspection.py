@@ -53,6 +53,8 @@ class Inspection:
     recipe_calls: Annotated[list[RecipeCall], AS_IT_IS] = field(default_factory=list)
     items: dict[str, float] = field(default_factory=dict)
     """What one step gets done."""
+    layers: int = 0
+    """Those of its module that hold weights."""
     straggler: tuple[int, float] | None = None
     """The rank that the others wait for, and for how many seconds a step."""
 
@@ -75,7 +77,8 @@ def not_finite(calls: Sequence[SavedCall], ignore: Sequence[str]) -> str | None:
 @faults_of("inspect")
 def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> Inspection:
     """Without `reference`, the side is to be a reference itself."""
-    bench.tell(side.name, 0, "loading it, and taking its output")
+    if side.compiles or not bench.pool.screens(side):
+        bench.tell(side.name, 0, "loading it, and taking its output")
     try:
         with own_files_only(bench, side, reference):
             seen = _inspect(bench, side, reference) or _inspect(bench, side, reference)
@@ -130,9 +133,10 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         fingerprint=worker.ask(Session.fingerprint, name),
         software=worker.ask(Session.software, name),
         repeats=calls.reusable,
-        startup_s=able["prepare_s"] + worker.first_call_s[name],
+        startup_s=worker.startup_s(name),
         recipe_calls=able["recipe_calls"],
         items=able["items"],
+        layers=able["layers"],
     )
     if side.launcher.holds_model and (side.ranks or 1) > 1:
         seen = replace(seen, straggler=_straggler(bench, side, worker, calls.step_s, not side.compiles))

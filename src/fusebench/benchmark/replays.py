@@ -31,7 +31,7 @@ def is_lowered(reference: Inspection, seen: Inspection) -> bool:
 
 
 def replay(bench: Bench, reference: Inspection, seen: Inspection, rerun: Rerun) -> list[SavedCall]:
-    """Returns the reference's calls from a fresh process. With `bits` they are rounded as `seen` would be."""
+    """Returns the reference's calls made again. With `bits` they are rounded as `seen` would be."""
     side, bits, rounded_calls = reference.side, rerun.bits, rerun.rounded_calls
     low = bits in [BITS[precision] for precision in LOW_PRECISIONS]
     # A lower precision will need the whole job's drift too. Generated text is not compared.
@@ -83,7 +83,8 @@ def _replay(
     how = "how far rounding alone moves" if rounding else "how well a second process repeats"
     logger.info("Measuring %s the output of %s", how, side.name)
     shutil.rmtree(folder, ignore_errors=True)
-    with bench.pool.fresh(side) as worker:
+    # How well a second process repeats can only be seen in one.
+    with bench.pool.loaded(side) if rounding else bench.pool.fresh(side) as worker:
         try:
             made = replay_calls(worker, side, calls, folder, rounding, rounded_calls)
         except SideFault as fault:

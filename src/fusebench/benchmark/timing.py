@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, field
+from statistics import median
 
 from fusebench import runs
 from fusebench.benchmark.bench import Bench
@@ -73,7 +74,11 @@ def measure(
     recorder = Recorder(bench, seen, wanted=not wrong)
     watch = TimingWatch(bench, reference, seen, checked)
 
+    starts_s: dict[str, list[float]] = {reference.side.name: [], name: []}
+
     def after_round(live: Live) -> None:
+        for worker, side in live:
+            starts_s[side.name].append(worker.startup_s(side.name))
         watch.after_round(live)
         if not watch.wrong:
             recorder.after_round(live)
@@ -112,6 +117,7 @@ def measure(
         uneven=gain.uneven,
         samples=samples_file(name),
         process_gains_pct=_gains_pct(tally),
+        restart_s=_restart_s(*starts_s.values()) if layout != "shared" else None,
     )
     remedy = tally.what_would_settle() if tally.verdict == "inconclusive" else ""
     rounds_s = [(one.baseline_s, one.variant_s) for one in tally.ratios_of(LATENCY)]
@@ -128,6 +134,11 @@ def measure(
         deciding,
         {name: one for name, one in tally.gains.items() if name != LATENCY},
     )
+
+
+def _restart_s(baseline_s: list[float], variant_s: list[float]) -> float | None:
+    """The first round may have had the process that filled the caches."""
+    return max(0.0, median(variant_s[1:]) - median(baseline_s[1:])) if variant_s[1:] else None
 
 
 def _gains_pct(tally: Tally) -> list[float]:

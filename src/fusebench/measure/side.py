@@ -12,9 +12,6 @@ from fusebench.config.variant import Variant
 from fusebench.worker.optimizations.traits import Traits, catalogue
 from fusebench.worker.protocol import SideSpec
 
-# Whatever records the model's kernels must go on after every change to them.
-_BEFORE_GRAPHS = 90
-
 
 @dataclass(frozen=True)
 class Side:
@@ -63,7 +60,9 @@ class Side:
     @property
     def captures(self) -> bool:
         """Tell whether it may capture a graph of the device's kernels."""
-        return self.device != "cpu" and any(traits.get("order", 0) > _BEFORE_GRAPHS for traits in self.traits)
+        return self.device != "cpu" and (
+            self.compiles or any(traits.get("captures") for traits in self.traits)
+        )
 
     @property
     def spec(self) -> SideSpec:

@@ -196,6 +196,10 @@ class Worker:
         self.first_call_s[side] = time.monotonic() - start
         return cast(R, value)
 
+    def startup_s(self, side: str) -> float:
+        """Return the time that applying a side's optimisations and its first call took."""
+        return self.loaded[side]["prepare_s"] + self.first_call_s.get(side, 0)
+
     def step(self, side: str, loops: int = 1) -> float:
         """Run `loops` steps, and return the seconds that one took."""
         if side not in self.first_call_s:

@@ -31,6 +31,8 @@ def outcome(run_dir: Path) -> Outcome:
         "run_dir": str(run_dir),
         "best": plain(result.best),
         "recipe": str(run_dir / result.recipe) if result.recipe else None,
+        "quick_start": plain(result.quick_start),
+        "quick_start_recipe": str(run_dir / result.quick_start_recipe) if result.quick_start_recipe else None,
         "conclusion": result.conclusion,
         "trials": plain(result.trials),
         "skipped": plain(result.skipped),
@@ -93,7 +95,10 @@ def write_reports(run_dir: Path) -> None:
 def _answer(result: Result) -> list[Block]:
     best, warnings = result.best, benchmark.warnings_of(result)
     if not best:
-        return [*warnings, *([Text(result.conclusion, "warn", "Nothing won.")] if result.conclusion else [])]
+        promising = any(trial.outcome == "faster" for trial in result.trials)
+        heading = "Not confirmed." if promising else "Nothing won."
+        conclusion = [Text(result.conclusion, "warn", heading)] if result.conclusion else []
+        return [*warnings, *conclusion, *_not_reached(result)]
     assert best.baseline_latency_s and best.variant_latency_s
     times = (
         f"{1000 * best.baseline_latency_s:,.2f} ms before and {1000 * best.variant_latency_s:,.2f} ms after"
@@ -109,7 +114,17 @@ def _answer(result: Result) -> list[Block]:
     ]
     if best.fewer_steps:
         blocks.append(_fewer_steps(best.fewer_steps))
-    return [*warnings, *blocks, _contributions(best)]
+    if quick := result.quick_start:
+        text = f"{_costs(quick)} It is in the folder {result.quick_start_recipe}."
+        blocks.append(Text(text, heading=f"Quicker to start, and {quick.speedup:.2f}x as fast: {quick.name}"))
+    return [*warnings, *blocks, *_not_reached(result), _contributions(best)]
+
+
+def _not_reached(result: Result) -> list[Text]:
+    if not (result.search and (names := result.search.not_reached)):
+        return []
+    how = next(skipped.reason for skipped in result.skipped if skipped.name in names).partition(". ")[2]
+    return [Text(f"The budget did not reach {', '.join(names)}. {how}")]
 
 
 def _costs(best: Best) -> str:
@@ -118,6 +133,10 @@ def _costs(best: Best) -> str:
         steps = best.break_even_steps
         paid = "." if steps is None else f", which pays off after {steps:,} steps."
         text = f"Applying and compiling it takes {best.startup_s:,.1f} s with empty caches{paid}"
+        if best.restart_s is not None:
+            text += (
+                f" After a restart, its first result comes {best.restart_s:,.1f} s later than the baseline's."
+            )
     before, after = best.baseline_peak_memory_bytes, best.variant_peak_memory_bytes
     if before and after:
         text += f" Peak memory goes from {before / _MEGABYTE:,.0f} to {after / _MEGABYTE:,.0f} MB."
@@ -211,7 +230,8 @@ def _recipe(run_dir: Path, folder: str) -> list[Block]:
         MODULE: f"Put the folder {folder} on Python's path. It needs no fusebench.",
         VARIANT: "Or paste this into a config, to measure it again.",
     }
-    return [
+    archive = [Link("Download the recipe", f"{folder}.zip")] if (run_dir / f"{folder}.zip").is_file() else []
+    return [*archive] + [
         Text(path.read_text(encoding="utf-8"), heading=heading, preformatted=True)
         for name, heading in headings.items()
         if (path := run_dir / folder / name).is_file()

@@ -1,4 +1,4 @@
-"""A search's trial on another worker: a run of its own there, which looks at one candidate."""
+"""A search's trial on another worker: a run of its own there, which tries one candidate."""
 
 import logging
 import time
@@ -8,9 +8,9 @@ from fusebench.files import plain
 from fusebench.result import TrialRecord
 from fusebench.service.cells import check_cells
 from fusebench.service.remote_runs import remote_runs
-from fusebench.tune.board import Look
-from fusebench.tune.looking import Errand
-from fusebench.tune.sending import config_for, look_from
+from fusebench.tune.screening import TrialRequest
+from fusebench.tune.sending import config_for, result_from
+from fusebench.tune.state import TrialResult
 
 logger = logging.getLogger(__name__)
 
@@ -23,14 +23,14 @@ def check_pool(config: TuneConfig) -> None:
         check_cells([plain(config) | {"device": config.tune.pool}], config.tune.pool, "tune.")
 
 
-def look_on_worker(config: TuneConfig, errand: Errand) -> Look | None:
-    """None if no worker gave an answer, which says nothing about the candidate."""
+def screen_on_worker(config: TuneConfig, request: TrialRequest) -> TrialResult | None:
+    """Return None if no worker gave an answer, which says nothing about the candidate."""
     start = time.monotonic()
     with remote_runs() as remote:
-        remote.submit(config_for(config, errand), str(config.tune.pool), errand.side.name)
-        *_, ending = remote.updates(_MOST_QUEUED_S, errand.until_s)
+        remote.submit(config_for(config, request), str(config.tune.pool), request.side.name)
+        *_, ending = remote.updates(_MOST_QUEUED_S, request.until_s)
     answer = ending.result
     if not (answer and answer["comparison"]):
-        logger.warning("No worker finished %s, so the search goes on with one fewer.", errand.side.name)
+        logger.warning("No worker finished %s, so the search goes on with one fewer.", request.side.name)
         return None
-    return look_from(errand, TrialRecord(**answer["comparison"]), time.monotonic() - start)
+    return result_from(request, TrialRecord(**answer["comparison"]), time.monotonic() - start)

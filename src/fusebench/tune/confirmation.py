@@ -1,76 +1,70 @@
-"""From a search's best guess to a proved gain.
+"""Turns a search's best guess into a proved gain.
 
-The best of many noisy looks is flattered by its luck. So nothing from the search is reported as the gain: the
-exported code is checked on all inputs and timed in fresh processes, after every choice has been made.
+The best of many noisy trials is flattered by its luck. So nothing from the search is reported as the gain:
+the exported code is checked on all inputs and timed in fresh processes, after every choice has been made.
 """
 
 import logging
-import math
-import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from time import monotonic
 
 from fusebench import runs
-from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import check_accuracy
-from fusebench.benchmark.inspection import Inspection
+from fusebench.benchmark.inspection import Inspection, inspect
 from fusebench.benchmark.sides import prepare
-from fusebench.benchmark.trial import PLAIN, Stages, trial
+from fusebench.benchmark.trial import PLAIN, Stages
 from fusebench.config.benchmark import UNCHANGED
 from fusebench.config.tune import TuneConfig
-from fusebench.config.validation import validate
-from fusebench.config.variant import Variant
 from fusebench.config.workload import merged
-from fusebench.files import write_json
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
-from fusebench.result import Best, Comparison, Contribution
-from fusebench.tune import recipe
-from fusebench.tune.board import Board, Candidate
-from fusebench.tune.fewer_steps import fewer_steps
-from fusebench.tune.ledger import SEARCH_SHARE
-from fusebench.tune.moves import environment_of, name_of, variant_of, written
+from fusebench.result import Best, Comparison
+from fusebench.tune import costs, export
+from fusebench.tune.progress import SEARCH_SHARE
 from fusebench.tune.pruning import Pruned, prune
+from fusebench.tune.space import NOTHING, Candidate, compiles, name_of, variant_of
+from fusebench.tune.state import SearchState
+from fusebench.tune.surrogate import Surrogate
 
 logger = logging.getLogger(__name__)
 
+QUICK_START_S = 3
+"""A recipe that adds more than this to a restart gets a quicker one beside it."""
 _MOST_ATTEMPTS = 3
-# A look is noisy, so one a little under the least gain that matters may still be confirmed.
+# A trial is noisy, so one a little under the least gain that matters may still be confirmed.
 _WORTH_CONFIRMING = 0.75
-_COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 @dataclass(frozen=True)
 class Refusal:
     reason: str
-    blamed: Candidate
-    """No candidate that holds all of these is tried again."""
+    blamed: Candidate = NOTHING
+    """No candidate that holds all of these is tried again. It is empty if the gain was too small."""
 
 
 def vet(bench: Bench, reference: Inspection, candidate: Candidate) -> Inspection | Refusal:
-    """Check it on the inputs that the search did not see. If it fails, find the part to blame."""
+    """Check a candidate on all that the search left out. If it fails, find the part to blame."""
     found = _checked(bench, reference, candidate)
     if isinstance(found, Inspection):
         return found
-    parts = [frozenset({move}) for move in candidate] if len(candidate) > 1 else []
-    faulty = (one for one in parts if isinstance(_checked(bench, reference, one, keep=False), str))
+    parts = [
+        frozenset({choice}) for choice in sorted(candidate) if not choice.compiles and len(candidate) > 1
+    ]
+    faulty = (part for part in parts if isinstance(_checked(bench, reference, part), str))
     return Refusal(found, next(faulty, candidate))
 
 
-def _checked(
-    bench: Bench, reference: Inspection, candidate: Candidate, keep: bool = True
-) -> Inspection | str:
+def _checked(bench: Bench, reference: Inspection, candidate: Candidate) -> Inspection | str:
     side = prepare(bench, variant_of("the best candidate", candidate), reference.side)
+    bench.pool.release(side.name)
     try:
-        seen = inspection.inspect(bench, side, reference)
+        seen = inspect(bench, side, reference)
         checked = check_accuracy(bench, reference, seen)
-        found: Inspection | str = seen if checked.status == "passed" else checked.detail.reason
     except SideFault as fault:
-        found = fault.reason
-    if isinstance(found, str) or not keep:
-        bench.pool.release(side.name)
-    return found
+        return fault.reason
+    return seen if checked.status == "passed" else checked.detail.reason
 
 
 @dataclass(frozen=True)
@@ -78,134 +72,122 @@ class ProofStages:
     """The plain functions, or for a flow the tasks that wrap them."""
 
     vet: Callable[[Bench, Inspection, Candidate], Inspection | Refusal] = vet
-    prune: Callable[[Bench, Board, Candidate, Inspection], Pruned] = prune
+    prune: Callable[[Bench, SearchState, Candidate, Inspection, float], Pruned] = prune
     trial: Stages = PLAIN
 
 
-def confirm(config: TuneConfig, bench: Bench, baseline: Side, board: Board, stages: ProofStages) -> None:
-    """Writes `best` and `recipe`, or else why there is none, to result.json."""
-    hopes = worth_confirming(board, config.measure.min_effect_pct)
-    if not (hopes and config.tune.confirm):
-        runs.update_result(bench.run_dir, conclusion=_nothing_won(config, board))
+def confirm(
+    config: TuneConfig, bench: Bench, baseline: Side, state: SearchState, stages: ProofStages
+) -> None:
+    """Write `best` and `recipe` to result.json, or else why there is none."""
+    finalists = worth_confirming(state, config.measure.min_effect_pct)
+    if not (finalists and config.tune.confirm):
+        runs.update_result(bench.run_dir, conclusion=_why_none(config, state, finalists))
         return
+    until_s = monotonic() + costs.WHOLE_RUN * state.budget_s - state.spent_s
     params = merged(config.workload.params, config.tune.confirm_params)
-    bench = bench.changed(workload=config.workload.model_copy(update={"params": params}))
-    reference = inspection.inspect(bench, prepare(bench, UNCHANGED, baseline))
-    refused: list[str] = []
-    while hopes and len(refused) < _MOST_ATTEMPTS:
-        candidate = hopes[0]
-        logger.info("Confirming %s", name_of(candidate), extra={"progress": SEARCH_SHARE})
-        found = _attempt(bench, reference, board, candidate, stages)
-        if isinstance(found, Best):
-            _record(bench, found, refused)
-            return
-        refused.append(f"{name_of(candidate)} was not confirmed. {found.reason}")
-        logger.warning("%s", refused[-1])
-        shutil.rmtree(bench.run_dir / recipe.FOLDER, ignore_errors=True)
-        # Going on until one is timed as faster would bring the luck back, so only a fault earns a retry.
-        rest = [candidate - found.blamed, *hopes] if found.blamed else []
-        hopes = [one for one in rest if one and not found.blamed <= one]
-    runs.update_result(bench.run_dir, conclusion="No gain was confirmed.", warnings=refused)
-
-
-def worth_confirming(board: Board, least_pct: float) -> list[Candidate]:
-    return [one.candidate for one in board.ranking if one.gain_pct >= _WORTH_CONFIRMING * least_pct]
-
-
-def _nothing_won(config: TuneConfig, board: Board) -> str:
-    if not config.tune.confirm:
-        return "tune.confirm is false, so no gain is claimed."
-    outcomes = {one.outcome for one in board.standings.values()}
-    if "timed" in outcomes:
-        return f"No candidate that passed the gate saved {config.measure.min_effect_pct:g}% of a step."
-    if board.left_s <= 0 and outcomes <= {"unfinished"}:
-        return "The budget ran out before any candidate was timed. Raise tune.budget_s."
-    return "No candidate ran and passed the gate." if outcomes else "There was nothing to try."
-
-
-def _attempt(
-    bench: Bench, reference: Inspection, board: Board, candidate: Candidate, stages: ProofStages
-) -> Best | Refusal:
-    vetted = stages.vet(bench, reference, candidate)
-    if isinstance(vetted, Refusal):
-        return vetted
-    try:
-        pruned = stages.prune(bench, board, candidate, vetted)
-    except SideFault as fault:
-        return Refusal(fault.reason, candidate)
-    logger.info("Timing the exported code of %s", name_of(pruned.candidate), extra={"progress": 0.9})
-    comparison, startup_s = _time_exported(bench, reference, pruned, stages.trial)
-    if comparison.verdict != "faster" or comparison.accuracy != "passed":
-        faulty = comparison.accuracy != "passed" or comparison.improvement_pct is None
-        return Refusal(comparison.reason, pruned.candidate if faulty else frozenset())
-    return _best(bench, reference, pruned, comparison, startup_s)
-
-
-def _time_exported(
-    bench: Bench, reference: Inspection, pruned: Pruned, stages: Stages
-) -> tuple[Comparison, float | None]:
-    """Also what its first process spent before its first step was done, beyond what the baseline's did."""
-    folder, candidate, known = bench.run_dir / recipe.FOLDER, pruned.candidate, pruned.seen
-    facts = {"device": bench.device.kind, **runs.load_result(bench.run_dir).fingerprint}
-    facts = {key: value for key, value in facts.items() if value is not None}
-    env = recipe.write_recipe(
-        folder, variant_of("-", candidate), known.recipe_calls, facts, reference.has_module
+    bench = bench.changed(
+        workload=config.workload.model_copy(update={"params": params}),
+        # The user's program will not have ours, and page faults are part of what it pays.
+        measure=config.measure.model_copy(update={"steady_allocator": False}),
     )
-    entry = [{"name": "recipe", "function": f"{folder / recipe.MODULE}:apply"}] if known.recipe_calls else []
-    # Empty caches, so that the time to compile is what a new machine would see.
-    caches = {name: str(bench.work / "compiled" / name) for name in _COMPILE_CACHES}
-    data = {"name": recipe.FOLDER, "optimizations": entry, "env": env | caches}
-    variant = validate(Variant, data | {"accuracy": variant_of("-", candidate).accuracy}, check_files=False)
-    side = replace(prepare(bench, variant, reference.side), within=known.side.optimizations)
-    inspected: list[Inspection] = []
-
-    def inspect(bench: Bench, side: Side, reference: Inspection) -> Inspection:
-        inspected.append(seen := stages.inspect(bench, side, reference))
-        return replace(seen, proofs=known.proofs, precisions=seen.precisions | known.precisions)
-
-    comparison = trial(bench, reference, side, replace(stages, inspect=inspect), time_wrong=False)
-    for cache in list(folder.rglob("__pycache__")):
-        shutil.rmtree(cache, ignore_errors=True)
-    return comparison, max(0.0, inspected[0].startup_s - reference.startup_s) if inspected else None
-
-
-def _best(
-    bench: Bench, reference: Inspection, pruned: Pruned, found: Comparison, startup_s: float | None
-) -> Best:
-    assert found.baseline_latency_s and found.variant_latency_s and startup_s is not None
-    assert found.improvement_pct is not None
-    contributions, saving_s = pruned.contributions, found.baseline_latency_s - found.variant_latency_s
-    if len(pruned.candidate) == 1:
-        gain = found.model_dump(include={"improvement_pct", "ci_low_pct", "ci_high_pct"})
-        only = Contribution(part=name_of(pruned.candidate), kept=True, **gain)
-        contributions = [only, *(one for one in contributions if not one.kept)]
-    variant = variant_of("-", pruned.candidate)
-    return Best(
-        **dict(found),
-        optimizations=list(map(written, variant.optimizations)),
-        env=environment_of(pruned.candidate),
-        name=name_of(pruned.candidate),
-        speedup=100 / (100 - found.improvement_pct),
-        startup_s=startup_s,
-        break_even_steps=math.ceil(startup_s / saving_s) if saving_s > 0 else None,
-        contributions=contributions,
-        fewer_steps=fewer_steps(bench, reference, pruned.candidate, contributions),
-    )
-
-
-def _record(bench: Bench, best: Best, refused: list[str]) -> None:
-    keys = {
-        "improvement_pct",
-        "ci_low_pct",
-        "ci_high_pct",
-        "speedup",
-        "baseline_latency_s",
-        "variant_latency_s",
-    }
-    facts = {"run_id": bench.run_dir.name, "workload": runs.load_result(bench.run_dir).workload}
-    write_json(bench.run_dir / recipe.FOLDER / "confirmed.json", facts | best.model_dump(include=keys))
+    reference = inspect(bench, prepare(bench, UNCHANGED, baseline))
+    confirmation = _Confirmation(bench, reference, state, stages, until_s)
+    best = confirmation.first_confirmed(finalists, export.RECIPE)
+    if not best:
+        runs.update_result(bench.run_dir, conclusion="No gain was confirmed.", warnings=confirmation.refused)
+        return
     # Among the comparisons too, which is where the history looks.
     comparison = Comparison(**{key: value for key, value in best if key in Comparison.model_fields})
     runs.update_result(
-        bench.run_dir, best=best, comparisons=[comparison], recipe=recipe.FOLDER, warnings=refused
+        bench.run_dir,
+        best=best,
+        comparisons=[comparison],
+        recipe=export.RECIPE,
+        warnings=confirmation.refused,
     )
+    if (best.restart_s or 0) > QUICK_START_S and compiles(confirmation.timed[-1]):
+        slow = {
+            choice for choice in state.choices if choice.starts_slowly or choice in confirmation.timed[-1]
+        }
+        slow = {choice for choice in slow if choice.compiles}
+        quick = confirmation.first_confirmed([other for other in finalists if not other & slow], export.QUICK)
+        runs.update_result(bench.run_dir, quick_start=quick, quick_start_recipe=quick and export.QUICK)
+
+
+def worth_confirming(state: SearchState, least_pct: float) -> list[Candidate]:
+    ranking = Surrogate(state).ranking()
+    return [best for best in ranking if state.passed[best].gain_pct() >= _WORTH_CONFIRMING * least_pct]
+
+
+def _why_none(config: TuneConfig, state: SearchState, finalists: list[Candidate]) -> str:
+    if finalists:
+        return f"{name_of(finalists[0])} looks best, but tune.confirm is false, so no gain is claimed."
+    outcomes = {tried.outcome for tried in state.tried.values()}
+    if "timed" in outcomes:
+        return f"No candidate that passed the gate saved {config.measure.min_effect_pct:g}% of a step."
+    if state.untried and outcomes <= {"unfinished", "not_applied"}:
+        return "The budget ran out before any candidate was timed. Raise tune.budget_s."
+    return (
+        "No candidate ran and passed the gate." if outcomes - {"not_applied"} else "There was nothing to try."
+    )
+
+
+@dataclass
+class _Confirmation:
+    bench: Bench
+    reference: Inspection
+    state: SearchState
+    stages: ProofStages
+    until_s: float
+    refused: list[str] = field(default_factory=list)
+    timed: list[Candidate] = field(default_factory=list)
+    """Those that were exported and timed."""
+
+    def first_confirmed(self, finalists: list[Candidate], folder: str) -> Best | None:
+        for _ in range(_MOST_ATTEMPTS):
+            if not finalists:
+                break
+            candidate, *others = finalists
+            logger.info("Confirming %s", name_of(candidate), extra={"progress": SEARCH_SHARE})
+            found = self._attempt(candidate, folder)
+            if isinstance(found, Best):
+                return found
+            self.refused.append(f"{name_of(candidate)} was not confirmed. {found.reason}")
+            logger.warning("%s", self.refused[-1])
+            if found.blamed:
+                rest = dict.fromkeys([candidate - found.blamed, *others])
+                finalists = [other for other in rest if other and not found.blamed <= other]
+            else:
+                # Going on until any is timed as faster would bring the luck back.
+                finalists = [other for other in others if self._gained_clearly(other)]
+        return None
+
+    def _gained_clearly(self, candidate: Candidate) -> bool:
+        tried = self.state.passed.get(candidate)
+        is_new = tried and candidate not in self.timed
+        return bool(tried and is_new and tried.gain_pct(-2) >= self.bench.config.measure.min_effect_pct)
+
+    def _attempt(self, candidate: Candidate, folder: str) -> Best | Refusal:
+        bench, reference, stages = self.bench, self.reference, self.stages
+        with bench.pool.screening(reference.side, reference.footprint, bench.config.measure):
+            seen = stages.vet(bench, reference, candidate)
+            if isinstance(seen, Refusal):
+                return seen
+            reserve_s = costs.confirmation_s(self.state, candidate)
+            try:
+                pruned = stages.prune(bench, self.state, candidate, seen, self.until_s - reserve_s)
+            except SideFault as fault:
+                return Refusal(fault.reason, candidate)
+            if pruned.candidate in self.timed:
+                return Refusal("Without the parts that do not help, it is one that was timed already.")
+            seen = seen if pruned.candidate == candidate else stages.vet(bench, reference, pruned.candidate)
+            if isinstance(seen, Refusal):
+                return seen
+        self.timed.append(pruned.candidate)
+        logger.info("Timing the exported code of %s", name_of(pruned.candidate), extra={"progress": 0.9})
+        found = export.export_if_faster(bench, reference, pruned, seen, stages.trial, folder)
+        if isinstance(found, Best):
+            return found
+        faulty = found.accuracy != "passed" or found.improvement_pct is None
+        return Refusal(found.reason, pruned.candidate if faulty else NOTHING)

@@ -10,19 +10,18 @@ from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.sides import prepare
 from fusebench.errors import FusebenchError
 from fusebench.result import Contribution, FewerSteps
-from fusebench.tune.board import Candidate
-from fusebench.tune.moves import variant_of
+from fusebench.tune.space import Candidate, variant_of
 
 
 def fewer_steps(
     bench: Bench, reference: Inspection, candidate: Candidate, contributions: Sequence[Contribution]
 ) -> FewerSteps | None:
-    """None unless the candidate is lossy and the workload's job is a number of steps."""
-    lossy = {move for move in candidate if move.precision == "lossy"}
+    """Return None unless the candidate is lossy and the workload's job is a number of steps."""
+    lossy = {choice for choice in candidate if choice.precision == "lossy"}
     if not (lossy and reference.steps_per_sample > 1 and "steps" in reference.side.params):
         return None
-    labels = {move.label for move in lossy}
-    left = math.prod(1 - (one.improvement_pct or 0) / 100 for one in contributions if one.part in labels)
+    labels = {choice.label for choice in lossy}
+    left = math.prod(1 - (part.improvement_pct or 0) / 100 for part in contributions if part.part in labels)
     steps = max(2, math.floor(reference.steps_per_sample * left))
     changes = {"params": {"steps": steps}, "accuracy": variant_of("-", candidate).accuracy}
     variant = variant_of("with fewer steps", candidate - lossy).model_copy(update=changes)

@@ -1,69 +1,94 @@
-"""Leaving each part of a candidate out in turn: what it contributes, and whether it stays."""
+"""Leaves each part of a candidate out in turn, and keeps only the parts that are shown to help."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from time import monotonic
 
-from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.sides import prepare
-from fusebench.benchmark.trial import trial
-from fusebench.measure.side import Side
-from fusebench.measure.statistics import MIN_ROUNDS
-from fusebench.result import Comparison, Contribution
-from fusebench.tune.board import Board, Candidate
-from fusebench.tune.looking import round_s, with_rounds
-from fusebench.tune.moves import Move, variant_of
+from fusebench.measure.turns import Tally
+from fusebench.measure.worker import SideFault
+from fusebench.result import Contribution
+from fusebench.tune import costs
+from fusebench.tune.screening import round_s, short_rounds
+from fusebench.tune.space import Candidate, Choice, compiles, variant_of
+from fusebench.tune.state import SearchState
+from fusebench.tune.surrogate import Surrogate
 
 logger = logging.getLogger(__name__)
+
+# Of measure.min_effect_pct.
+_LEAST_SHARE = 0.25
+# Where every round loads the model again.
+_MOST_FRESH_ROUNDS = 4
 
 
 @dataclass(frozen=True)
 class Pruned:
     candidate: Candidate
-    seen: Inspection
-    """Of what is left."""
     contributions: list[Contribution]
 
 
-def prune(bench: Bench, board: Board, candidate: Candidate, seen: Inspection) -> Pruned:
-    """A part is dropped at once, so that of two that do the same work one stays."""
-    quiet = bench.config.profile.model_copy(update={"enabled": False})
-    bench = with_rounds(bench.changed(profile=quiet), MIN_ROUNDS, 2 * round_s(seen, candidate))
-    contributions = []
-    weakest_first = sorted(candidate, key=lambda move: (-(board.effect_of(move) or 0), move.label))
-    for move in weakest_first:
+def prune(bench: Bench, state: SearchState, candidate: Candidate, seen: Inspection, until_s: float) -> Pruned:
+    """A part is dropped at once, so that of two that do the same work one stays.
+
+    No further compilation starts that would end after `until_s`, on the monotonic clock.
+    """
+    surrogate, whole, contributions = Surrogate(state), candidate, []
+    sides = {candidate: seen}
+
+    def side_of(parts: Candidate) -> Inspection:
+        if parts not in sides:
+            variant = variant_of(f"with parts {len(sides)}", parts)
+            sides[parts] = replace(seen, side=prepare(bench, variant, seen.side))
+        return sides[parts]
+
+    for part in sorted(whole, key=lambda part: (surrogate.score(whole - {part}).mean, part)):
         if len(candidate) == 1:
             break
-        side = _without(bench, seen.side, candidate, move)
-        found = _contribution(move, trial(bench, seen, side), bench.config.measure.min_effect_pct)
-        contributions.append(found)
-        gain = (
-            "cannot be left out" if found.improvement_pct is None else f"gives {found.improvement_pct:+.1f}%"
+        others, remark = candidate - {part}, ""
+        if compiles(others) and monotonic() + costs.trial_s(state, others) > until_s:
+            others = frozenset(other for other in others if not other.compiles)
+            remark = "It was timed without the compiler, since there was no time to compile again."
+        contribution = _contribution(
+            bench, part, side_of(others), side_of(others | {part}), candidate, remark
         )
-        logger.info("%s %s%s", move.label, gain, "" if found.kept else ", and is dropped")
-        if not found.kept:
-            bench.pool.release(seen.side.name)
-            candidate, seen = candidate - {move}, inspection.inspect(bench, side, seen)
-    bench.pool.release(seen.side.name)
-    return Pruned(candidate, seen, contributions[::-1])
+        contributions.append(contribution)
+        candidate = candidate if contribution.kept else candidate - {part}
+        for parts, held in sides.items():
+            if parts != candidate:
+                bench.pool.release(held.side.name)
+    if candidate != whole and candidate in sides:
+        bench.pool.release(sides[candidate].side.name)
+    return Pruned(candidate, contributions[::-1])
 
 
-def _without(bench: Bench, whole: Side, candidate: Candidate, move: Move) -> Side:
-    # Only its time is wanted. What is left in the end is checked against the baseline.
-    variant = variant_of(f"without {move.label}"[:100], candidate - {move})
-    return prepare(bench, variant.model_copy(update={"accuracy": "skip"}), whole)
+def _contribution(
+    bench: Bench, part: Choice, without: Inspection, whole: Inspection, candidate: Candidate, remark: str
+) -> Contribution:
+    def on_round(tally: Tally) -> None:
+        in_place = bench.pool.screens(without.side) and bench.pool.screens(whole.side)
+        if not (tally.done or in_place) and len(tally.rounds) >= _MOST_FRESH_ROUNDS:
+            tally.stop()
 
-
-def _contribution(move: Move, without: Comparison, least_pct: float) -> Contribution:
-    if without.improvement_pct is None or without.verdict == "wrong":
-        return Contribution(part=move.label, kept=True, reason=f"Without it: {without.reason}")
-    gain, low, high = map(_reversed, (without.improvement_pct, without.ci_high_pct, without.ci_low_pct))
-    assert gain is not None
-    kept = gain >= least_pct / 2 or (low or 0) > 0
-    return Contribution(part=move.label, improvement_pct=gain, ci_low_pct=low, ci_high_pct=high, kept=kept)
-
-
-def _reversed(gain_pct: float | None) -> float | None:
-    """The first side's gain over the second, from the second's over the first."""
-    return None if gain_pct is None else 100 * (1 - 100 / (100 - gain_pct))
+    eager = frozenset(choice for choice in candidate if not choice.compiles)
+    try:
+        gain = short_rounds(bench, without, whole, round_s(whole, eager), on_round=on_round).gain
+    except SideFault as fault:
+        if fault.side == whole.side.name:
+            raise
+        logger.info("%s cannot be left out", part.label)
+        return Contribution(part=part.label, kept=True, reason=f"Without it: {fault.reason}")
+    assert gain
+    least_pct = _LEAST_SHARE * bench.config.measure.min_effect_pct
+    kept = (gain.ci_low_pct or 0) > 0 and gain.improvement_pct >= least_pct
+    logger.info("%s gives %+.1f%%%s", part.label, gain.improvement_pct, "" if kept else ", and is dropped")
+    return Contribution(
+        part=part.label,
+        kept=kept,
+        improvement_pct=gain.improvement_pct,
+        ci_low_pct=gain.ci_low_pct,
+        ci_high_pct=gain.ci_high_pct,
+        reason=remark,
+    )

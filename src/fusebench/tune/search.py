@@ -1,143 +1,134 @@
-"""Which candidates to look at next. It depends on the board alone, so a stopped search can go on.
+"""Chooses the next trial, by Bayesian optimisation with expected improvement per second.
 
-The search climbs: each move is tried on top of the best so far. Compiling costs many times more than any
-other look, so it comes once the cheap moves are sorted, with and without the kernels that may block it.
-The time that is left goes to the neighbours of the best, and to further looks at those that are close to it.
+Every choice is first tried alone, which shows whether it applies and is right. A compiler is too costly for
+that, and starts on top of what looks best. After that, the candidates are the combinations near the best.
+The next is the one that promises most for the time that it takes, as in Snoek, Larochelle and Adams,
+"Practical Bayesian Optimization of Machine Learning Algorithms" (2012).
+
+The choice depends on the state alone, so a search that was stopped can go on.
 """
 
 import math
 from collections.abc import Iterator
-from itertools import chain, islice
-from statistics import median
+from statistics import NormalDist
 
-from fusebench.tune.board import NOTHING, Board, Candidate, Standing, compiles, with_move
-from fusebench.tune.moves import Move
+from fusebench.tune import costs
+from fusebench.tune.space import NOTHING, Candidate, Choice, compiles, with_choice
+from fusebench.tune.state import PROCESS_BIAS, SearchState
+from fusebench.tune.surrogate import Surrogate
 
-# Shares of the budget: the most before the first compilation, and what is kept for telling the close apart.
-_OPENING = 0.4
-_CLOSING = 0.15
-_MOST_LOOKS = 3
-_MOST_CLOSE = 3
-# Changes of the log ratio.
-_TOO_SMALL_TO_MATTER = 0.015
-_HARMLESS = 0.05
-# Of a setting for the whole process, of which the profile says nothing.
-_USUAL_SHARE = 0.02
+# The search ends when no trial promises this much, as a change of the log ratio.
+_LEAST_IMPROVEMENT = 0.0005
+_MOST_TRIALS = 3
+_LEADERS = 3
+# A kind of change that is still untried goes first once the time left is this many of its trials.
+_LAST_CALL = 3
+_STANDARD = NormalDist()
 
 
-def next_candidates(board: Board, count: int = 1) -> list[Candidate]:
-    """At most `count`, to be looked at side by side. None when the search is over."""
-    new = (one for one in _wishes(board) if one and one not in board.standings)
-    again = _close_to_the_best(board)
-    wanted = chain(again, new) if board.left_s < _CLOSING * board.budget_s else chain(new, again)
-    affordable = (one for one in wanted if _least_cost_s(board, one) < board.left_s)
-    return list(islice(dict.fromkeys(affordable), count))
+def next_candidates(state: SearchState, count: int = 1) -> list[Candidate]:
+    """Return at most `count` candidates, to be tried side by side. None are left when the search is over."""
+    search = _Search(state)
+    priorities = {candidate: search.priority(candidate) for candidate in dict.fromkeys(search.proposals())}
+    wanted = [candidate for candidate, priority in priorities.items() if priority > 0]
+    return sorted(wanted, key=priorities.__getitem__, reverse=True)[:count]
 
 
-def allowed_s(board: Board, candidate: Candidate, load_s: float) -> float:
-    """When a look counts as hung, so that one hang cannot take the whole budget."""
-    if not compiles(candidate):
-        return max(0.2 * board.budget_s, 5 * load_s)
-    costs = _first_costs_s(board, compiled=True)
-    return max(0.25 * board.budget_s, 4 * max(costs)) if costs else max(0.7 * board.budget_s, 20 * load_s)
+class _Search:
+    def __init__(self, state: SearchState) -> None:
+        self._state = state
+        self._surrogate = Surrogate(state)
+        self._ranking = sorted([NOTHING, *self._surrogate.ranking()], key=self._mean)
+        self._proven = sorted({choice for candidate in state.passed for choice in candidate})
+        self._failed = [
+            candidate
+            for candidate, tried in state.tried.items()
+            if tried.outcome not in ("timed", "unfinished")
+        ]
+        self._kinds_tried = {choice.kind for choice in state.choices if choice not in state.untried}
 
+    def proposals(self) -> Iterator[Candidate]:
+        eager = [candidate for candidate in self._ranking if not compiles(candidate)][:_LEADERS]
+        for choice in self._state.choices:
+            if choice.compiles and choice in self._state.untried:
+                yield self._climb(with_choice(eager[0], choice))
+            elif choice not in self._proven and not self._has_hung(choice):
+                # Where a compiler has failed, the fault may have been its company's.
+                yield frozenset({choice})
+        for leader in (*eager, *list(filter(compiles, self._ranking))[:_LEADERS]):
+            yield from (leader, self._climb(leader), *self._neighbours(leader))
+        for compiler in filter(lambda choice: choice.compiles, self._proven):
+            yield self._climb(with_choice(eager[0], compiler))
 
-def _wishes(board: Board) -> Iterator[Candidate]:
-    moves = sorted((move for move in board.moves if not _is_ruled_out(board, move)), key=_priority)
-    cheap, compilers = ([move for move in moves if move.compiles is which] for which in (False, True))
-    eager = next(one for one in board.ranking if not compiles(one.candidate))
-    opening = list(_first_looks(board, eager.candidate, cheap))
-    # Loading and surveying do not count, or a short budget would go to one compilation that cannot end.
-    looked_s = min(board.spent_s, sum(one.cost_s for one in board.looks))
-    if looked_s < _OPENING * (looked_s + board.left_s):
-        yield from opening
-    starts = list(_compiled(board, eager, compilers[0])) if compilers else []
-    yield from starts[:1]
-    yield from opening
-    yield from starts
-    best = board.ranking[0].candidate
-    yield from _with_more(board, best, cheap, below=0)
-    compiled = next((one.candidate for one in board.ranking if compiles(one.candidate)), eager.candidate)
-    yield from (with_move(compiled, move) for move in compilers)
-    if compiles(best):
-        # Under a compiler, what was seen without it is a weak guide.
-        yield from (best - {move} for move in reversed(cheap) if move in best)
-        yield from _with_more(board, best, cheap, below=_HARMLESS)
+    def priority(self, candidate: Candidate) -> float:
+        """Return the expected improvement for each second of its trial, or 0 if it is not to be tried."""
+        state, tried = self._state, self._state.tried.get(candidate)
+        if not candidate or self._is_ruled_out(candidate) or (tried and len(tried.trials) >= _MOST_TRIALS):
+            return 0
+        cost_s = costs.trial_s(state, candidate)
+        if not self._can_afford(candidate, cost_s):
+            return 0
+        new = [choice for choice in candidate if choice not in self._proven]
+        if any(choice.kind not in self._kinds_tried for choice in new) and state.left_s < _LAST_CALL * cost_s:
+            return 1 + self._improvement(candidate, bool(new))
+        improvement = self._improvement(candidate, bool(new))
+        return max(improvement, _LEAST_IMPROVEMENT) / cost_s if new or improvement > _LEAST_IMPROVEMENT else 0
 
+    def _improvement(self, candidate: Candidate, is_new: bool) -> float:
+        mean, sd = self._surrogate.score(candidate)
+        if compiles(candidate):
+            rivals = self._ranking
+        elif is_new:
+            # What a choice gains alone can be added to the best.
+            rivals = [NOTHING]
+        else:
+            # The best that needs no compiler is wanted too: it starts quickly, and guides the costly trials.
+            rivals = [other for other in self._ranking if not compiles(other)]
+        lead = next(self._mean(other) for other in rivals if other != candidate) - mean
+        tried = self._state.passed.get(candidate)
+        # A noisy trial moves the prediction by less than its whole uncertainty.
+        sd = sd**2 / math.hypot(sd, tried.error * math.sqrt(len(tried.timed)) if tried else PROCESS_BIAS)
+        # A lead that has been measured is no longer something to gain.
+        lead = -abs(lead) if tried else lead
+        return lead * _STANDARD.cdf(lead / sd) + sd * _STANDARD.pdf(lead / sd)
 
-def _priority(move: Move) -> tuple[bool, int, float]:
-    share = _USUAL_SHARE if move.share is None else move.share
-    return not move.own, ("lower", "same", "lossy").index(move.precision), -share
+    def _can_afford(self, candidate: Candidate, cost_s: float) -> bool:
+        state, best = self._state, self._ranking[0]
+        if cost_s >= state.left_s:
+            return False
+        # Once there is a gain to confirm, time is kept for that.
+        confirmation_s = max(costs.confirmation_s(state, chosen) for chosen in (candidate, best))
+        is_usual = confirmation_s == costs.least_confirmation_s(state.sizes)
+        return (
+            not best or is_usual or state.spent_s + cost_s + confirmation_s < costs.WHOLE_RUN * state.budget_s
+        )
 
+    def _climb(self, candidate: Candidate) -> Candidate:
+        """Follow the predictions downhill, one change at a time, with the compiler left as it is."""
+        compiler = {choice for choice in candidate if choice.compiles}
+        while True:
+            alike = (
+                other
+                for other in self._neighbours(candidate)
+                if {choice for choice in other if choice.compiles} == compiler
+            )
+            best = min([candidate, *alike], key=self._mean)
+            if best == candidate:
+                return best
+            candidate = best
 
-def _is_ruled_out(board: Board, move: Move) -> bool:
-    """It came to nothing alone, or it hung and never did better."""
-    alone = board.standings.get(frozenset({move}))
-    outcomes = {one.outcome for one in board.standings.values() if move in one.candidate}
-    return bool(alone and alone.outcome != "timed") or ("timed_out" in outcomes and "timed" not in outcomes)
+    def _neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        for choice in self._proven:
+            other = candidate - {choice} if choice in candidate else with_choice(candidate, choice)
+            if not self._is_ruled_out(other):
+                yield other
 
+    def _is_ruled_out(self, candidate: Candidate) -> bool:
+        return any(failed <= candidate for failed in self._failed)
 
-def _first_looks(board: Board, base: Candidate, moves: list[Move]) -> Iterator[Candidate]:
-    for move in moves:
-        outcomes = {one.outcome for one in board.standings.values() if move in one.candidate}
-        if not outcomes:
-            yield with_move(base, move)
-        elif "timed" not in outcomes:
-            # The fault may have been its company's.
-            yield frozenset({move})
+    def _has_hung(self, choice: Choice) -> bool:
+        tried = self._state.tried
+        return any(choice in candidate and tried[candidate].outcome == "timed_out" for candidate in tried)
 
-
-def _compiled(board: Board, eager: Standing, compiler: Move) -> Iterator[Candidate]:
-    plain = frozenset(move for move in eager.candidate if not move.opaque)
-    of_kernels = sum(board.effect_of(move) or 0 for move in eager.candidate - plain)
-    bases = [eager.candidate, plain] if of_kernels < -_HARMLESS else [plain, eager.candidate]
-    # What gains little without a compiler may well lose under one, and there may be time for only one look.
-    slight = sum(board.effect_of(move) or 0 for move in bases[0]) > -_HARMLESS
-    return (with_move(base, compiler) for base in ((NOTHING, *bases) if slight else (*bases, NOTHING)))
-
-
-def _with_more(board: Board, best: Candidate, moves: list[Move], below: float) -> Iterator[Candidate]:
-    effects = {move: effect for move in moves if (effect := board.effect_of(move)) is not None}
-    for move in sorted(effects, key=lambda move: (move.opaque and below > 0, effects[move])):
-        if move not in best and effects[move] < below and not _has_lost(board, best, move):
-            yield with_move(best, move)
-
-
-def _has_lost(board: Board, best: Candidate, move: Move) -> bool:
-    """To a move of `best` that it cannot go with, in a trial that differed by nothing else."""
-    known = {one.candidate: one.score for one in board.ranking if compiles(one.candidate) == compiles(best)}
-    return any(
-        known.get(with_move(candidate, rival), math.inf) < score
-        for rival in best
-        if rival.excludes(move)
-        for candidate, score in known.items()
-        if move in candidate
-    )
-
-
-def _close_to_the_best(board: Board) -> Iterator[Candidate]:
-    """Those that a further look might put ahead by enough to matter, and the best itself."""
-    best, *others = board.ranking
-    close = [
-        one
-        for one in others
-        if best.score - one.score + 2 * math.hypot(best.error, one.error) > _TOO_SMALL_TO_MATTER
-    ]
-    contenders = [best, *close[: _MOST_CLOSE - 1]] if close else []
-    for one in sorted(contenders, key=lambda one: len(one.looks)):
-        if one.candidate and len(one.looks) < _MOST_LOOKS:
-            yield one.candidate
-
-
-def _first_costs_s(board: Board, compiled: bool) -> list[float]:
-    usable = (one for one in board.ranking if one.candidate and compiles(one.candidate) is compiled)
-    return [one.looks[0].cost_s for one in usable]
-
-
-def _least_cost_s(board: Board, candidate: Candidate) -> float:
-    cheap_s = median(_first_costs_s(board, compiled=False) or [0.0])
-    if not compiles(candidate):
-        return cheap_s
-    if candidate in board.standings:
-        return min(2 * cheap_s, board.standings[candidate].looks[-1].cost_s)
-    return 0.8 * min(_first_costs_s(board, compiled=True), default=2 * cheap_s)
+    def _mean(self, candidate: Candidate) -> float:
+        return self._surrogate.score(candidate).mean

@@ -1,31 +1,32 @@
-"""What goes to another worker for one look, and what its answer means here."""
+"""What goes to another worker for one trial, and what its answer means here."""
 
 import math
 from dataclasses import replace
 
 from fusebench.config.tune import TuneConfig
 from fusebench.result import TrialRecord
-from fusebench.tune.board import Look
-from fusebench.tune.looking import Errand, labels_of
+from fusebench.tune.screening import TrialRequest
+from fusebench.tune.space import labels_of
+from fusebench.tune.state import TrialResult
 
 
-def config_for(config: TuneConfig, errand: Errand) -> TuneConfig:
-    """A search with one candidate, at this run's commit, which confirms nothing."""
-    # Its baseline loads within the budget too, and a look that is cut short there is no hang.
+def config_for(config: TuneConfig, request: TrialRequest) -> TuneConfig:
+    """Return a search with one candidate, at this run's commit, which confirms nothing."""
+    # Its baseline loads within the budget too, and a trial that is cut short there is no hang.
     own: dict[str, object] = {"only": [], "threads": [], "devices": [], "pool": None, "confirm": False}
-    tune = config.tune.model_copy(update=own | {"budget_s": 5 * errand.limit_s})
+    tune = config.tune.model_copy(update=own | {"budget_s": 5 * request.limit_s})
     source = config.source and config.source.model_copy(
-        update={"ref": errand.side.commit or config.source.ref}
+        update={"ref": request.side.commit or config.source.ref}
     )
-    changes = {"variants": [errand.side.variant], "tune": tune, "source": source, "device": config.tune.pool}
+    changes = {"variants": [request.side.variant], "tune": tune, "source": source, "device": config.tune.pool}
     return config.model_copy(
         update=changes | {"name": f"{config.name[:90]} trial", "resume": False, "earlier_run": None}
     )
 
 
-def look_from(errand: Errand, record: TrialRecord, cost_s: float) -> Look:
-    found = Look(
-        labels_of(errand.candidate),
+def result_from(request: TrialRequest, record: TrialRecord, cost_s: float) -> TrialResult:
+    found = TrialResult(
+        labels_of(request.candidate),
         record.outcome,
         cost_s,
         reason=record.reason,

@@ -1,68 +1,49 @@
-"""Leaving out the moves that have no place in this model, or that cannot gain on this device."""
+"""Lists what a search can choose from, without the 16-bit types that are slow on this device."""
 
 import logging
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from time import monotonic
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from fusebench.config.tune import TuneConfig
-from fusebench.measure.worker import SideFault, Worker, time_limit
+from fusebench.measure.worker import SideFault, time_limit
 from fusebench.result import Skipped
-from fusebench.tune.lanes import Lane
-from fusebench.tune.moves import Move, moves_of
+from fusebench.tune.slots import DeviceSlot
+from fusebench.tune.space import Choice, choices_of
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SHARE = 0.005
 _TOO_COSTLY = 1.5
-# Of the budget, for one move.
-_MOST_TIME = 0.1
+_MOST_OF_THE_BUDGET = 0.2
 
 
 @dataclass(frozen=True)
 class Survey:
-    """It is stored for `--resume`, so every field must go through JSON and back."""
-
-    moves: list[Move]
-    skipped: list[Skipped]
+    choices: list[Choice]
+    skipped: list[Skipped] = field(default_factory=list)
 
 
-def survey(config: TuneConfig, lane: Lane, started_s: float) -> Survey:
-    """`started_s`, on the monotonic clock, is the start of the budget."""
-    until_s = started_s + config.tune.budget_s
-    moves, skipped = moves_of(config, lane.bench.device.kind)
-    kept, side = [], lane.reference.side
-    limit_s = max(_MOST_TIME * config.tune.budget_s, 3 * lane.load_s)
-    with ExitStack() as stack:
-        worker: Worker | None = None
-        for move in moves:
-            if move.own or not move.optimizations or monotonic() >= until_s:
-                kept.append(move)
-                continue
-            try:
-                with time_limit(limit_s, until_s):
-                    if not (worker and worker.alive):
-                        worker = stack.enter_context(lane.bench.pool.fresh(side))
-                        worker.step(side.name)
-                    found = _assess(worker, side.name, move)
-            except SideFault as fault:
-                found = fault.reason.removeprefix(f"{move.optimizations[0]['name']}: ")
-            if isinstance(found, Move):
-                kept.append(found)
-            else:
-                skipped.append(
-                    Skipped(name=move.label, reason=found[:1].upper() + found[1:].rstrip(".") + ".")
-                )
-    logger.info("Worth trying: %s", ", ".join(move.label for move in kept) or "nothing")
-    return Survey(kept, skipped)
+def survey(config: TuneConfig, slot: DeviceSlot) -> Survey:
+    choices, skipped = choices_of(config, slot.bench.device.kind)
+    types = {choice: _type_of(choice) for choice in choices}
+    costs = _product_costs(config, slot, sorted({dtype for dtype in types.values() if dtype}))
+    for choice, dtype in types.items():
+        if dtype and (cost := costs.get(dtype, 1)) > _TOO_COSTLY:
+            reason = f"The model's costliest matrix products take {cost:.1f} times as long in that type here."
+            skipped.append(Skipped(name=choice.label, reason=reason))
+            choices.remove(choice)
+    logger.info("Worth trying: %s", ", ".join(choice.label for choice in choices) or "nothing")
+    return Survey(choices, skipped)
 
 
-def _assess(worker: Worker, side: str, move: Move) -> Move | str:
-    prospect = worker.ask(Session.prospect, side, move.optimizations[0])
-    share, cost = prospect["share"], prospect["product_cost"]
-    if cost and cost > _TOO_COSTLY:
-        return f"The model's costliest matrix products take {cost:.1f} times as long in that type here"
-    if share is not None and share < _LEAST_SHARE:
-        return f"The layers that it would change take {share:.1%} of a step"
-    return replace(move, share=share)
+def _type_of(choice: Choice) -> str | None:
+    return choice.optimizations[0].get("dtype") if choice.precision == "lower" and not choice.own else None
+
+
+def _product_costs(config: TuneConfig, slot: DeviceSlot, dtypes: list[str]) -> dict[str, float]:
+    """Time only a few products, since a whole step in an emulated type could take most of the budget."""
+    side, limit_s = slot.reference.side, max(_MOST_OF_THE_BUDGET * config.tune.budget_s, 3 * slot.load_s)
+    if dtypes and slot.reference.can_profile:
+        with suppress(SideFault), time_limit(limit_s), slot.bench.pool.loaded(side) as worker:
+            return worker.ask(Session.product_costs, side.name, dtypes)
+    return {}

@@ -26,6 +26,8 @@ class Abilities(TypedDict):
     has_metrics: bool
     items: dict[str, float]
     """What one step gets done, such as 32 `tokens`."""
+    layers: int
+    """Those of its module that hold weights."""
     steps_per_sample: int
     steps_by_probe: bool
     """The timed step is the very call that is checked, and not a sampler round it."""
@@ -72,13 +74,6 @@ class Plan(_Places, total=False):
     """How many things it changes, if they are no modules."""
     imports: dict[str, list[str]]
     """For a user's function: the `path` to its imports, and those that are `shared` with the workload."""
-
-
-class Prospect(TypedDict):
-    share: float | None
-    """Of a step's time, in the modules that an optimisation would change."""
-    product_cost: float | None
-    """For a lower precision: the costliest matrix products' time in it, as a multiple of their time now."""
 
 
 class Proved(TypedDict):

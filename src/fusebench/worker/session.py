@@ -20,6 +20,7 @@ from .examining import Examiner
 from .labels import labelled
 from .optimizations.plans import PlanStore
 from .output_summaries import OutputMonitor
+from .product_costs import product_costs
 from .protocol import (
     Abilities,
     CallSpec,
@@ -27,13 +28,11 @@ from .protocol import (
     MemoryUse,
     OutputSummary,
     Products,
-    Prospect,
     Proved,
     SideSpec,
 )
 from .provenance import Provenance
 from .quality import evaluate, score
-from .surveying import prospect_of
 from .workloads import build_workload
 from .workloads.base import Request
 
@@ -91,6 +90,9 @@ class Session:
             "self_timed": workload.reported_s is not None,
             "has_metrics": workload.metrics is not None,
             "items": workload.items,
+            "layers": sum(bool(layer._parameters) for layer in workload.module.modules())
+            if workload.module is not None
+            else 0,
             "steps_per_sample": workload.steps_per_sample,
             "steps_by_probe": self._arms[name].stepper is workload.probe,
             "further_inputs": len(workload.inputs.choices) - 1,
@@ -102,7 +104,10 @@ class Session:
 
     def unload(self, name: str) -> None:
         """Forget a side that was loaded on another's model."""
+        # Timing has put all that the side holds out of the collector's reach.
+        gc.unfreeze()
         self._calls.pop(id(self._arms[name].stepper), None)
+        self._arms[name].close()
         for known in (self._arms, self._examiners, self._monitors, self._readings, self._completions):
             known.pop(name, None)
 
@@ -177,8 +182,8 @@ class Session:
     def prove(self, name: str) -> list[Proved]:
         return self._arms[name].prove()
 
-    def prospect(self, name: str, options: dict[str, Any]) -> Prospect:
-        return prospect_of(self._arms[name], options)
+    def product_costs(self, name: str, dtypes: list[str]) -> dict[str, float]:
+        return product_costs(self._arms[name], dtypes)
 
     def save_output(self, name: str, folder: str) -> None:
         arm = self._arms[name]

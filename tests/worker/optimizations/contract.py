@@ -10,10 +10,12 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from fusebench.worker.optimizations.traits import catalogue
@@ -154,7 +156,7 @@ def entries_for(device):
     for name, traits in catalogue().items():
         if traits.get("permanent") or kind not in traits.get("devices", [kind]):
             continue
-        if traits.get("compiles"):
+        if name == "torch_compile":
             # On a CPU, `freezing_compiler` stands for Inductor.
             tries = [{"frozen": True}, {}] if kind == "cpu" else [{"backend": "npugraph_ex"}]
         else:
@@ -172,6 +174,22 @@ def label(entries):
 def freezing_compiler(wrapper, graph, inputs):
     """As Inductor does when it freezes, it keeps the values that the weights have now."""
     return copy.deepcopy(graph).forward if torch._inductor.config.freezing else graph.forward
+
+
+def without_inductor(patch):
+    """Tracing stands for compiling. Like compiled code, a trace keeps the weights' present values."""
+    packages = {}
+
+    def export(module, tensors, strict):
+        return copy.deepcopy(make_fx(module.forward)(*tensors))
+
+    def package(graph, package_path, inductor_configs):
+        packages[package_path] = SimpleNamespace(run=lambda tensors: graph(*tensors))
+
+    patch.setattr(torch._TorchCompileInductorWrapper, "__call__", freezing_compiler)
+    patch.setattr("torch.export.export", export)
+    patch.setattr("torch._inductor.aoti_compile_and_package", package)
+    patch.setattr(torch._C._aoti, "AOTIModelPackageLoader", lambda path, *options: packages.pop(path))
 
 
 USES = {}

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from tests.worker.optimizations import contract
 
@@ -7,7 +6,7 @@ from tests.worker.optimizations import contract
 @pytest.fixture(scope="module", params=contract.entries_for("cpu"), ids=contract.label)
 def case(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch._TorchCompileInductorWrapper, "__call__", contract.freezing_compiler)
+        contract.without_inductor(patch)
         yield contract.Case(request.param, "cpu")
 
 

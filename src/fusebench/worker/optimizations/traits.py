@@ -32,6 +32,10 @@ class Traits(_Required, total=False):
     """Variables that its side's processes start with."""
     compiles: bool
     """It traces the step, which watching every operator would upset."""
+    ahead_of_time: bool
+    """What it compiles is kept, so that a new process only loads it."""
+    captures: bool
+    """It records the device's kernels. A process in which that has failed is not used again."""
     needs_cc: bool
     """On a CPU it needs a C compiler."""
 

@@ -7,5 +7,6 @@ TRAITS: Traits = {
     "devices": ["cuda", "npu"],
     # Outside autocast. torch_compile has modes of its own that replay, and a cache decides on the host.
     "order": 95,
+    "captures": True,
     "conflicts": ["torch_compile", "task_queue", "step_cache"],
 }

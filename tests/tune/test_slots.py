@@ -3,7 +3,7 @@ import pytest
 from fusebench import runs
 from fusebench.config.loading import config_from_data
 from fusebench.errors import InputError
-from fusebench.tune.lanes import open_benches
+from fusebench.tune.slots import open_benches
 from tests import standins
 
 GPUS = [
@@ -25,7 +25,7 @@ def benches(tmp_path, monkeypatch):
     return opened
 
 
-def test_each_device_has_one_lane_and_the_run_names_the_configs_own(benches):
+def test_each_device_has_one_slot_and_the_run_names_the_configs_own(benches):
     found = benches(["cuda:0", "cuda:1", "cuda:0"])
     assert [one.device.name for one in found] == ["cuda:1", "cuda:0"]
     assert runs.load_result(found[0].run_dir).device == "cuda:1"

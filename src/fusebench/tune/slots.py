@@ -16,11 +16,11 @@ from fusebench.devices import lock
 from fusebench.errors import InputError
 from fusebench.measure.side import Side
 
-_CHECKED_CALLS = 3
+_CHECKED_CALLS = 2
 
 
 @dataclass(frozen=True)
-class Lane:
+class DeviceSlot:
     bench: Bench
     """With the search's settings: a short check, and no profile."""
     reference: Inspection
@@ -29,16 +29,16 @@ class Lane:
 
 
 def open_benches(config: TuneConfig, run_dir: Path) -> list[Bench]:
-    """The config's own device comes first. The confirmation runs on it."""
+    """Open a bench for each device. The config's own comes first, and the confirmation runs on it."""
     common = {"variants": [], "resume": False}
     # The run is described by the one that is opened last.
     names = [*dict.fromkeys(config.tune.devices), config.device]
     *others, first = [
-        open_bench(config.model_copy(update=common | {"device": one}), run_dir) for one in names
+        open_bench(config.model_copy(update=common | {"device": name}), run_dir) for name in names
     ]
     benches = {first.device.lock_id: first}
     for other in others:
-        ours, theirs = (one.device.fingerprint.get("device_name") for one in (first, other))
+        ours, theirs = (bench.device.fingerprint.get("device_name") for bench in (first, other))
         if (other.device.kind, theirs) != (first.device.kind, ours):
             raise InputError(
                 f"tune.devices: {other.device.name} ({theirs}) is not like {first.device.name} ({ours}), "
@@ -52,14 +52,14 @@ def open_benches(config: TuneConfig, run_dir: Path) -> list[Bench]:
 def all_held(benches: Sequence[Bench]) -> Iterator[None]:
     with ExitStack() as stack:
         # In one order for everybody, so that two runs cannot wait for each other.
-        for bench in sorted(benches, key=lambda one: one.device.lock_id):
+        for bench in sorted(benches, key=lambda bench: bench.device.lock_id):
             held = lock.hold(bench.device, bench.config.device_options.wait_s, bench.run_dir.name)
             stack.enter_context(device_held(bench) if bench is benches[0] else held)
             stack.enter_context(working_files(bench))
         yield
 
 
-def open_lane(bench: Bench, baseline: Side) -> Lane:
+def open_slot(bench: Bench, baseline: Side) -> DeviceSlot:
     config = bench.config
     accuracy = {"calls": config.accuracy.calls or _CHECKED_CALLS, "find_module": False}
     profile = config.profile.model_copy(update={"enabled": False})
@@ -67,4 +67,16 @@ def open_lane(bench: Bench, baseline: Side) -> Lane:
     start = monotonic()
     side = prepare(bench, Variant(name=f"baseline on {bench.device.name}"), baseline)
     reference = inspection.inspect(bench, replace(side, holds_out=True))
-    return Lane(bench, reference, monotonic() - start)
+    return DeviceSlot(bench, reference, monotonic() - start)
+
+
+@contextmanager
+def screening_on(slots: Sequence[DeviceSlot]) -> Iterator[None]:
+    """Keep one loaded worker on each device, on which the candidates are put and taken off again."""
+    with ExitStack() as stack:
+        for slot in slots:
+            bench, reference = slot.bench, slot.reference
+            stack.enter_context(
+                bench.pool.screening(reference.side, reference.footprint, bench.config.measure)
+            )
+        yield

@@ -2,7 +2,7 @@ import pytest
 
 from fusebench.config.loading import config_from_data, load_config
 from fusebench.errors import InputError
-from fusebench.tune.moves import moves_of, variant_of
+from fusebench.tune.space import choices_of, variant_of
 from fusebench.worker.optimizations.traits import catalogue
 
 QUALITY = {"quality": {"function": "math:dist", "max": 1}}
@@ -13,7 +13,7 @@ def config(tune=None, **more):
 
 
 def precisions(config):
-    return {move.precision for move in moves_of(config, "cpu")[0]}
+    return {choice.precision for choice in choices_of(config, "cpu")[0]}
 
 
 def test_only_what_is_allowed_is_tried():
@@ -28,24 +28,24 @@ def test_lossy_changes_need_a_quality_gate():
 
 
 def test_thread_counts_are_tried_only_if_asked():
-    assert not any("threads" in move.label for move in moves_of(config(), "cpu")[0])
-    assert [move.label for move in moves_of(config({"only": [], "threads": [2]}), "cpu")[0]] == [
+    assert not any("threads" in choice.label for choice in choices_of(config(), "cpu")[0])
+    assert [choice.label for choice in choices_of(config({"only": [], "threads": [2]}), "cpu")[0]] == [
         "threads (count 2)"
     ]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "npu"])
-def test_every_move_is_a_valid_variant_with_a_label_of_its_own(device):
-    moves, _ = moves_of(config({"allow": "lossy"}, accuracy=QUALITY), device)
-    assert len({move.label for move in moves}) == len(moves)
-    for move in moves:
-        (one,) = variant_of("v", [move]).optimizations
+def test_every_choice_is_a_valid_variant_with_a_label_of_its_own(device):
+    choices, _ = choices_of(config({"allow": "lossy"}, accuracy=QUALITY), device)
+    assert len({choice.label for choice in choices}) == len(choices)
+    for choice in choices:
+        (one,) = variant_of("v", [choice]).optimizations
         assert device in catalogue()[one.name].get("devices", [device])
 
 
 def test_a_variant_that_is_in_the_catalogue_is_tried_once():
-    moves, _ = moves_of(load_config("sana-video", flow="tune"), "cpu")
-    assert sum(move.optimizations == [{"name": "fused_rms_norm"}] for move in moves) == 1
+    choices, _ = choices_of(load_config("sana-video", flow="tune"), "cpu")
+    assert sum(choice.optimizations == [{"name": "fused_rms_norm"}] for choice in choices) == 1
 
 
 def test_a_misspelt_name_and_another_kind_of_job_are_refused():

@@ -1,0 +1,198 @@
+"""What a search can choose from: the catalogue's entries with their settings, and the user's own variants."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fusebench.config.tune import TuneConfig
+from fusebench.config.validation import validate
+from fusebench.config.variant import Variant
+from fusebench.files import plain
+from fusebench.result import Skipped
+from fusebench.worker.optimizations.traits import Traits, catalogue
+
+_ALLOWED = {
+    "same_precision": ("same",),
+    "lower_precision": ("same", "lower"),
+    "lossy": ("same", "lower", "lossy"),
+}
+_CHANGES = {"lower": "lowers the precision", "lossy": "is lossy"}
+_NOT_IN_A_RECIPE = ("params", "factory", "patches", "ref")
+
+
+@dataclass(frozen=True, order=True)
+class Choice:
+    """One change that a candidate has or lacks."""
+
+    label: str
+    optimizations: Sequence[dict[str, Any]] = field(default=(), compare=False)
+    env: Mapping[str, str] = field(default_factory=dict, compare=False)
+    own: bool = field(default=False, compare=False)
+    """It is one of the config's variants."""
+
+    @cached_property
+    def traits(self) -> list[Traits]:
+        return [catalogue()[entry["name"]] for entry in self.optimizations]
+
+    @cached_property
+    def compiles(self) -> bool:
+        return any(traits.get("compiles") for traits in self.traits)
+
+    @cached_property
+    def starts_slowly(self) -> bool:
+        """Every new process compiles it again."""
+        return any(traits.get("compiles") and not traits.get("ahead_of_time") for traits in self.traits)
+
+    @cached_property
+    def needs_own_process(self) -> bool:
+        return bool(self.env) or any(traits.get("permanent") for traits in self.traits)
+
+    @cached_property
+    def precision(self) -> str:
+        return max(["same", *(traits["precision"] for traits in self.traits)], key=_ALLOWED["lossy"].index)
+
+    @cached_property
+    def kind(self) -> str:
+        """The search expects about as much from all choices of one kind, and tries some of each kind."""
+        if self.compiles:
+            return "compiler"
+        if self.precision != "same":
+            return self.precision
+        if self.own:
+            return "own"
+        if any(traits.get("captures") for traits in self.traits):
+            return "replay"
+        return "setting" if self.needs_own_process else "rewrite"
+
+    def excludes(self, other: "Choice") -> bool:
+        # Two of the user's functions can go together, but not two settings of one entry.
+        same = self._names & other._names - {"python"}
+        clash = self._conflicts & other._names or other._conflicts & self._names
+        return bool(same or clash or self.env.keys() & other.env.keys() or (self.compiles and other.compiles))
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {entry["name"] for entry in self.optimizations}
+
+    @cached_property
+    def _conflicts(self) -> set[str]:
+        return {name for traits in self.traits for name in traits.get("conflicts", ())}
+
+
+Candidate = frozenset[Choice]
+NOTHING: Candidate = frozenset()
+
+
+def with_choice(candidate: Candidate, choice: Choice) -> Candidate:
+    """Add a choice, in place of whatever it cannot go with."""
+    return frozenset({choice, *(other for other in candidate if not other.excludes(choice))})
+
+
+def compiles(candidate: Candidate) -> bool:
+    return any(choice.compiles for choice in candidate)
+
+
+def is_lossy(candidate: Candidate) -> bool:
+    return any(choice.precision == "lossy" for choice in candidate)
+
+
+def labels_of(candidate: Candidate) -> list[str]:
+    return sorted(choice.label for choice in candidate)
+
+
+def choices_of(config: TuneConfig, device_kind: str) -> tuple[list[Choice], list[Skipped]]:
+    """Return what the config and the kind of device allow, and the reason for each of the others."""
+    choices, skipped = [], []
+    for choice, why in (*_own(config), *_catalogued(config, device_kind)):
+        if not why and choice.precision not in _ALLOWED[config.tune.allow]:
+            why = f"It {_CHANGES[choice.precision]}, and tune.allow is {config.tune.allow}."
+        if why:
+            skipped.append(Skipped(name=choice.label, reason=why))
+        else:
+            choices.append(choice)
+    return choices, skipped
+
+
+def _own(config: TuneConfig) -> Iterator[tuple[Choice, str]]:
+    usual = [[options] for name in catalogue() for options in _tries(name, None)]
+    for variant in config.variants:
+        optimizations = list(map(written, variant.optimizations))
+        if variant.is_control or (optimizations in usual and not variant.env and config.tune.only is None):
+            continue
+        kept_out = [key for key in _NOT_IN_A_RECIPE if getattr(variant, key)]
+        why = f"A recipe cannot hold its {' or '.join(kept_out)}." if kept_out else ""
+        yield Choice(f"variant {variant.name}", optimizations, variant.env, own=True), why
+
+
+def _catalogued(config: TuneConfig, device_kind: str) -> Iterator[tuple[Choice, str]]:
+    settings, holds_model = config.tune, config.workload.launcher.holds_model
+    for name, traits in catalogue().items():
+        if name in settings.skip or (settings.only is not None and name not in settings.only):
+            continue
+        devices = traits.get("devices", [device_kind])
+        for options in _tries(name, device_kind):
+            label = label_of(options)
+            if device_kind not in devices:
+                yield Choice(label), f"It is for {' or '.join(devices)}."
+            elif holds_model:
+                yield Choice(label, [options]), ""
+            elif traits.get("environment"):
+                yield Choice(label, env=traits["environment"]), ""
+    for count in dict.fromkeys(settings.threads if holds_model else ()):
+        options = {"name": "threads", "count": count}
+        yield Choice(label_of(options), [options]), "" if device_kind == "cpu" else "It is for cpu."
+
+
+def _tries(name: str, device_kind: str | None) -> Iterator[dict[str, Any]]:
+    for settings in catalogue()[name].get("tries", [{}]):
+        options: dict[str, Any] = {"name": name, **settings}
+        if device_kind in options.pop("devices", [device_kind]):
+            yield options
+
+
+def written(optimization: object) -> dict[str, Any]:
+    """Return an optimisation as a person would write it, without the options that are not set."""
+    return {key: value for key, value in plain(optimization).items() if value not in (None, {})}
+
+
+def label_of(options: Mapping[str, Any]) -> str:
+    values = [
+        key if value is True else str(value) if isinstance(value, str) else f"{key} {value}"
+        for key, value in options.items()
+        if key != "name"
+    ]
+    return f"{options['name']} ({', '.join(values)})" if values else str(options["name"])
+
+
+def in_order(choices: Iterable[Choice]) -> list[Choice]:
+    """Sort choices in the order in which they go on."""
+    return sorted(
+        choices, key=lambda choice: ([traits.get("order", 0) for traits in choice.traits], choice.label)
+    )
+
+
+def variant_of(name: str, choices: Iterable[Choice]) -> Variant:
+    ordered = in_order(choices)
+    data: dict[str, Any] = {
+        "name": name,
+        "optimizations": [entry for choice in ordered for entry in choice.optimizations],
+        "env": {key: value for choice in ordered for key, value in choice.env.items()},
+    }
+    if any(choice.precision == "lossy" for choice in ordered):
+        data["accuracy"] = {"closeness": False}
+    return validate(Variant, data, check_files=False)
+
+
+def name_of(choices: Iterable[Choice]) -> str:
+    return " + ".join(choice.label for choice in in_order(choices))
+
+
+def environment_of(choices: Iterable[Choice]) -> dict[str, str]:
+    """Return the variables that must be set before the process starts."""
+    environment: dict[str, str] = {}
+    for choice in choices:
+        for traits in choice.traits:
+            environment |= traits.get("environment", {})
+        environment |= choice.env
+    return environment
