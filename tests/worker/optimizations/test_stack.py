@@ -161,6 +161,12 @@ def test_an_entry_keeps_to_the_layers_that_are_named(name):
         arm.find({"name": name, "layers": ["gone"]})
 
 
+def test_a_layer_at_which_fp32_meets_16_bit_weights_can_still_be_replaced():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1)), torch.randn(1, 4, 3, 3)
+    arm = arm_of(inference(model, x), "half_weights", "conv1x1_as_matmul")
+    assert calls(arm) == [1, 1] and 0 < error_of(stepped(arm), arm.step()) < 2e-2
+
+
 def test_one_block_in_16_bits_takes_and_gives_fp32():
     model, x = mlp(), torch.randn(4, 128)
     arm = arm_of(inference(model, x), {"half_weights": {"layers": "0"}})

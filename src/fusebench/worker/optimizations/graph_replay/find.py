@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ...errors import NotApplied
 from ...protocol import Plan
-from ..finding.findings import has_hooks
 from ..finding.inference import RECORDS_GRADIENTS, run_inference
 from ..finding.site import Proof, Site
+from ..runtime.assumptions import interceptors
 from ..traits import NoOptions
 from .apply import CapturedCall, described, require_capture
 
@@ -21,8 +21,8 @@ def find(site: Site, options: NoOptions) -> Plan:
     names, device = [name for name, _ in site.entries()], site.device_kind
     layers = [site.module.get_submodule(name) for name in names]
     require_capture(device)
-    if has_hooks(*(inner for layer in layers for inner in list(layer.modules())[1:])):
-        raise NotApplied("its layers have hooks, which a replay would not run")
+    if any(interceptors(inner) for layer in layers for inner in list(layer.modules())[1:]):
+        raise NotApplied("its layers have hooks or wrappers, which a replay would not run")
     tried: list[nn.Module] = []
 
     def capture(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

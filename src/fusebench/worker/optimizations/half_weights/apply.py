@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..autocast.apply import DTYPES, cast, lowered, widened
-from ..runtime.handle import Call, Handle
+from ..runtime.handle import Handle
 from ..runtime.selecting import SERVED_BY, named_layers, select, select_entries
 
 
@@ -34,7 +34,7 @@ def apply(
                 copies[weight] = nn.Parameter(weight.to(narrow), weight.requires_grad)
             handle.set_weight(layer, name, copies[weight])
     for layer in select(module, entrances):
-        handle.wrap(layer, lambda forward: partial(_entering, narrow, forward))
+        handle.convert_inputs(layer, partial(narrow_input, narrow))
     for layer, method in places:
         if mixed_on:
             handle.wrap(layer, partial(lowered, mixed_on, narrow, True), method)
@@ -58,8 +58,3 @@ def narrow_input(narrow: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, A
     if args:
         return (cast(torch.float32, narrow, args[0]), *args[1:]), kwargs
     return args, {key: cast(torch.float32, narrow, value) for key, value in kwargs.items()}
-
-
-def _entering(narrow: torch.dtype, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = narrow_input(narrow, args, kwargs)
-    return forward(*args, **kwargs)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Call = Callable[..., Any]
 Around = Callable[[Call], Call]
 """Takes a layer's call as it is so far, and returns the call to make in its place."""
+Conversion = Callable[[tuple[Any, ...], dict[str, Any]], tuple[tuple[Any, ...], dict[str, Any]]]
 
 Assumption = Literal["layers", "settings", "weights", "hooks", "no hooks", "no wrapper", "eval"]
 """The first four stay as they are when the handle is made. `assumptions.py` reads each from a layer."""
@@ -25,6 +26,7 @@ Assumption = Literal["layers", "settings", "weights", "hooks", "no hooks", "no w
 class Handle:
     def __init__(self) -> None:
         self.arounds: list[tuple[Any, str, Around]] = []
+        self.conversions: dict[nn.Module, Conversion] = {}
         self.attributes: dict[nn.Module, dict[str, Any]] = {}
         self.assumptions: dict[nn.Module, set[Assumption]] = {}
         self.copied: dict[nn.Module, set[str] | None] = {}
@@ -46,6 +48,10 @@ class Handle:
     def wrap(self, layer: nn.Module | None, around: Around, method: str = "forward") -> None:
         """Put code round a layer's call, which still runs. Without a layer, it goes round the step."""
         self.arounds.append((layer, method, around))
+
+    def convert_inputs(self, layer: nn.Module, convert: Conversion) -> None:
+        """Change a layer's arguments before all else, so that a later handle can still replace its code."""
+        self.conversions[layer] = convert
 
     def replace(self, layer: nn.Module, forward: Call, calls: Iterable[nn.Module] = ()) -> None:
         """Stand in for the code of a layer, and of all layers within it but those that `forward` `calls`."""

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .assumptions import Basis, kind_of
-from .handle import Call, Handle
+from .handle import Call, Conversion, Handle, observer
 from .outline import Outline, pattern_of
 from .patch import Patch, ThreadState, Uncopyable
 from .selecting import matches, select_entries
@@ -130,6 +130,10 @@ class Stack:
             self.on()
             undo.callback(_lift, self._overlay)
             _lay(self._overlay)
+            # As hooks they come before any wrapper of a finder's, which then sees what a later handle will.
+            for layer, convert in self._conversions.items():
+                hook = observer(lambda _, args, kwargs, convert=convert: convert(args, kwargs))
+                undo.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
             yield
 
     def enter(self, patch: Patch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -256,17 +260,26 @@ class Stack:
         self._selected = self._applied[:count]
         self._calls = self._selected[-1].calls if count else {}
         self._overlay = _overlay_of(self._selected)
+        self._conversions = dict(
+            item for applied in self._selected for item in applied.handle.conversions.items()
+        )
         marked = {layer: _IN_CALL | values for layer, values in self._overlay.items()}
         laid = [(vars(layer), *item) for layer, values in marked.items() for item in values.items()]
         self._laid = [[entry[column] for entry in laid] for column in range(3)]
         self._copies = any(applied.handle.copied for applied in self._selected)
         self._watch = Watch([applied.basis for applied in self._selected], marked, self._names)
         # A direct call of a layer, from another thread, must wait until its own weights show again.
-        gates = [*self._entries, *((layer, "forward") for layer in self._overlay)] if count else []
+        gates = (
+            [*self._entries, *((layer, "forward") for layer in (*self._overlay, *self._conversions))]
+            if count
+            else []
+        )
         self._places = dict.fromkeys([*gates, *self._calls])
         for place in self._places:
             patch = self._patch(place)
             patch.fast, patch.is_entry = self._calls.get(place, patch.__wrapped__), place in self._entries
+            if place[1] == "forward" and place[0] in self._conversions:
+                patch.fast = partial(_converted, self._conversions[place[0]], patch.fast)
         wanted = self._places.keys() | (self._applied[-1].calls if self._applied else {})
         for place in self._patches.keys() - wanted:
             if place[0] not in self._names or not self._applied:
@@ -290,6 +303,11 @@ class Stack:
         elif self._is_shown and not shown:
             deque(map(dict.pop, reversed(holders), reversed(names), repeat(None)), maxlen=0)
             self._is_shown = False
+
+
+def _converted(convert: Conversion, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = convert(args, kwargs)
+    return call(*args, **kwargs)
 
 
 def _overlay_of(stack: list[_Applied]) -> dict[nn.Module, dict[str, Any]]:
