@@ -18,6 +18,7 @@ from tuning import planted_step
 
 import fusebench
 from fusebench import runs
+from fusebench.result import TuneResult
 
 WORKLOAD = {"kind": "python", "factory": f"{planted_step.__file__}:build"}
 
@@ -33,7 +34,7 @@ def tuned(names: list[str]) -> dict[str, Any]:
     }
     with tempfile.TemporaryDirectory() as folder:
         start, found = time.monotonic(), fusebench.run(config, out=folder)
-        search = runs.load_result(Path(found["run_dir"])).search
+        search = runs.load_result(Path(found["run_dir"]), TuneResult).search
     assert search
     chosen = found["best"] and sorted(found["best"]["env"])
     return {"chosen": chosen, "search_s": search.spent_s, "whole_s": time.monotonic() - start}

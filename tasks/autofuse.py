@@ -10,6 +10,7 @@ from fusebench.autofuse.operators import ENABLED, Finding
 from fusebench.autofuse.results import store_findings
 from fusebench.autofuse.setting import Setting, find_setting
 from fusebench.autofuse.xla_capture import Group
+from fusebench.result import AutofuseResult
 from fusebench.service.faults import stage
 
 prepare = stage(name="prepare")(find_setting)
@@ -38,4 +39,5 @@ def replay_groups(setting: Setting, groups: Sequence[Group], dropped: Sequence[F
 
 @stage()
 def export_results(run_dir: Path, folder: Path) -> None:
-    runs.update_result(run_dir, exported_workbook=export.export_run(run_dir, folder))
+    with runs.edit_result(run_dir, AutofuseResult) as result:
+        result.exported_workbook = str(export.export_run(run_dir, folder))

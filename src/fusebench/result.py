@@ -1,6 +1,7 @@
-"""The model of result.json, for every flow. A value that is not known is null."""
+"""The models of result.json: a part that all jobs share, and one for each job. An unknown value is null."""
 
-from typing import Any, Literal, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict, get_args
 
 from pydantic import BaseModel, ConfigDict
 
@@ -270,8 +271,10 @@ class WorkloadInfo(_Stored):
     media: list[str] = []
 
 
-class Result(_Stored):
-    """A file holds only the keys that its flow has set."""
+class Result(BaseModel):
+    """Every job's result has these keys. A file holds only those that its run has set."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
 
     schema_version: int
     fusebench_version: str
@@ -285,8 +288,6 @@ class Result(_Stored):
     finished_at: str | None = None
     flow_run_id: str | None = None
     report_url: str | None = None
-
-    # Of several flows.
     device: str | None = None
     fingerprint: dict[str, str | None] = {}
     health: Row | None = None
@@ -294,12 +295,27 @@ class Result(_Stored):
     warnings: list[str] = []
     comparisons: list[Comparison] = []
 
-    # benchmark
+
+class SharedFields(TypedDict, total=False):
+    """These are the keys of `Result` that a run sets as it goes."""
+
+    flow_run_id: str
+    report_url: str | None
+    device: str | None
+    fingerprint: Mapping[str, str | None]
+    health: Row | None
+    notes: list[str]
+    warnings: list[str]
+    comparisons: list[Comparison]
+
+
+class BenchmarkResult(Result):
     min_effect_pct: float | None = None
     workload: WorkloadInfo | None = None
     source: Row | None = None
 
-    # tune
+
+class TuneResult(BenchmarkResult):
     search: SearchTime | None = None
     trials: list[TrialRecord] = []
     skipped: list[Skipped] = []
@@ -312,25 +328,33 @@ class Result(_Stored):
     conclusion: str | None = None
     """Why there is no best."""
 
-    # bisect
+
+class BisectResult(BenchmarkResult):
     bisect: Row | None = None
     """Its answer. The probes are in bisect.json."""
 
-    # autofuse
+
+class AutofuseResult(Result):
     engine: str = ""
     operators: list[Row] | None = None
     whole_model: Row | None = None
     totals: Row | None = None
     exported_workbook: str | None = None
 
-    # analyze and compare
+
+class AnalyzeResult(Result):
     complete: bool | None = None
-    step_wall_us: float | Row | None = None
-    step_spread: Row | None = None
+    step_wall_us: float | None = None
     slow_rank: Row | None = None
     links: list[Row] = []
     long_collectives: list[Row] = []
     devices: list[Row] = []
+
+
+class CompareResult(Result):
+    complete: bool | None = None
+    step_wall_us: Row | None = None
+    step_spread: Row | None = None
     ranks: list[Any] = []
     baseline_steps: int | None = None
     variant_steps: int | None = None
@@ -339,7 +363,8 @@ class Result(_Stored):
     replacements: list[Row] = []
     ops: list[Row] = []
 
-    # profile
+
+class ProfileResult(AnalyzeResult):
     command: list[str] | None = None
     cwd: str | None = None
     log: str | None = None
@@ -347,14 +372,17 @@ class Result(_Stored):
     usage: Row | None = None
     capture_notes: list[str] = []
 
-    # kernel
+
+class KernelResult(Result):
     kernels: list[Row] | None = None
     pairs: list[Row] | None = None
     prints: Row | None = None
     timing_valid: bool | None = None
 
-    # accuracy
+
+class AccuracyResult(Result):
     layers: Row | None = None
 
-    # suite
+
+class SuiteResult(Result):
     cells: list[Row] = []

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from pydantic import ValidationError
+from typing_extensions import TypeVar, Unpack
 
 from fusebench import __version__, secrets
 from fusebench.errors import InputError
 from fusebench.files import FULL_DISK, atomic, plain, read_json, safe_name, write_json
-from fusebench.result import Result, RunStatus
+from fusebench.result import Result, RunStatus, SharedFields
 
 SCHEMA_VERSION = 1
 RESULT = "result.json"
@@ -27,6 +28,7 @@ XLSX = "report.xlsx"
 WORK = "work"
 KILLED = "The run's process was killed, or its machine went down."
 
+_R = TypeVar("_R", bound=Result, default=Result)
 _STARTED: ContextVar[list[Path]] = ContextVar("started")
 _CLAIMS: dict[Path, IO[bytes]] = {}
 """The locked file of each folder that this process is using."""
@@ -72,7 +74,7 @@ def start_run(flow: str, name: str, config: object, out: str | Path | None = Non
     }
     try:
         write_json(run_dir / CONFIG, secrets.storable_config(config))
-        _write_result(run_dir, envelope)
+        write_json(run_dir / RESULT, envelope)
     except OSError:
         shutil.rmtree(run_dir, ignore_errors=True)
         raise
@@ -155,9 +157,10 @@ def read_result(run_dir: Path) -> dict[str, Any]:
     return result
 
 
-def load_result(run_dir: Path) -> Result:
+def load_result(run_dir: Path, model: type[_R] = Result) -> _R:  # type: ignore[assignment]
+    """Read result.json as the result of a job. `Result` reads the part that all jobs share."""
     try:
-        return Result.model_validate(read_result(run_dir))
+        return model.model_validate(read_result(run_dir))
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
@@ -166,20 +169,32 @@ def load_result(run_dir: Path) -> Result:
         ) from None
 
 
-def update_result(run_dir: Path, **fields: object) -> None:
-    """Set fields of `Result`. Stages call this as they finish, so a crash keeps their work."""
-    assert fields.keys() <= Result.model_fields.keys()
-    _write_result(run_dir, read_result(run_dir) | secrets.mask_data(plain(fields)))
+@contextmanager
+def edit_result(run_dir: Path, model: type[_R]) -> Iterator[_R]:
+    """Yield a job's result, and store the fields that the block sets or changes."""
+    stored = load_result(run_dir, model)
+    result = stored.model_copy(deep=True)
+    result.model_fields_set.clear()
+    yield result
+    changed = result.model_fields_set | {key for key, value in result if value != getattr(stored, key)}
+    merge_result(run_dir, model, {key: getattr(result, key) for key in changed})
 
 
-def _write_result(run_dir: Path, data: dict[str, Any]) -> None:
-    write_json(run_dir / RESULT, Result.model_validate(data).model_dump(exclude_unset=True))
+def update_result(run_dir: Path, **fields: Unpack[SharedFields]) -> None:
+    """Set fields that all jobs share."""
+    merge_result(run_dir, Result, fields)
+
+
+def merge_result(run_dir: Path, model: type[Result], fields: Mapping[str, object]) -> None:
+    """Check fields against `model`, and store them. Stages store as they go, so a crash loses little."""
+    data = read_result(run_dir) | secrets.mask_data(plain(fields))
+    write_json(run_dir / RESULT, model.model_validate(data).model_dump(exclude_unset=True))
 
 
 def finish_run(run_dir: Path, status: RunStatus = "finished", error: str | None = None) -> None:
     ending = {"status": status, "error": error, "finished_at": datetime.now(timezone.utc).isoformat()}
     try:
-        update_result(run_dir, **ending)
+        merge_result(run_dir, Result, ending)
     except OSError as fault:
         if fault.errno not in FULL_DISK:
             raise

@@ -10,6 +10,7 @@ import pytest
 from prefect.client.orchestration import get_client
 
 from fusebench import runs
+from fusebench.result import TuneResult
 from tests.tune.alone import run_without_fusebench
 
 pytestmark = pytest.mark.slow
@@ -132,7 +133,7 @@ def test_a_killed_search_goes_on_without_repeating_its_trials(cli, prefect_serve
             time.sleep(0.1)
         run.kill()
     (first,) = (tmp_path / "out").iterdir()
-    (before,) = runs.load_result(first).trials
+    (before,) = runs.load_result(first, TuneResult).trials
     done = cli("rerun", first, "--resume", "--json", server=prefect_server)
     trials = json.loads(done.stdout)["trials"]
     assert [one["name"] for one in trials] == ["variant wrong", "variant late"]

@@ -9,7 +9,7 @@ from fusebench.accuracy.layers import FUSED, LayerComparison, compare_layers
 from fusebench.config.accuracy import AccuracyConfig
 from fusebench.errors import InputError
 from fusebench.files import write_json
-from fusebench.result import Comparison
+from fusebench.result import AccuracyResult, Comparison
 
 TENSORS = "tensors.json"
 _FORMAT_VERSION = 1
@@ -83,7 +83,8 @@ def store(found: LayerComparison, config: AccuracyConfig, run_dir: Path) -> None
         blamed = found.first_divergence or first
         reason = f"{blamed.operator}: {blamed.reason}"
         comparisons.append(Comparison(variant="actual", verdict="wrong", reason=reason, accuracy="failed"))
-    runs.update_result(run_dir, layers=summary, comparisons=comparisons)
+    with runs.edit_result(run_dir, AccuracyResult) as result:
+        result.layers, result.comparisons = summary, comparisons
     if found.unreadable:
         raise InputError(
             f"{found.unreadable[0]}\n{len(found.unreadable):,} file(s) could not be read. "

@@ -11,6 +11,7 @@ from fusebench.autofuse.operators import WHOLE_MODEL, Check, Finding, Operator, 
 from fusebench.files import read_json, to_json, write_text
 from fusebench.measure.statistics import MIN_ROUNDS, Estimate, estimate, round_ratio
 from fusebench.measure.verdict import speed_reason, speed_verdict
+from fusebench.result import AutofuseResult
 
 SAMPLES = "samples.json"
 
@@ -54,13 +55,12 @@ def store_findings(run_dir: Path, findings: list[Finding]) -> list[Finding]:
     rows = sorted(map(_row, findings), key=lambda row: row["name"])
     operators = [row for row in rows if row["name"] != WHOLE_MODEL]
     whole = [row for row in rows if row["name"] == WHOLE_MODEL]
-    runs.update_result(
-        run_dir,
-        comparisons=[_comparison(row) for row in operators + whole if row["verdict"]],
-        totals=_totals(operators),
-        whole_model=whole[0] if whole else None,
-        operators=operators,
-    )
+    comparisons = [_comparison(row) for row in operators + whole if row["verdict"]]
+    # As rows, so that keys which mean nothing to an operator stay out of the file.
+    runs.merge_result(run_dir, AutofuseResult, {"comparisons": comparisons})
+    with runs.edit_result(run_dir, AutofuseResult) as result:
+        result.totals, result.operators = _totals(operators), operators
+        result.whole_model = whole[0] if whole else None
     return findings
 
 

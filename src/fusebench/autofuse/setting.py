@@ -14,6 +14,7 @@ from fusebench.devices.discovery import Device, resolve_device, visible_devices
 from fusebench.devices.health import watch
 from fusebench.devices.lock import hold
 from fusebench.errors import InputError
+from fusebench.result import AutofuseResult
 
 _SEES_GPU = "import sys, tensorflow as tf; sys.exit(not tf.config.list_physical_devices('GPU'))"
 
@@ -62,7 +63,8 @@ def find_setting(config: AutofuseConfig, run_dir: Path) -> Setting:
         advice = " Without an NPU, try `fusebench run tf-autofuse`." if config.engine == "ge" else ""
         raise InputError(f"{error}{advice}") from None
     setting = Setting(config, run_dir, device)
-    runs.update_result(run_dir, engine=config.engine, device=device.name)
+    with runs.edit_result(run_dir, AutofuseResult) as result:
+        result.engine, result.device = config.engine, device.name
     setting.add_facts({"engine": config.engine, "device": device.name, **device.fingerprint})
     return setting
 

@@ -16,7 +16,7 @@ from fusebench.devices.discovery import Device, devices_after, resolve_device, s
 from fusebench.errors import InputError
 from fusebench.files import safe_name
 from fusebench.measure.pool import Pool
-from fusebench.result import WorkloadInfo
+from fusebench.result import BenchmarkResult, WorkloadInfo
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,9 @@ def open_bench(config: BenchmarkConfig, run_dir: Path) -> Bench:
     workload = config.workload
     params = complete_params(workload.params_kind, workload.params)
     info = WorkloadInfo(kind=workload.kind, model=workload.model, ranks=workload.ranks, params=params)
-    runs.update_result(run_dir, workload=info, min_effect_pct=config.measure.min_effect_pct, comparisons=[])
+    with runs.edit_result(run_dir, BenchmarkResult) as result:
+        result.workload, result.min_effect_pct = info, config.measure.min_effect_pct
+        result.comparisons, result.source = [], None
     device = resolve_device(
         config.device,
         config.device_options,
@@ -71,7 +73,7 @@ def open_bench(config: BenchmarkConfig, run_dir: Path) -> Bench:
     others = devices_after(device, workload.ranks or 1, secrets.resolve_env(workload.env))
     if others and workload.launcher.holds_model and not shares_collectives(device):
         config = _with_one_side_alive(config)
-    runs.update_result(run_dir, device=device.name, fingerprint=device.fingerprint, source=None)
+    runs.update_result(run_dir, device=device.name, fingerprint=device.fingerprint)
     logger.info("Device: %s (%s)", device.name, device.fingerprint.get("device_name"))
     pool = Pool(run_dir / "logs", config.limits, config.measure.reuse_processes)
     return Bench(config, run_dir, device, pool, others)

@@ -13,13 +13,12 @@ from fusebench.benchmark.calls import AS_IT_IS, Calls, make_calls, outputs_folde
 from fusebench.benchmark.faults import faults_of
 from fusebench.benchmark.origins import own_files_only, refuse_shared_copies
 from fusebench.errors import InputError, suggest
-from fusebench.files import plain
 from fusebench.measure.conditions import cores_for, describe_conditions, threads_of
 from fusebench.measure.pool import Footprint
 from fusebench.measure.ranks import straggler
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
-from fusebench.result import Proof
+from fusebench.result import BenchmarkResult, Proof
 from fusebench.worker.protocol import Abilities, MemoryUse, Products, RecipeCall
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE
 from fusebench.worker.session import Session
@@ -189,9 +188,7 @@ def _describe_run(bench: Bench, seen: Inspection) -> None:
     host = {"os": platform.platform(), **describe_conditions(seen.side, bench.config.measure)}
     if bench.config.profile.enabled and seen.side.launcher.holds_model and not seen.can_profile:
         notes = [*notes, "The workload runs no torch operator, so there is no operator profile."]
-    runs.update_result(
-        bench.run_dir,
-        workload=plain(runs.load_result(bench.run_dir).workload)
-        | {"notes": notes, "media": seen.calls.media},
-        fingerprint=device.fingerprint | seen.fingerprint | known | host,
-    )
+    with runs.edit_result(bench.run_dir, BenchmarkResult) as result:
+        assert result.workload
+        result.workload = result.workload.model_copy(update={"notes": notes, "media": seen.calls.media})
+        result.fingerprint = device.fingerprint | seen.fingerprint | known | host

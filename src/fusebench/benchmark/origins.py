@@ -12,6 +12,7 @@ from fusebench import runs
 from fusebench.benchmark.bench import Bench
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
+from fusebench.result import BenchmarkResult
 from fusebench.sources.file_watch import watching_files
 from fusebench.sources.working_tree import commit_at
 from fusebench.worker.fingerprint import stamp
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def record_commit(bench: Bench, reference: "Inspection") -> None:
     """Without a source, record the commit of the repository in which the user's factory or command lies."""
-    if bench.config.source or runs.load_result(bench.run_dir).source:
+    if bench.config.source or runs.load_result(bench.run_dir, BenchmarkResult).source:
         return
     side = reference.side
     where = (side.settings.get("factory") or "").rpartition(":")[0]
@@ -36,7 +37,8 @@ def record_commit(bench: Bench, reference: "Inspection") -> None:
     folder = None if side.launcher.holds_model else side.params.get("cwd") or side.params.get("config_dir")
     place = next(iter(places), folder)
     if place and (record := commit_at(Path(place))):
-        runs.update_result(bench.run_dir, source=record | {"variants": {}})
+        with runs.edit_result(bench.run_dir, BenchmarkResult) as result:
+            result.source = record | {"variants": {}}
 
 
 @contextmanager

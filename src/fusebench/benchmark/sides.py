@@ -19,6 +19,7 @@ from fusebench.files import safe_name, write_text
 from fusebench.measure.conditions import with_conditions
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
+from fusebench.result import BenchmarkResult
 from fusebench.sources.assets import fetch_assets
 from fusebench.sources.checkout import is_uncommitted, working_tree_of
 from fusebench.sources.layout import arrange
@@ -116,10 +117,11 @@ def _arrange(config: BenchmarkConfig, source: Source, workspace: Workspace) -> N
 
 
 def _record_commit(bench: Bench, source: Source, side: Side, baseline: Side | None) -> None:
-    known = runs.load_result(bench.run_dir).source
+    known = runs.load_result(bench.run_dir, BenchmarkResult).source
     variants = known["variants"] | {side.name: side.commit} if known and baseline else {}
     record = {"url": source.url, "commit": (baseline or side).commit, "variants": variants}
-    runs.update_result(bench.run_dir, source=record)
+    with runs.edit_result(bench.run_dir, BenchmarkResult) as result:
+        result.source = record
 
 
 def in_checkout(workspace: Path, source: Source, reference: str) -> str:

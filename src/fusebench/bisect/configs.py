@@ -9,6 +9,7 @@ from fusebench.config.loading import load_config, override_of
 from fusebench.config.presets import find_config
 from fusebench.config.stored import find_run, rerun_config
 from fusebench.errors import InputError
+from fusebench.result import BenchmarkResult
 from fusebench.sources.working_tree import top_folder
 
 
@@ -39,7 +40,7 @@ def config_named(name: str, overrides: Sequence[str]) -> JobConfig:
 
 
 def config_of_run(run_dir: Path, overrides: Sequence[str]) -> JobConfig:
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, BenchmarkResult)
     if result.flow not in ("benchmark", "bisect"):
         raise InputError(f"{run_dir}: bisect needs a benchmark's run, and this is one of {result.flow}.")
     source = [override_of("source.url", result.source["url"])] if result.source else []

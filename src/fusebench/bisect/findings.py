@@ -12,7 +12,7 @@ from fusebench.bisect.probes import Probe
 from fusebench.bisect.search import Clues, Suspects
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, write_json
-from fusebench.result import Comparison, Row
+from fusebench.result import BisectResult, Comparison, Row
 from fusebench.sources.commits import CommitInfo
 
 FILE = "bisect.json"
@@ -65,11 +65,9 @@ def save(bisection: Bisection, run_dir: Path) -> None:
     write_json(run_dir / FILE, {"schema_version": runs.SCHEMA_VERSION, **secrets.mask_data(plain(bisection))})
     head = {key: getattr(bisection, key) for key in ("status", "good", "bad", "find", "variant")}
     culprits = [culprit.probe.question.commit for culprit in bisection.clues.culprits]
-    runs.update_result(
-        run_dir,
-        bisect=head | {"reason": reason(bisection, run_dir.name), "culprits": culprits},
-        source={"url": bisection.typed[0], "commit": bisection.bad, "variants": {}},
-    )
+    with runs.edit_result(run_dir, BisectResult) as result:
+        result.bisect = head | {"reason": reason(bisection, run_dir.name), "culprits": culprits}
+        result.source = {"url": bisection.typed[0], "commit": bisection.bad, "variants": {}}
 
 
 def load(run_dir: Path) -> Bisection | None:

@@ -29,7 +29,7 @@ from fusebench.files import plain, write_text
 from fusebench.measure.side import Side
 from fusebench.measure.verdict import slowdown_answer
 from fusebench.measure.worker import SideFault
-from fusebench.result import Comparison
+from fusebench.result import BenchmarkResult, Comparison
 from fusebench.sources import freshness
 from fusebench.sources.commits import Commits
 from fusebench.sources.workspace import PatchError
@@ -100,7 +100,7 @@ class Prober:
         else:
             # A commit that failed is tried again: the cause may have been the machine's.
             ran = [record for record in earlier.probes if record.probe.outcome in ("measured", "wrong")]
-            stored = runs.load_result(run_dir)
+            stored = runs.load_result(run_dir, BenchmarkResult)
             doubts = (stored.health or {}).get("warnings", [])
             self._earlier = [_with_warnings(record, doubts) for record in ran if not record.cut_short]
             self.bisection.software = earlier.software
@@ -108,7 +108,8 @@ class Prober:
             for name in ("samples", "profiles", "operators", "logs"):
                 if (run_dir / name).is_dir():
                     shutil.copytree(run_dir / name, self.bench.run_dir / name, dirs_exist_ok=True)
-            runs.update_result(self.bench.run_dir, fingerprint=stored.fingerprint, workload=stored.workload)
+            with runs.edit_result(self.bench.run_dir, BenchmarkResult) as result:
+                result.fingerprint, result.workload = stored.fingerprint, stored.workload
         logger.info("%s", note)
         runs.update_result(self.bench.run_dir, notes=[note])
 

@@ -14,6 +14,7 @@ from fusebench.devices.lock import hold_all
 from fusebench.errors import FusebenchError, InputError
 from fusebench.files import plain
 from fusebench.profiles.analysis import analyze_into
+from fusebench.result import ProfileResult
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,9 @@ def capture_command(config: ProfileConfig, device: Device, run_dir: Path) -> str
     env = _environment(config, device)
     devices = [device, *devices_after(device, config.ranks, env)]
     launch = capture.launch_of(params, output, device=device.name, env=env, ranks=config.ranks)
-    facts = {"command": launch.command, "cwd": launch.cwd, "device": device.name, "log": _LOG}
-    runs.update_result(run_dir, **facts, fingerprint=device.fingerprint)
+    with runs.edit_result(run_dir, ProfileResult) as result:
+        result.command, result.cwd, result.log = launch.command, str(launch.cwd), str(_LOG)
+        result.device, result.fingerprint = device.name, device.fingerprint
     options = config.device_options
     with hold_all(devices, options.wait_s, run_dir.name), watch(device, options) as watcher:
         shown = secrets.mask(shlex.join(launch.command)).partition("\n")[0]
@@ -48,8 +50,13 @@ def capture_command(config: ProfileConfig, device: Device, run_dir: Path) -> str
             captured = capture.capture_on_npu(launch, folder, config.msprof, log, config.timeout_s)
         else:
             captured = capture.capture_on_host(launch, folder, config.torch, log, config.timeout_s)
-    found = {"profiler": captured.profiler, "usage": plain(captured.usage), "health": watcher.summary()}
-    runs.update_result(run_dir, **found, capture_notes=[*_unused_options(config, device), *captured.notes])
+    with runs.edit_result(run_dir, ProfileResult) as result:
+        result.profiler, result.usage, result.health = (
+            captured.profiler,
+            plain(captured.usage),
+            watcher.summary(),
+        )
+        result.capture_notes = [*_unused_options(config, device), *captured.notes]
     capture.raise_if_failed(captured, launch, log)
     return captured.profiler
 

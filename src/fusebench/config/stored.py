@@ -12,6 +12,7 @@ from fusebench.config.inputs import as_stored
 from fusebench.config.loading import CONFIGS, config_from_data, parse_override
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json
+from fusebench.result import BenchmarkResult
 from fusebench.secrets import MASK, storable_config
 
 
@@ -41,7 +42,7 @@ def stored_runs() -> list[Path]:
 
 
 def rerun_config(run_dir: Path, overrides: Sequence[str] = (), *, resume: bool = False) -> JobConfig:
-    result, data = runs.load_result(run_dir), read_json(run_dir / runs.CONFIG)
+    result, data = runs.load_result(run_dir, BenchmarkResult), read_json(run_dir / runs.CONFIG)
     if not isinstance(data, dict) or "flow" not in data:
         raise InputError(f"{run_dir}: it has no flow's config, so repeat the command that made it.")
     resumable = [flow for flow, model in CONFIGS.items() if "resume" in model.model_fields]

@@ -13,6 +13,7 @@ from fusebench.custom_kernels.model import Launch
 from fusebench.custom_kernels.prints import TIMING_WARNING, Prints, read_prints, write_prints
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, to_json, write_text
+from fusebench.result import KernelResult
 
 DETAILS = "kernels.json"
 PRINTS = "prints"
@@ -38,7 +39,8 @@ def prints_in(log: Path) -> Prints:
 def record_prints(run_dir: Path, prints: Prints) -> None:
     if prints.found:
         index = write_prints(prints, run_dir / PRINTS)
-        runs.update_result(run_dir, prints=index, timing_valid=False, warnings=[TIMING_WARNING])
+        with runs.edit_result(run_dir, KernelResult) as result:
+            result.prints, result.timing_valid, result.warnings = index, False, [TIMING_WARNING]
 
 
 def record_profile(
@@ -52,14 +54,12 @@ def record_profile(
     pairs = compare(baseline[0], launches, timed=not printed) if baseline else []
     write_text(run_dir / DETAILS, to_json(Details(list(launches), pairs)))
     brief = [{key: value for key, value in pair.items() if key != "differences"} for pair in plain(pairs)]
-    fields = {
-        "kernels": [_summary(kernel) for kernel in kernels_of(launches)],
-        "pairs": brief if baseline else None,
+    with runs.edit_result(run_dir, KernelResult) as result:
+        result.kernels = [_summary(kernel) for kernel in kernels_of(launches)]
+        result.pairs = brief if baseline else None
         # Without the program's output, nothing tells whether it printed.
-        "timing_valid": False if printed else True if origin.parent == run_dir else None,
-        "warnings": [TIMING_WARNING] if printed else [],
-    }
-    runs.update_result(run_dir, **fields)
+        result.timing_valid = False if printed else True if origin.parent == run_dir else None
+        result.warnings = [TIMING_WARNING] if printed else []
 
 
 def _ran_with_prints(path: Path) -> bool:

@@ -25,8 +25,7 @@ def run_kernel(config: KernelConfig, run_dir: Path) -> Path:
     else:
         name = "npu:0" if config.device == "auto" else config.device
         device = held = resolve_device(name, options, env=secrets.resolve_env(config.env), needs_torch=False)
-        facts = {"device": held.fingerprint.get("device_name"), "fingerprint": held.fingerprint}
-        runs.update_result(run_dir, **facts)
+        runs.update_result(run_dir, device=held.fingerprint.get("device_name"), fingerprint=held.fingerprint)
     try:
         with hold(held, options.wait_s, run_dir.name):
             logger.info("Running under msprof op. Its output goes to %s", run_dir / LOG)

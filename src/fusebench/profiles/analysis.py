@@ -23,6 +23,7 @@ from fusebench.profiles.readers.reading import NothingReadError, read_capture, s
 from fusebench.profiles.results import Analysis, DeviceProfile
 from fusebench.profiles.summary import summarize
 from fusebench.profiles.tables import UNKNOWN, Profile, Spans, Table, Transfers
+from fusebench.result import AnalyzeResult
 
 logger = logging.getLogger(__name__)
 CALLS = "calls"
@@ -59,7 +60,7 @@ def analyze_into(path: Path, run_dir: Path, **options: Any) -> Analysis:
     """Analyse a profile, and store the result in an existing run folder."""
     analysis = analyze(path, out=run_dir, **options)
     results.save(analysis, run_dir / results.ANALYSIS)
-    runs.update_result(run_dir, **analysis_summary(analysis))
+    runs.merge_result(run_dir, AnalyzeResult, analysis_summary(analysis))
     return analysis
 
 

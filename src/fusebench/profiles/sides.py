@@ -22,6 +22,7 @@ from fusebench.profiles.readers.discovery import find_captures
 from fusebench.profiles.results import Analysis, DeviceProfile
 from fusebench.profiles.summary import typical_step
 from fusebench.profiles.tables import Profile
+from fusebench.result import CompareResult
 
 
 class ProfileSide(NamedTuple):
@@ -64,7 +65,7 @@ def compare_configured(config: CompareConfig, run_dir: Path) -> None:
     baseline, variant = sides_of(config)
     comparison = compare_analyses(*_read_both(baseline, variant._replace(advise=True), run_dir))
     results.save(comparison, run_dir / results.COMPARISON)
-    runs.update_result(run_dir, **comparison_summary(comparison))
+    runs.merge_result(run_dir, CompareResult, comparison_summary(comparison))
 
 
 def _read_both(baseline: ProfileSide, variant: ProfileSide, out: Path) -> tuple[Analysis, Analysis]:

@@ -23,7 +23,7 @@ from fusebench.render.document import (
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports.outcome import Outcome
-from fusebench.result import Result
+from fusebench.result import AccuracyResult
 
 Row = dict[str, Any]
 
@@ -116,12 +116,12 @@ def write_reports(run_dir: Path) -> None:
     write_xlsx(sheets, run_dir / runs.XLSX)
 
 
-def _read(run_dir: Path) -> tuple[Result, list[Row], list[Row]]:
+def _read(run_dir: Path) -> tuple[AccuracyResult, list[Row], list[Row]]:
     stored = read_json(run_dir / TENSORS) if (run_dir / TENSORS).exists() else {}
-    return runs.load_result(run_dir), stored.get("tensors", []), stored.get("unmatched", [])
+    return runs.load_result(run_dir, AccuracyResult), stored.get("tensors", []), stored.get("unmatched", [])
 
 
-def _findings(result: Result) -> list[Block]:
+def _findings(result: AccuracyResult) -> list[Block]:
     layers = result.layers
     if not layers:
         return [Text(result.error or "The run did not finish.", "bad", "Not compared")]

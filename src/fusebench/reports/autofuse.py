@@ -27,7 +27,7 @@ from fusebench.reports.autofuse_graph import subgraph_chart
 from fusebench.reports.autofuse_sheet import add_vendor_sheet
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
-from fusebench.result import Result
+from fusebench.result import AutofuseResult
 
 Row = dict[str, Any]
 
@@ -51,7 +51,7 @@ _METHOD = (
 
 
 def outcome(run_dir: Path) -> Outcome:
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, AutofuseResult)
     comparisons = [one.model_dump(exclude_unset=True) for one in result.comparisons]
     written = str(workbook_path(run_dir)) if result.operators is not None else None
     path = result.exported_workbook or written
@@ -76,7 +76,7 @@ def outcome(run_dir: Path) -> Outcome:
 
 
 def write_reports(run_dir: Path) -> None:
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, AutofuseResult)
     write_html(_page(result), run_dir / runs.HTML)
     if result.operators is None:
         return
@@ -89,17 +89,17 @@ def write_reports(run_dir: Path) -> None:
         add_sheet(book, _conditions(result))
 
 
-def _losses_first(result: Result) -> list[Row]:
+def _losses_first(result: AutofuseResult) -> list[Row]:
     rows = result.operators or []
     return sorted(rows, key=lambda row: (_RANKS[row["verdict"]], -abs(row["saved_us"] or 0)))
 
 
-def _subtitle(result: Result) -> str:
+def _subtitle(result: AutofuseResult) -> str:
     parts = [f"Engine {result.engine} on {result.device}"] if result.engine else []
     return " · ".join([*parts, f"{result.started_at[:19].replace('T', ' ')} UTC", result.run_id])
 
 
-def _page(result: Result) -> Document:
+def _page(result: AutofuseResult) -> Document:
     rows = _losses_first(result)
     overview = _headlines(result)
     timed = [row for row in rows if row["saved_us"] is not None and row["verdict"] != "wrong"]
@@ -121,7 +121,7 @@ def _page(result: Result) -> Document:
     return Document(result.name, sections, _subtitle(result))
 
 
-def _headlines(result: Result) -> list[Block]:
+def _headlines(result: AutofuseResult) -> list[Block]:
     blocks: list[Block] = [*unfinished.notice(result)]
     counts = Counter(row["verdict"] or "without a kernel" for row in _losses_first(result))
     totals = result.totals or {}
@@ -224,7 +224,7 @@ def _short_table(rows: Sequence[Row], note: str) -> Table:
     return Table("", columns, cells, note)
 
 
-def _verdicts(result: Result, rows: Sequence[Row]) -> Table:
+def _verdicts(result: AutofuseResult, rows: Sequence[Row]) -> Table:
     columns = [
         Column("Name"),
         Column("Verdict", toned=True),
@@ -259,7 +259,7 @@ def _contents(rows: Sequence[Row]) -> Table:
     return Table("Fused", columns, [[row["name"], *(listed(row, *part) for part in parts)] for row in rows])
 
 
-def _totals(result: Result) -> Table:
+def _totals(result: AutofuseResult) -> Table:
     titles = {
         "disabled_us": "Total with fusion off",
         "enabled_us": "Total with fusion on",
@@ -280,7 +280,7 @@ def _skipped(rows: Sequence[Row]) -> Table:
     return Table("Skipped", columns, [[row["name"], row["verdict"], row["reason"]] for row in skipped])
 
 
-def _conditions(result: Result, title: str = "Conditions") -> Table:
+def _conditions(result: AutofuseResult, title: str = "Conditions") -> Table:
     facts = result.fingerprint
     rows = [[key, str(value)] for key, value in facts.items() if value is not None]
     return Table(title, [Column("What"), Column("Value")], rows)

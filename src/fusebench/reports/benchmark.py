@@ -19,7 +19,7 @@ from fusebench.reports.profile_explanation import (
     explanation_blocks,
     replacements,
 )
-from fusebench.result import SUMMARY_KEYS, Comparison, Result
+from fusebench.result import SUMMARY_KEYS, BenchmarkResult, Comparison
 
 _LAYOUTS = {
     "shared": "both sides switching inside each process",
@@ -29,7 +29,7 @@ _LAYOUTS = {
 
 
 def outcome(run_dir: Path) -> Outcome:
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, BenchmarkResult)
     details = [Section("", _brief(comparison, result, run_dir)) for comparison in result.comparisons]
     ending = Section("", [*notes_of(result), Text(f"Report: {run_dir / runs.HTML}")])
     overview = Section("", [*warnings_of(result), tables.verdicts(result.comparisons, title="")])
@@ -40,7 +40,7 @@ def outcome(run_dir: Path) -> Outcome:
     )
 
 
-def summaries(result: Result) -> list[dict[str, Any]]:
+def summaries(result: BenchmarkResult) -> list[dict[str, Any]]:
     return [
         {key: plain(getattr(comparison, key)) for key in SUMMARY_KEYS} for comparison in result.comparisons
     ]
@@ -51,7 +51,7 @@ def write_reports(run_dir: Path) -> None:
     from fusebench.render.xlsx import write_xlsx
     from fusebench.reports.exports import write_csv
 
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, BenchmarkResult)
     samples = samples_of(result, run_dir)
     sections = [Section("Verdict", _overview(result))]
     sections += [
@@ -84,7 +84,7 @@ def write_reports(run_dir: Path) -> None:
     write_csv(summaries(result), run_dir)
 
 
-def samples_of(result: Result, run_dir: Path) -> dict[str, list[charts.StoredRound]]:
+def samples_of(result: BenchmarkResult, run_dir: Path) -> dict[str, list[charts.StoredRound]]:
     return {
         comparison.variant: read_json(run_dir / comparison.measurement.samples)["rounds"]
         for comparison in result.comparisons
@@ -92,7 +92,7 @@ def samples_of(result: Result, run_dir: Path) -> dict[str, list[charts.StoredRou
     }
 
 
-def write_operator_pages(result: Result, run_dir: Path) -> None:
+def write_operator_pages(result: BenchmarkResult, run_dir: Path) -> None:
     for comparison in result.comparisons:
         if (
             comparison.explanation_report
@@ -101,7 +101,7 @@ def write_operator_pages(result: Result, run_dir: Path) -> None:
             compare.write_reports(page.parent)
 
 
-def subtitle(result: Result) -> str:
+def subtitle(result: BenchmarkResult) -> str:
     facts = result.fingerprint
     device = [result.device, facts.get("device_name")]
     # A program that runs under other conditions may gain more or less.
@@ -110,7 +110,7 @@ def subtitle(result: Result) -> str:
     return " · ".join(filter(None, [*device, f"{result.started_at[:16].replace('T', ' ')} UTC"]))
 
 
-def warnings_of(result: Result) -> list[Text]:
+def warnings_of(result: BenchmarkResult) -> list[Text]:
     """Returns the warnings of the whole run, and each variant's under its name."""
     general = [*result.warnings, *(result.health or {}).get("warnings", ())]
     own = [
@@ -122,7 +122,7 @@ def warnings_of(result: Result) -> list[Text]:
     return unfinished.notice(result) + [Text(text, "warn") for text in (*general, *own)]
 
 
-def notes_of(result: Result) -> list[Text]:
+def notes_of(result: BenchmarkResult) -> list[Text]:
     return [Text(note) for note in (*(result.workload.notes if result.workload else ()), *result.notes)]
 
 
@@ -160,7 +160,7 @@ def _evidence(comparison: Comparison) -> list[Block]:
     return [*map(Text, lines), *(Text(line, "warn") for proof in comparison.proofs for line in proof.refused)]
 
 
-def _brief(comparison: Comparison, result: Result, run_dir: Path) -> list[Block]:
+def _brief(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> list[Block]:
     log = [Text(f"Log: {run_dir / comparison.log}")] if comparison.log else []
     metrics = [workloads.metrics([comparison])] if workloads.has_own_metrics(comparison) else []
     outputs = _outputs(comparison, result, run_dir)
@@ -177,7 +177,7 @@ def _brief(comparison: Comparison, result: Result, run_dir: Path) -> list[Block]
     ]
 
 
-def _outputs(comparison: Comparison, result: Result, run_dir: Path) -> list[Block]:
+def _outputs(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> list[Block]:
     scores = [
         table for table in (workloads.quality([comparison]), workloads.evaluation([comparison])) if table.rows
     ]
@@ -185,7 +185,7 @@ def _outputs(comparison: Comparison, result: Result, run_dir: Path) -> list[Bloc
     return [*scores, *workloads.losses(comparison), *shown]
 
 
-def _overview(result: Result) -> list[Block]:
+def _overview(result: BenchmarkResult) -> list[Block]:
     notice = unfinished.notice(result)
     blocks: list[Block] = [*notice, *map(_headline, result.comparisons), *warnings_of(result)[len(notice) :]]
     if any(comparison.improvement_pct is not None for comparison in result.comparisons):
@@ -199,7 +199,7 @@ def _overview(result: Result) -> list[Block]:
 
 
 def variant_blocks(
-    comparison: Comparison, rounds: list[charts.StoredRound] | None, result: Result, run_dir: Path
+    comparison: Comparison, rounds: list[charts.StoredRound] | None, result: BenchmarkResult, run_dir: Path
 ) -> list[Block]:
     blocks: list[Block] = [_headline(comparison), *_evidence(comparison)]
     if comparison.log and comparison.log_tail:
@@ -233,7 +233,7 @@ def variant_blocks(
     return blocks + [Link(Path(path).name, path) for path in comparison.media if not workloads.is_shown(path)]
 
 
-def conditions(result: Result) -> list[Block]:
+def conditions(result: BenchmarkResult) -> list[Block]:
     media = result.workload.media if result.workload else []
     return [
         tables.environment(result),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fusebench.files import to_json
 from fusebench.render.document import Cell, Column, Table
 from fusebench.reports.benchmark_charts import StoredRound
-from fusebench.result import Comparison, Result
+from fusebench.result import BenchmarkResult, Comparison
 from fusebench.worker.readings import LATENCY
 
 _MILLISECONDS = 1e3
@@ -164,7 +164,7 @@ def samples(by_variant: Mapping[str, Sequence[StoredRound]]) -> Table:
     return Table("Samples", columns, rows)
 
 
-def environment(result: Result, notes: Sequence[str] = ()) -> Table:
+def environment(result: BenchmarkResult, notes: Sequence[str] = ()) -> Table:
     rows: list[list[Cell]] = [["note", note] for note in notes]
     rows.append(["run", result.run_id])
     if workload := result.workload:

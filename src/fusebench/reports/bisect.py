@@ -29,7 +29,7 @@ from fusebench.reports import benchmark_tables, compare, unfinished
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators, explanation_blocks
-from fusebench.result import Result, Row
+from fusebench.result import BisectResult, Row
 
 _TONES: dict[str, Tone] = {"found": "bad", "no_regression": "good", "inconclusive": "warn"}
 _FIGURES = {"improvement_pct": "Gain %", "ci_low_pct": "95% low", "ci_high_pct": "95% high"}
@@ -39,7 +39,7 @@ _MOST_REASON_CHARS = 300
 
 
 def outcome(run_dir: Path) -> Outcome:
-    result, bisection = runs.load_result(run_dir), findings.load(run_dir)
+    result, bisection = runs.load_result(run_dir, BisectResult), findings.load(run_dir)
     summary: Row = {"run_dir": str(run_dir), "status": "inconclusive", "culprits": [], "probes": []}
     sections = [Section("", _headline(result, bisection))]
     if bisection:
@@ -56,7 +56,7 @@ def write_reports(run_dir: Path) -> None:
     from fusebench.render.html import write_html
     from fusebench.render.xlsx import write_xlsx
 
-    result, bisection = runs.load_result(run_dir), findings.load(run_dir)
+    result, bisection = runs.load_result(run_dir, BisectResult), findings.load(run_dir)
     environment = benchmark_tables.environment(result, result.notes)
     sections, sheets = [Section("Result", _headline(result, bisection))], []
     if bisection:
@@ -112,7 +112,7 @@ def _summary(bisection: Bisection, run_id: str) -> Row:
     }
 
 
-def _subtitle(result: Result, bisection: Bisection | None) -> str:
+def _subtitle(result: BisectResult, bisection: Bisection | None) -> str:
     parts = [result.device, result.fingerprint.get("device_name")]
     if bisection:
         parts[:0] = [f"bisection from {short(bisection.good)} to {short(bisection.bad)}", bisection.variant]
@@ -126,7 +126,7 @@ def _warnings(bisection: Bisection) -> list[str]:
     return list(dict.fromkeys(text for one in comparisons if one for text in one.warnings))
 
 
-def _headline(result: Result, bisection: Bisection | None) -> list[Block]:
+def _headline(result: BisectResult, bisection: Bisection | None) -> list[Block]:
     blocks: list[Block] = [*unfinished.notice(result)]
     if bisection is None:
         return blocks

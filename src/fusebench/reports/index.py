@@ -8,7 +8,7 @@ from pathlib import Path
 from fusebench import runs
 from fusebench.errors import InputError
 from fusebench.render.document import Cell, Column, Document, Linked, Section, Table, cut_note, href
-from fusebench.result import Result
+from fusebench.result import AccuracyResult, BisectResult, Result
 
 _MOST_RUNS = 5000
 _COLUMNS = (
@@ -31,18 +31,21 @@ def index(run_dirs: Sequence[Path], folder: Path) -> Document:
         with suppress(InputError):
             result = runs.load_result(run_dir)
             head = [result.started_at[:16].replace("T", " "), result.name, result.flow, result.device or ""]
-            answers = [[*head, *answer] for answer in _answers(result)]
+            answers = [[*head, *answer] for answer in _answers(result, run_dir)]
         rows += [[Linked(run_dir.name, report_address(run_dir, folder)), *answer] for answer in answers]
     table = Table("", _COLUMNS, rows, cut_note(run_dirs, _MOST_RUNS))
     return Document("Runs", [Section("", [table])], f"{len(run_dirs):,} runs, newest first.")
 
 
-def _answers(result: Result) -> list[list[Cell]]:
+def _answers(result: Result, run_dir: Path) -> list[list[Cell]]:
     if result.status != "finished":
         return [["", result.status, ""]]
     if result.comparisons and result.flow != "autofuse":
         return [[one.variant, one.verdict, one.improvement_pct] for one in result.comparisons]
-    return [["", (result.bisect or result.layers or {}).get("status") or result.status, ""]]
+    answer = (
+        runs.load_result(run_dir, BisectResult).bisect or runs.load_result(run_dir, AccuracyResult).layers
+    )
+    return [["", (answer or {}).get("status") or result.status, ""]]
 
 
 def report_address(run_dir: Path, folder: Path, served_at: str | None = None) -> str:

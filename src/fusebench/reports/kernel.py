@@ -14,7 +14,7 @@ from fusebench.reports import kernel_charts as charts
 from fusebench.reports import kernel_tables as tables
 from fusebench.reports import unfinished
 from fusebench.reports.outcome import Outcome
-from fusebench.result import Result
+from fusebench.result import KernelResult
 
 _KERNELS_IN_BRIEF = 3
 _KERNELS_IN_PAGE = 12
@@ -24,7 +24,7 @@ _GROUPS = ("PipeUtilization", "ArithmeticUtilization", "Memory", "L2Cache", "Res
 
 
 def outcome(run_dir: Path) -> Outcome:
-    result, details = runs.load_result(run_dir), read_details(run_dir)
+    result, details = runs.load_result(run_dir, KernelResult), read_details(run_dir)
     keys = ("kernels", "pairs", "prints", "timing_valid", "warnings")
     summary = {"run_dir": str(run_dir), **{key: getattr(result, key) for key in keys}}
     sections = [_overview(result, details, _ROWS_IN_BRIEF)]
@@ -48,7 +48,7 @@ def outcome(run_dir: Path) -> Outcome:
 
 
 def write_reports(run_dir: Path) -> None:
-    result, details = runs.load_result(run_dir), read_details(run_dir)
+    result, details = runs.load_result(run_dir, KernelResult), read_details(run_dir)
     kernels = kernels_of(details.launches)
     overview = _overview(result, details, None)
     more = f"The {_KERNELS_IN_PAGE} longest kernels are shown in detail. " * (len(kernels) > _KERNELS_IN_PAGE)
@@ -83,7 +83,7 @@ def _answer(details: Details, kernels: Sequence[Kernel]) -> list[Block]:
     return []
 
 
-def _subtitle(result: Result) -> str:
+def _subtitle(result: KernelResult) -> str:
     return " · ".join(filter(None, ["Custom kernel", result.device, result.run_id]))
 
 
@@ -110,7 +110,7 @@ def _filled(candidates: Sequence[Table]) -> list[Table]:
     return [table for table in candidates if table.rows]
 
 
-def _overview(result: Result, details: Details, rows: int | None) -> Section:
+def _overview(result: KernelResult, details: Details, rows: int | None) -> Section:
     blocks: list[Block] = [*unfinished.notice(result), *_warnings(result.warnings or [])]
     if details.pairs:
         blocks.append(tables.pairs(details.pairs[:rows]))
@@ -154,7 +154,7 @@ def _in_full(launch: Launch) -> Iterator[Block]:
     yield from _files(launch)
 
 
-def _prints(result: Result, run_dir: Path, rows: int | None) -> list[Section]:
+def _prints(result: KernelResult, run_dir: Path, rows: int | None) -> list[Section]:
     prints = result.prints
     if not prints:
         return []
@@ -171,7 +171,7 @@ def _prints(result: Result, run_dir: Path, rows: int | None) -> list[Section]:
     return [Section("Prints", blocks)]
 
 
-def _sheets(result: Result, details: Details) -> list[Table]:
+def _sheets(result: KernelResult, details: Details) -> list[Table]:
     launches, prints = details.launches, result.prints or {"text": [], "tensors": []}
     differences = [
         (pair.variant_name or "", None, tables.differences(pair.differences))

@@ -23,7 +23,7 @@ from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import analyze, unfinished
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
-from fusebench.result import Result
+from fusebench.result import ProfileResult
 
 _TOTALS = ("wall_s", "user_s", "system_s", "busy_cores", "peak_rss_bytes", "returncode")
 _WHOLE_RUN = "With start-up and the profiler's work. The analysis spans the first operator to the last."
@@ -34,7 +34,7 @@ _NO_OPERATORS = (
 
 
 def outcome(run_dir: Path) -> Outcome:
-    result, analysis = runs.load_result(run_dir), load(Analysis, run_dir / ANALYSIS)
+    result, analysis = runs.load_result(run_dir, ProfileResult), load(Analysis, run_dir / ANALYSIS)
     usage = result.usage
     summary = {
         **(analyze.summary(analysis) if analysis else {"devices": []}),
@@ -50,7 +50,7 @@ def outcome(run_dir: Path) -> Outcome:
 
 
 def write_reports(run_dir: Path) -> None:
-    result, analysis = runs.load_result(run_dir), load(Analysis, run_dir / ANALYSIS)
+    result, analysis = runs.load_result(run_dir, ProfileResult), load(Analysis, run_dir / ANALYSIS)
     tables = _usage_tables(result)
     program: list[Block] = [*_findings(result), *tables[:1]]
     if result.command and result.log:
@@ -68,15 +68,15 @@ def write_reports(run_dir: Path) -> None:
         write_xlsx(sheets, run_dir / runs.XLSX)
 
 
-def _title(result: Result) -> str:
+def _title(result: ProfileResult) -> str:
     return f"Profile of {result.name}"
 
 
-def _subtitle(result: Result) -> str:
+def _subtitle(result: ProfileResult) -> str:
     return " · ".join(filter(None, [result.device, result.profiler, result.run_id]))
 
 
-def _findings(result: Result) -> list[Block]:
+def _findings(result: ProfileResult) -> list[Block]:
     blocks: list[Block] = [*unfinished.notice(result)]
     if not blocks and result.usage and not result.profiler:
         blocks.append(Text(_NO_OPERATORS))
@@ -84,7 +84,7 @@ def _findings(result: Result) -> list[Block]:
     return [*blocks, *(Text(warning, "warn") for warning in warnings)]
 
 
-def _usage_tables(result: Result) -> list[Table]:
+def _usage_tables(result: ProfileResult) -> list[Table]:
     if not (usage := result.usage):
         return []
     whole = Table(

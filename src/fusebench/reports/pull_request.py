@@ -13,7 +13,7 @@ from fusebench.measure.verdict import slowdown_answer
 from fusebench.render.document import Block, Column, Document, Section, Table, Text, printable
 from fusebench.render.markdown import to_comment
 from fusebench.reports.outcome import Outcome
-from fusebench.result import ACCURACY_SKIPPED, Row
+from fusebench.result import ACCURACY_SKIPPED, BenchmarkResult, Row
 
 LIMIT_KEYS = {
     "benchmark": "measure.max_slowdown_pct",
@@ -189,7 +189,7 @@ def _remarks(ruling: Ruling) -> list[str]:
 def _origin(summary: Mapping[str, Any]) -> str:
     if not summary.get("run_dir"):
         return ""
-    result = runs.load_result(Path(summary["run_dir"]))
+    result = runs.load_result(Path(summary["run_dir"]), BenchmarkResult)
     commit, device = (result.source or {}).get("commit"), result.fingerprint.get("device_name")
     where = f" on {device or result.device}" * bool(result.device)
     return f"Run {result.run_id}{where}{f', against {commit[:12]}' if commit else ''}."

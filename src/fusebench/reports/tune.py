@@ -18,7 +18,7 @@ from fusebench.render.document import (
 from fusebench.reports import benchmark, benchmark_tables, tune_charts
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators
-from fusebench.result import Best, FewerSteps, Result, TrialRecord
+from fusebench.result import Best, FewerSteps, TrialRecord, TuneResult
 from fusebench.tune.recipe import MODULE, VARIANT
 
 _MEGABYTE = 2**20
@@ -26,7 +26,7 @@ _BRIEF_TRIALS = 8
 
 
 def outcome(run_dir: Path) -> Outcome:
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, TuneResult)
     summary = {
         "run_dir": str(run_dir),
         "best": plain(result.best),
@@ -58,7 +58,7 @@ def write_reports(run_dir: Path) -> None:
     from fusebench.render.html import write_html
     from fusebench.render.xlsx import write_xlsx
 
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, TuneResult)
     best, trials, left_out = result.best, _trials(result, result.trials), _left_out(result)
     samples = benchmark.samples_of(result, run_dir)
     charts = [tune_charts.path(result.trials, best), tune_charts.speed_and_error(result.trials)]
@@ -92,7 +92,7 @@ def write_reports(run_dir: Path) -> None:
     write_xlsx([sheet for sheet in sheets if sheet.rows], run_dir / runs.XLSX)
 
 
-def _answer(result: Result) -> list[Block]:
+def _answer(result: TuneResult) -> list[Block]:
     best, warnings = result.best, benchmark.warnings_of(result)
     if not best:
         promising = any(trial.outcome == "faster" for trial in result.trials)
@@ -120,7 +120,7 @@ def _answer(result: Result) -> list[Block]:
     return [*warnings, *blocks, *_not_reached(result), _contributions(best)]
 
 
-def _not_reached(result: Result) -> list[Text]:
+def _not_reached(result: TuneResult) -> list[Text]:
     if not (result.search and (names := result.search.not_reached)):
         return []
     how = next(skipped.reason for skipped in result.skipped if skipped.name in names).partition(". ")[2]
@@ -168,7 +168,7 @@ def _contributions(best: Best) -> Table:
     )
 
 
-def _trials(result: Result, trials: list[TrialRecord], brief: bool = False) -> Table:
+def _trials(result: TuneResult, trials: list[TrialRecord], brief: bool = False) -> Table:
     columns = [
         Column("Trial", "d"),
         Column("Optimisations"),
@@ -219,7 +219,7 @@ def _trial(one: TrialRecord, run_dir: Path) -> list[Block]:
     return [text, *([Link("Its log", log)] if (run_dir / log).is_file() else [])]
 
 
-def _left_out(result: Result) -> Table:
+def _left_out(result: TuneResult) -> Table:
     places = {(proof.name, why) for one in result.trials for proof in one.proofs for why in proof.refused}
     rows = [[one.name, one.reason] for one in result.skipped] + [list(one) for one in sorted(places)]
     return Table("Left alone", [Column("Optimisation"), Column("Why")], rows)

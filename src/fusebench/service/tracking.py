@@ -32,7 +32,7 @@ from fusebench.errors import FusebenchError
 from fusebench.history.records import digest
 from fusebench.render.document import printable
 from fusebench.render.markdown import escape, to_markdown
-from fusebench.result import VERDICTS
+from fusebench.result import VERDICTS, ProfileResult
 from fusebench.secrets import mask, storable_config
 from fusebench.service.faults import tolerated
 from fusebench.service.hosting import report_store
@@ -242,7 +242,7 @@ def publish_verdict(client: SyncPrefectClient, run_dir: Path) -> None:
     links = [
         link(report_store.VIEWS[path.suffix] + f" {escape(path.name)}" * (path.stem != "report"), path.name)
         for path in report_store.views(run_dir)
-    ] + [link("Log", result.log)]
+    ] + [link("Log", runs.load_result(run_dir, ProfileResult).log)]
     failures = [
         f"**{escape(trial.variant)}** failed in the stage **{trial.failed_stage}**. "
         + link("Its log", trial.log)

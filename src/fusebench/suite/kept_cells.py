@@ -12,6 +12,7 @@ from fusebench.config.validation import validate
 from fusebench.devices.discovery import resolve_device
 from fusebench.errors import FusebenchError
 from fusebench.files import read_json, safe_name, to_json
+from fusebench.result import BenchmarkResult
 from fusebench.sources import freshness
 from fusebench.sources.workspace import prepare_workspace
 
@@ -44,7 +45,7 @@ class CellCheck:
             if name in now or (freshness.is_of_environment(name) and not self.on_workers)
         }
         stamps = stored["software"] | stored["stages"]["seen"]["software"]
-        if config.source and not (runs.load_result(run_dir).source or {}).get("commit"):
+        if config.source and not (runs.load_result(run_dir, BenchmarkResult).source or {}).get("commit"):
             # A commit is pinned, but a plain folder is read as it is now.
             with tempfile.TemporaryDirectory(prefix="fusebench-source-") as folder:
                 made = prepare_workspace(

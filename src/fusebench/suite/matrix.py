@@ -20,6 +20,7 @@ from fusebench.config.sweep import point_name, points_of
 from fusebench.config.workload import merged
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, write_json
+from fusebench.result import BenchmarkResult, SuiteResult
 from fusebench.suite.kept_cells import CellCheck
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,8 @@ class Matrix:
         self.save()
 
     def save(self) -> None:
-        runs.update_result(self.run_dir, cells=plain(list(self.cells.values())))
+        with runs.edit_result(self.run_dir, SuiteResult) as result:
+            result.cells = plain(list(self.cells.values()))
 
     def reopen_outdated(self) -> bool:
         """Make each finished cell of an earlier run wait again, unless it is known to be up to date."""
@@ -130,7 +132,7 @@ def _commits(cell: CellRecord, others: Iterable[CellRecord]) -> dict[str, Any] |
 
 def cell_result(run_dir: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a cell's run tells its suite, or a trial's run its search."""
-    result = runs.load_result(run_dir)
+    result = runs.load_result(run_dir, BenchmarkResult)
     return {
         **{key: getattr(result, key) for key in ("run_id", "host", "report_url", "source")},
         "run_dir": str(run_dir),
@@ -225,7 +227,7 @@ def start_matrix(
 
 def read_cells(run_dir: Path) -> list[CellRecord]:
     try:
-        return [CellRecord(**cell) for cell in runs.load_result(run_dir).cells]
+        return [CellRecord(**cell) for cell in runs.load_result(run_dir, SuiteResult).cells]
     except TypeError:
         raise InputError(f"{run_dir / runs.RESULT}: its 'cells' are not those of a suite.") from None
 

@@ -20,7 +20,7 @@ from fusebench.config.tune import TuneConfig
 from fusebench.config.workload import merged
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
-from fusebench.result import Best, Comparison
+from fusebench.result import Best, Comparison, TuneResult
 from fusebench.tune import costs, export
 from fusebench.tune.progress import SEARCH_SHARE
 from fusebench.tune.pruning import Pruned, prune
@@ -82,7 +82,8 @@ def confirm(
     """Write `best` and `recipe` to result.json, or else why there is none."""
     finalists = worth_confirming(state, config.measure.min_effect_pct)
     if not (finalists and config.tune.confirm):
-        runs.update_result(bench.run_dir, conclusion=_why_none(config, state, finalists))
+        with runs.edit_result(bench.run_dir, TuneResult) as result:
+            result.conclusion = _why_none(config, state, finalists)
         return
     until_s = monotonic() + costs.WHOLE_RUN * state.budget_s - state.spent_s
     params = merged(config.workload.params, config.tune.confirm_params)
@@ -95,24 +96,22 @@ def confirm(
     confirmation = _Confirmation(bench, reference, state, stages, until_s)
     best = confirmation.first_confirmed(finalists, export.RECIPE)
     if not best:
-        runs.update_result(bench.run_dir, conclusion="No gain was confirmed.", warnings=confirmation.refused)
+        with runs.edit_result(bench.run_dir, TuneResult) as result:
+            result.conclusion, result.warnings = "No gain was confirmed.", confirmation.refused
         return
     # Among the comparisons too, which is where the history looks.
     comparison = Comparison(**{key: value for key, value in best if key in Comparison.model_fields})
-    runs.update_result(
-        bench.run_dir,
-        best=best,
-        comparisons=[comparison],
-        recipe=export.RECIPE,
-        warnings=confirmation.refused,
-    )
+    with runs.edit_result(bench.run_dir, TuneResult) as result:
+        result.best, result.recipe = best, export.RECIPE
+        result.comparisons, result.warnings = [comparison], confirmation.refused
     if (best.restart_s or 0) > QUICK_START_S and compiles(confirmation.timed[-1]):
         slow = {
             choice for choice in state.choices if choice.starts_slowly or choice in confirmation.timed[-1]
         }
         slow = {choice for choice in slow if choice.compiles}
         quick = confirmation.first_confirmed([other for other in finalists if not other & slow], export.QUICK)
-        runs.update_result(bench.run_dir, quick_start=quick, quick_start_recipe=quick and export.QUICK)
+        with runs.edit_result(bench.run_dir, TuneResult) as result:
+            result.quick_start, result.quick_start_recipe = quick, export.QUICK if quick else None
 
 
 def worth_confirming(state: SearchState, least_pct: float) -> list[Candidate]:

@@ -14,7 +14,7 @@ from fusebench.config.validation import validate
 from fusebench.config.variant import Variant
 from fusebench.files import write_json
 from fusebench.measure.side import Side
-from fusebench.result import Best, Comparison, Contribution
+from fusebench.result import Best, Comparison, Contribution, TuneResult
 from fusebench.secrets import mask_data
 from fusebench.tune import recipe
 from fusebench.tune.fewer_steps import fewer_steps
@@ -30,7 +30,7 @@ def export_if_faster(
     bench: Bench, reference: Inspection, pruned: Pruned, vetted: Inspection, stages: Stages, name: str
 ) -> Best | Comparison:
     """The run's folder gets the recipe and its zip only once they are confirmed."""
-    draft, result = bench.work / "recipes" / name, runs.load_result(bench.run_dir)
+    draft, result = bench.work / "recipes" / name, runs.load_result(bench.run_dir, TuneResult)
     facts = {"device": bench.device.kind, **result.fingerprint}
     facts = {key: value for key, value in facts.items() if value is not None}
     variant = variant_of(name, pruned.candidate)

@@ -19,7 +19,7 @@ from fusebench.errors import InputError
 from fusebench.files import plain, read_json, write_json
 from fusebench.measure.statistics import Estimate
 from fusebench.measure.verdict import speed_verdict
-from fusebench.result import SearchTime, Skipped, TrialRecord
+from fusebench.result import SearchTime, Skipped, TrialRecord, TuneResult
 from fusebench.sources.freshness import changes
 from fusebench.tune import costs
 from fusebench.tune.screening import TrialRequest, request_for
@@ -161,21 +161,19 @@ class Progress:
         }
         write_json(run_dir / _FILE, {"schema_version": runs.SCHEMA_VERSION, **secrets.mask_data(stored)})
         placeless = [tried for tried in state.tried.values() if _has_no_place(tried)]
-        runs.update_result(
-            run_dir,
-            trials=[
+        with runs.edit_result(run_dir, TuneResult) as result:
+            result.trials = [
                 _record(tried, self._number_of(tried.candidate), self._config.measure.min_effect_pct)
                 for tried in state.tried.values()
                 if not _has_no_place(tried)
-            ],
-            skipped=[*not_reached, *self._searched.survey.skipped, *map(_skipped, placeless)],
-            search=SearchTime(
+            ]
+            result.skipped = [*not_reached, *self._searched.survey.skipped, *map(_skipped, placeless)]
+            result.search = SearchTime(
                 budget_s=state.budget_s,
                 spent_s=state.spent_s,
                 allow=settings.allow,
                 not_reached=[skipped.name for skipped in not_reached],
-            ),
-        )
+            )
 
 
 def _announce(state: SearchState) -> None:
