@@ -11,7 +11,7 @@ from fusebench.config.history import HistorySettings
 from fusebench.config.loading import CONFIGS
 from fusebench.config.schedule import DeploymentFile
 from fusebench.config.schema import benchmark_schema
-from fusebench.config.workload import PARAMS
+from fusebench.config.kind import kinds
 from fusebench.files import write_json
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -78,9 +78,9 @@ def _keys(title, schema, without=()):
 def settings():
     files = {f"flow: {flow}": model for flow, model in CONFIGS.items()}
     files |= {"A deployment file": DeploymentFile, "The history's settings": HistorySettings}
-    kinds = {f"kind: {kind}": model for kind, model in PARAMS.items()}
+    params = {f"kind: {name}": kind.params for name, kind in kinds().items() if kind.params}
     parts, groups = [], {}
-    for heading, models in (("Files", files), ("workload.params, by kind", kinds)):
+    for heading, models in (("Files", files), ("workload.params, by kind", params)):
         parts.append(f"## {heading}")
         for title, model in models.items():
             schema = model.model_json_schema()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from fusebench.worker.workloads.command_output import read_output
+from fusebench.kinds.command.output import read_output
 from tests.accuracy.judging import judge_outputs
 
 X = np.random.default_rng(0).normal(size=(16, 16)).astype(np.float32)

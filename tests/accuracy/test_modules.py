@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fusebench.accuracy.modules import first_wrong_module
-from fusebench.config.models import SanaVideoParams
+from fusebench.kinds.sana_video.kind import SanaVideoParams
 from fusebench.worker import module_outputs
 from fusebench.worker.module_outputs import record
 from fusebench.worker.optimizations.finding.swapping import swapped_forwards
@@ -41,7 +41,7 @@ def one_thread():
 
 @pytest.fixture(scope="module")
 def sana(tmp_path_factory):
-    from fusebench.worker.workloads import sana_video
+    from fusebench.kinds.sana_video import build as sana_video
 
     params = SanaVideoParams(depth=3, head_dim=24, height=8, width=8, text_dim=32).model_dump()
     return sana_video.build(Request("cpu", params, {}, None, tmp_path_factory.mktemp("scratch")))

@@ -27,7 +27,6 @@ def test_one_process_parses_the_profiles_of_both_sides_and_all_ranks(tmp_path, m
 
 
 def test_raw_profiles_that_could_not_be_parsed_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "write_metrics", Mock())
     (tmp_path / TAKES[0].folder).mkdir(parents=True)
     bench, stages = MagicMock(run_dir=tmp_path), MagicMock()
     bench.config.resume = False

@@ -122,12 +122,12 @@ def test_a_hub_model_is_loaded_with_its_head(tmp_path):
     import tokenizers
     import transformers
 
-    from fusebench.config.workload import complete_params
+    from fusebench.config.kind import kind_of
 
     config = transformers.T5Config(vocab_size=8, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
     transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    params = complete_params("hub", {"batch": 2, "tokens": 5})
+    params = kind_of("hub").complete({"batch": 2, "tokens": 5})
     workload = build_workload("hub", Request("cpu", params, {"model": str(tmp_path)}, None, tmp_path))
     assert workload.probe().shape == (2, 5, 8)

@@ -4,7 +4,7 @@ import pytest
 
 from fusebench.benchmark.sides import on_common_rows
 from fusebench.config.loading import config_from_data, load_config
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.errors import InputError
 from fusebench.measure.side import Side
 
@@ -39,7 +39,7 @@ def test_a_config_that_cannot_work_is_refused(workload, rest, cause):
 def test_the_sides_share_the_rows_that_divide_both_batches():
     workload = GENERATE | {"params": {"prompts": list("abcd")}}
     four, six = (
-        Side(name, "generate", Path(), params=complete_params("generate", workload["params"] | more))
+        Side(name, "generate", Path(), params=kind_of("generate").complete(workload["params"] | more))
         for name, more in (("a", {}), ("b", {"batch": 6}))
     )
     assert [(one.name, one.settings["rows"]) for one in on_common_rows(four, six)] == [

@@ -10,7 +10,7 @@ import huggingface_hub.constants
 import pytest
 
 from fusebench.config.loading import config_from_data
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.errors import InputError
 from fusebench.sources import hub as downloads
 from fusebench.sources.assets import fetch_assets
@@ -96,7 +96,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def upstream(**params):
-    return fetch_assets("sana-video-upstream", complete_params("sana-video-upstream", params), None)[0]
+    return fetch_assets("sana-video-upstream", kind_of("sana-video-upstream").complete(params), None)[0]
 
 
 def test_a_model_comes_in_one_weight_format_and_then_needs_no_network(hub):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
@@ -98,7 +98,7 @@ def test_a_users_function_is_proved_by_the_modules_that_it_changed(own):
 
 def sana(tmp_path, **params):
     return build_workload(
-        "sana-video", Request("cpu", complete_params("sana-video", params), {}, None, tmp_path)
+        "sana-video", Request("cpu", kind_of("sana-video").complete(params), {}, None, tmp_path)
     )
 
 

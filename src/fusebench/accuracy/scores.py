@@ -4,7 +4,12 @@ import math
 import sys
 from dataclasses import dataclass
 
+from collections.abc import Sequence
+from fusebench.accuracy.outputs import Outputs
 from fusebench.result import QualityScore
+
+Pairs = Sequence[tuple[str, Outputs, Outputs]]
+"""The name of each call, and its outputs on both sides."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from fusebench import runs, secrets
 from fusebench.config.benchmark import BenchmarkConfig
-from fusebench.config.workload import complete_params
+from fusebench.measure.launcher import launcher_of
 from fusebench.devices import health, lock
 from fusebench.devices.discovery import Device, devices_after, resolve_device, shares_collectives
 from fusebench.errors import InputError
@@ -58,7 +58,8 @@ class Bench:
 
 def open_bench(config: BenchmarkConfig, run_dir: Path) -> Bench:
     workload = config.workload
-    params = complete_params(workload.params_kind, workload.params)
+    params = workload.definition.complete(workload.params)
+    in_process = launcher_of(workload.definition).in_process
     info = WorkloadInfo(kind=workload.kind, model=workload.model, ranks=workload.ranks, params=params)
     with runs.edit_result(run_dir, BenchmarkResult) as result:
         result.workload, result.min_effect_pct = info, config.measure.min_effect_pct
@@ -68,10 +69,10 @@ def open_bench(config: BenchmarkConfig, run_dir: Path) -> Bench:
         config.device_options,
         python=config.python,
         env=secrets.resolve_env(workload.env),
-        needs_torch=workload.launcher.holds_model,
+        needs_torch=in_process,
     )
     others = devices_after(device, workload.ranks or 1, secrets.resolve_env(workload.env))
-    if others and workload.launcher.holds_model and not shares_collectives(device):
+    if others and in_process and not shares_collectives(device):
         config = _with_one_side_alive(config)
     runs.update_result(run_dir, device=device.name, fingerprint=device.fingerprint)
     logger.info("Device: %s (%s)", device.name, device.fingerprint.get("device_name"))

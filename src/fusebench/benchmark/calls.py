@@ -25,11 +25,6 @@ logger = logging.getLogger(__name__)
 AS_IT_IS = GetPydanticSchema(lambda _, handler: handler(Any))
 """For storing one of the worker's TypedDicts, which pydantic can read only from Python 3.12 on."""
 
-# Past one cycle of the usual 20 denoising steps.
-_MOST_CALLS = 24
-_MOST_COMMAND_RUNS = 2
-# Enough to show state, and to draw a curve of the loss.
-_LEAST_CALLS = {"python": 2, "train": 6}
 _BUDGET_S = 3.0
 _BUDGET_BYTES = 128 << 20
 # A call that takes this much longer than the quickest has compiled something.
@@ -77,10 +72,8 @@ def make_calls(bench: Bench, side: Side, worker: Worker, able: Abilities) -> Cal
     """Makes the checked calls. They must be the process's first, so that state is alike on both sides."""
     settings, caller = bench.config.accuracy, _Caller(worker, side, outputs_folder(bench, side))
     final = able["has_final"] and settings.final_output
-    # The whole job is a sequence of calls already, and each run of a command starts afresh.
-    most = _MOST_COMMAND_RUNS if not side.launcher.holds_model else 2 if final else _MOST_CALLS
-    most = settings.calls or (most if side.launcher.holds_model or able["has_output"] else 1)
-    least = settings.calls or _LEAST_CALLS.get(side.kind, 1)
+    most = settings.calls or side.launcher.most_calls(able, final)
+    least = settings.calls or side.definition.least_calls
     folder = Path("media", safe_name(side.name))
     first_s = caller.call(1, media=None if able["has_final"] else bench.run_dir / folder)["seconds"]
     start = time.monotonic()
@@ -219,7 +212,7 @@ class _Caller:
             seen = self.worker.ask(Session.examine, self.side.name, spec)
         else:
             seen = self.worker.later_call(Session.examine, self.side.name, spec)
-        if self.side.launcher.holds_model and (self.side.ranks or 1) > 1:
+        if self.side.worker_ranks > 1:
             join_outputs(self.folder / name)
         self.saved.append(SavedCall(number, which, final, self.folder / name, seen["draws"], seen["passes"]))
         self.seen.append(seen)

@@ -51,7 +51,7 @@ def check_accuracy(bench: Bench, reference: Inspection, seen: Inspection) -> Che
         if gate.at:
             _keep(bench, dict(zip((reference.side.name, seen.side.name), gate.at, strict=True)))
         traceable = detail.call == "call 1" and detail.output and not is_trained(detail.output)
-        traceable = traceable and (seen.side.ranks or 1) == 1 and seen.side.kind != "generate"
+        traceable = traceable and (seen.side.ranks or 1) == 1 and not seen.side.definition.forced_tokens
         if traceable and reference.has_module and settings.find_module:
             # The output's own drift says nothing of how far rounding moves an inner module's.
             usual = usual_limit(detail.precision or "float32", settings, seen.side.device != "cpu")
@@ -76,21 +76,21 @@ def wants_timing(bench: Bench) -> bool:
 def _check(bench: Bench, reference: Inspection, seen: Inspection) -> Gate:
     settings, skip = settings_of(bench, seen), seen.side.variant.accuracy == "skip"
     precision = lowest_precision(reference.precisions | seen.precisions)
-    rerun = partial(replay, bench, reference, seen)
+    kind, rerun = seen.side.definition, partial(replay, bench, reference, seen)
     if skip:
         gate = Gate("not_checked", AccuracyDetail(reason=ACCURACY_SKIPPED))
     elif not (reference.has_output and seen.has_output):
         gate = Gate("not_checked", AccuracyDetail(reason="The workload gives no output to compare."))
-    elif seen.side.kind == "train" and seen.side.settings["factory"] and seen.items != reference.items:
+    elif kind.batch_changes_data and seen.items != reference.items:
         gate = _not_checked("with another batch, the factory trains on other data.")
     elif seen.calls.unfinished and not reference.calls.unfinished:
         reason = f"The output of {seen.calls.unfinished} was still being written after the step had returned."
         return Gate("failed", AccuracyDetail(reason=reason, call=seen.calls.unfinished))
-    elif not settings.by_closeness(seen.side.kind):
+    elif not settings.by_closeness(kind):
         gate = _by_quality_alone(reference, precision, settings)
     else:
         # The text that a side writes by itself may fork at a near-tie.
-        calls = [call for call in seen.calls.saved if not (call.final and seen.side.kind == "generate")]
+        calls = [call for call in seen.calls.saved if not (call.final and kind.forced_tokens)]
         on_accelerator, lowered = seen.side.device != "cpu", is_lowered(reference, seen)
         gate = judge(reference.calls.saved, calls, precision, settings, rerun, on_accelerator, lowered)
     # Nobody changes an output into NaN on purpose, and the variant may have made more calls.
@@ -135,7 +135,7 @@ def _not_checked(why: str, gate: Gate | None = None) -> Gate:
 
 
 def _by_quality_alone(reference: Inspection, precision: str, settings: Accuracy) -> Gate:
-    fed = reference.side.kind == "generate"
+    fed = reference.side.definition.forced_tokens
     if not (settings.evaluate or any(largest(read_outputs(call.folder)) for call in reference.calls.saved)):
         return Gate("not_checked", AccuracyDetail(reason="The reference's output is empty or constant."))
     reason = "Both sides were fed the baseline's tokens." if fed else "Only its quality is checked."

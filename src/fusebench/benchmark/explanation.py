@@ -48,10 +48,8 @@ def explain(
     if not all(own):
         return Explained()
     page, firsts = None, [bench.run_dir / first.folder for first, *_ in own]
-    # A command that reports its own time is profiled whole, and its step is one pass of its loop.
     loops_us = [
-        1e6 * latency_s if not side.launcher.holds_model and side.params.get("metric") else None
-        for side, latency_s in zip(sides, (timed.gain.baseline_s, timed.gain.variant_s), strict=True)
+        side.launcher.loop_us(side, step_s) for side, step_s in zip(sides, (timed.gain.baseline_s, timed.gain.variant_s), strict=True)
     ]
     try:
         page, notes = _compare_in_full(bench, sides, firsts)
@@ -79,14 +77,10 @@ def _compare_in_full(bench: Bench, sides: Sequence[Side], folders: Sequence[Path
         analysis.source = str(bench.run_dir / "profiles" / safe_name(side.name))
         for device in analysis.devices:
             device.source = analysis.source
-            device.step_count = device.step_count or _steps_in(bench, side)
+            device.step_count = device.step_count or side.launcher.profiled_steps(bench.config.profile)
     comparison = compare_analyses(*analyses)
     results.save(comparison, bench.run_dir / out / results.COMPARISON)
     return str(out / runs.HTML), comparison.gaps + comparison.notes
-
-
-def _steps_in(bench: Bench, side: Side) -> int:
-    return bench.config.profile.steps if side.launcher.holds_model else 1
 
 
 def _by_round(
@@ -95,7 +89,7 @@ def _by_round(
     rounds: dict[int, list[Recorded]] = {}
     for take in takes:
         rounds.setdefault(take.round, []).append(
-            read_take(bench.run_dir / take.folder, _steps_in(bench, side), loop_us)
+            read_take(bench.run_dir / take.folder, side.launcher.profiled_steps(bench.config.profile), loop_us)
         )
     return rounds
 

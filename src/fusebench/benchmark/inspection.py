@@ -14,6 +14,7 @@ from fusebench.benchmark.faults import faults_of
 from fusebench.benchmark.origins import own_files_only, refuse_shared_copies
 from fusebench.errors import InputError, suggest
 from fusebench.measure.conditions import cores_for, describe_conditions, threads_of
+from fusebench.measure.launcher import UNKNOWN_MEMORY
 from fusebench.measure.pool import Footprint
 from fusebench.measure.ranks import straggler
 from fusebench.measure.side import Side
@@ -64,7 +65,6 @@ class Inspection:
         return Footprint(self.repeats, max(self.peak_bytes or 0, held), device_bytes)
 
 
-_UNKNOWN_MEMORY: MemoryUse = {"peak_bytes": None, "held_bytes": None, "free_bytes": None}
 _STEPS_FOR_A_STRAGGLER = 6
 
 
@@ -113,7 +113,7 @@ def _inspect(bench: Bench, side: Side, reference: Inspection | None) -> Inspecti
 def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
     name, able = side.name, worker.loaded[side.name]
     # A process that other sides have used has their peak of memory too.
-    has_own_memory = side.launcher.holds_model and len(worker.loaded) == 1
+    has_own_memory = len(worker.loaded) == 1
     calls = make_calls(bench, side, worker, able)
     _require_deciding_metric(bench, side, worker, able)
     returned = read_outputs(calls.saved[0].folder).values()
@@ -127,7 +127,7 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         calls=calls,
         products=None,
         proofs=[Proof(**proof) for proof in worker.ask(Session.prove, name)],
-        **(worker.memory(name) if has_own_memory else _UNKNOWN_MEMORY),
+        **(side.launcher.memory(worker, side) if has_own_memory else UNKNOWN_MEMORY),
         precisions={*(one.dtype for one in returned if one.dtype), *worker.ask(Session.precisions, name)},
         fingerprint=worker.ask(Session.fingerprint, name),
         software=worker.ask(Session.software, name),
@@ -137,7 +137,7 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         items=able["items"],
         layers=able["layers"],
     )
-    if side.launcher.holds_model and (side.ranks or 1) > 1:
+    if side.worker_ranks > 1:
         seen = replace(seen, straggler=_straggler(bench, side, worker, calls.step_s, not side.compiles))
     # Last, since watching every operator can upset a compiler. A user's code may autocast inside.
     if able["can_profile"] and not side.compiles:
@@ -181,12 +181,12 @@ def _describe_run(bench: Bench, seen: Inspection) -> None:
     # torch_npu names an NPU in full, and npu-smi does not always.
     own = (
         {"device_name"} & seen.fingerprint.keys()
-        if device.kind == "npu" and seen.side.launcher.holds_model
+        if device.kind == "npu" and seen.side.launcher.in_process
         else ()
     )
     known = {key: value for key, value in device.fingerprint.items() if value is not None and key not in own}
     host = {"os": platform.platform(), **describe_conditions(seen.side, bench.config.measure)}
-    if bench.config.profile.enabled and seen.side.launcher.holds_model and not seen.can_profile:
+    if bench.config.profile.enabled and not seen.side.launcher.can_profile(seen.can_profile):
         notes = [*notes, "The workload runs no torch operator, so there is no operator profile."]
     with runs.edit_result(bench.run_dir, BenchmarkResult) as result:
         assert result.workload

@@ -31,8 +31,8 @@ def deciding_metric(settings: Measure, reference: Inspection, seen: Inspection) 
             f"{sizes}. measure.metric lets {deciding} decide; {rate} is the throughput.{inputs}"
         ]
     changed = [key for key in _BATCH_PARAMS if reference.side.params.get(key) != seen.side.params.get(key)]
-    if changed and not (settings.metric or seen.items) and seen.side.kind == "python":
-        remedy = "If a step then does another amount of work, set step.items_per_step to compare throughput."
+    if changed and not (settings.metric or seen.items) and (advice := seen.side.definition.items_advice):
+        remedy = f"If a step then does another amount of work, {advice} to compare throughput."
         return LATENCY, [f"The variant changes {changed[0]}, and a step's time is compared. {remedy}"]
     return settings.metric or LATENCY, []
 

@@ -34,8 +34,7 @@ def record_commit(bench: Bench, reference: "Inspection") -> None:
     places = (
         [where] if where.endswith(".py") else [path for path in reference.software if path.endswith(module)]
     )
-    folder = None if side.launcher.holds_model else side.params.get("cwd") or side.params.get("config_dir")
-    place = next(iter(places), folder)
+    place = next(iter(places), side.launcher.start_folder(side.params))
     if place and (record := commit_at(Path(place))):
         with runs.edit_result(bench.run_dir, BenchmarkResult) as result:
             result.source = record | {"variants": {}}

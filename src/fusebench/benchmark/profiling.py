@@ -58,7 +58,7 @@ class Recorder:
         """Record the sides in turns, as ABBA. A device's kernels are steady, so there one turn is enough."""
         if not self._wants(self._rounds[live[0][1].name]):
             return
-        on_host = self.bench.device.kind == "cpu" and self.seen.side.launcher.holds_model
+        on_host = self.bench.device.kind == "cpu" and self.seen.side.launcher.in_process
         start = time.monotonic()
         try:
             for turn in range(_MOST_TURNS if on_host and len(live) > 1 else 1):
@@ -80,7 +80,7 @@ class Recorder:
 
     def _wants(self, done: int) -> bool:
         config = self.bench.config
-        possible = self.seen.can_profile or not self.seen.side.launcher.holds_model
+        possible = self.seen.side.launcher.can_profile(self.seen.can_profile)
         cheap = self.bench.device.kind == "cpu" and self._spent_s < config.measure.budget_s / 4
         needed = done < MIN_ROUNDS or (cheap and done < _MOST_ROUNDS)
         return config.profile.enabled and self.wanted and possible and needed and not self.warnings
@@ -88,36 +88,16 @@ class Recorder:
     def _take(self, worker: Worker, side: Side, turn: int) -> None:
         config, variant, number = self.bench.config, self.seen.side, self._rounds[side.name]
         name = takes_folder(variant.name) / str(len(self.takes))
-        folder = self.bench.run_dir / name
-        if side.launcher.holds_model:
-            # The modules that a user's function will change cannot be foreseen.
-            targets = (
-                []
-                if any(traits.get("permanent") for traits in variant.traits)
-                else variant.spec["optimizations"]
-            )
-            options = config.profile.model_dump(mode="json") | ({"warmup_steps": 1} if turn else {})
-            # Each side's first profile is kept for the user, and has no ranges round its modules.
-            second = sum(take.side == side.name for take in self.takes) == 1
-            modules = second and not any(traits.get("compiles") for traits in variant.traits)
-            worker.ask(Session.profile, side.name, str(folder), options, targets, modules)
-        elif not profile_side(
-            side.params,
-            folder,
-            device=side.device,
-            python=config.python,
-            workspace=side.workspace,
-            ranks=side.ranks,
-            env=side.env,
-            profiling=config.profile,
-            log=worker.log,
-            timeout_s=config.limits.stage_s,
-        ):
-            # It runs no torch operator.
+        # The modules that a user's function will change cannot be foreseen.
+        targets = [] if any(traits.get("permanent") for traits in variant.traits) else variant.optimizations
+        options = config.profile.model_copy(update={"warmup_steps": 1} if turn else {})
+        # Each side's first profile is kept for the user, and has no ranges round its modules.
+        modules = sum(take.side == side.name for take in self.takes) == 1 and not variant.compiles
+        if side.launcher.profile(worker, side, self.bench.run_dir / name, config, options, targets, modules):
+            raw = side.launcher.in_process and self.bench.device.kind == "npu"
+            self.takes.append(Take(side.name, number, str(name), raw))
+        else:
             self.wanted = False
-            return
-        raw = side.launcher.holds_model and self.bench.device.kind == "npu"
-        self.takes.append(Take(side.name, number, str(name), raw))
 
 
 def lost(error: FusebenchError) -> str:

@@ -8,9 +8,7 @@ from pathlib import Path
 from fusebench.accuracy.gate import Gate, errors_of, paired
 from fusebench.accuracy.limits import BITS, LOW_PRECISIONS, Replay, Rerun
 from fusebench.accuracy.outputs import Outputs, SavedCall, compare_outputs, read_outputs
-from fusebench.accuracy.pictures import picture_scores
-from fusebench.accuracy.scores import Score
-from fusebench.accuracy.tokens import token_scores
+from fusebench.accuracy.scores import Pairs, Score
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
 from fusebench.config.gate import Accuracy, Quality
@@ -30,7 +28,7 @@ def _by_rank(pair: _Pair) -> list[tuple[str, Path, Path]]:
     ]
 
 
-def _outputs(calls: Iterable[_Pair]) -> list[tuple[str, Outputs, Outputs]]:
+def _outputs(calls: Iterable[_Pair]) -> Pairs:
     return [
         (label, read_outputs(ours), read_outputs(theirs))
         for pair in calls
@@ -42,7 +40,7 @@ def with_scores(
     reference: Inspection, seen: Inspection, settings: Accuracy, precision: str, gate: Gate, replay: Replay
 ) -> Gate:
     """Adds the figures of the workload's kind. A wrong variant gets them too, and keeps its first reason."""
-    if seen.side.kind not in ("generate", "pipeline"):
+    if not (scorer := seen.side.definition.part("scores")):
         return gate
     calls = [pair for pair in paired(reference.calls.saved, seen.calls.saved) if not pair[0].final]
     pairs = _outputs(calls)
@@ -52,14 +50,14 @@ def with_scores(
             if part.mismatch:
                 reason = f"In {label}, {name} is wrong: {part.mismatch}."
                 return Gate("failed", AccuracyDetail(reason=reason, precision=precision))
-    if seen.side.kind == "pipeline":
-        scores = picture_scores(pairs, settings)
-    else:
+
+    def drift() -> Pairs:
+        """Pair the reference with itself, rounded to the precision, if that may be why the sides differ."""
         differs = not all(part.same for _, parts in compared for part in parts.values())
-        measured = precision in LOW_PRECISIONS and differs and settings.max_kl is None
-        rounded = replay(Rerun(BITS[precision])) if measured else []
-        drift = _outputs(paired([expected for expected, _ in calls], rounded))
-        scores = token_scores(pairs, settings, precision, drift)
+        rounded = replay(Rerun(BITS[precision])) if precision in LOW_PRECISIONS and differs else []
+        return _outputs(paired([expected for expected, _ in calls], rounded))
+
+    scores: list[Score] = scorer.scores(pairs, settings, precision, drift)
     if not gate.detail.calls:
         limited = any(score.margin < math.inf or score.min is not None for score in scores)
         if not (settings.quality or settings.evaluate or limited):

@@ -35,7 +35,7 @@ def replay(bench: Bench, reference: Inspection, seen: Inspection, rerun: Rerun) 
     side, bits, rounded_calls = reference.side, rerun.bits, rerun.rounded_calls
     low = bits in [BITS[precision] for precision in LOW_PRECISIONS]
     # A lower precision will need the whole job's drift too. Generated text is not compared.
-    final = rerun.final or (low and rerun == Rerun(bits) and side.kind != "generate")
+    final = rerun.final or (low and rerun == Rerun(bits) and not side.definition.forced_tokens)
     calls = [call for call in reference.calls.saved if final or not call.final]
     if bits and not reference.can_profile:
         # Only torch's operators can be rounded.

@@ -12,11 +12,12 @@ from fusebench.benchmark.faults import faults_of
 from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.source import Source
 from fusebench.config.variant import Variant
-from fusebench.config.workload import complete_params, merged
+from fusebench.config.workload import merged
 from fusebench.devices.discovery import Device, resolve_device
 from fusebench.errors import InputError
 from fusebench.files import safe_name, write_text
 from fusebench.measure.conditions import with_conditions
+from fusebench.measure.launcher import launcher_of
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
 from fusebench.result import BenchmarkResult
@@ -53,19 +54,16 @@ def prepare(bench: Bench, variant: Variant, baseline: Side | None = None) -> Sid
         _record_commit(bench, config.source, side, baseline)
         if factory and side.workspace:
             factory = in_checkout(side.workspace, config.source, factory)
-    params = complete_params(workload.params_kind, merged(workload.params, variant.params))
+    params = workload.definition.complete(merged(workload.params, variant.params))
     params, model = fetch_assets(workload.kind, params, workload.model, config.python)
     side = replace(side, params=params, settings={"factory": factory, "model": model})
     return with_conditions(side, config.measure)
 
 
 def on_common_rows(reference: Side, side: Side) -> tuple[Side, Side] | None:
-    """Where a built-in kind's batches differ: both sides, each filling its batch with the same few inputs."""
-    own_params = side.kind == "train" and side.settings["factory"]
-    if side.kind not in ("hub", "generate", "train", "pipeline") or own_params:
-        return None
-    before, after = (one.params["batch"] or len(one.params["prompts"]) for one in (reference, side))
-    if before == after:
+    """If the batches differ, return both sides, each filling its batch with the same few inputs."""
+    before, after = (own.definition.batch(own.params) for own in (reference, side))
+    if not (before and after) or before == after:
         return None
     rows = {"rows": math.gcd(before, after)}
     name = f"{reference.name} for {side.name}"
@@ -104,14 +102,11 @@ def _arrange(config: BenchmarkConfig, source: Source, workspace: Workspace) -> N
         workload.env,
         [[own.params, own.env] for own in config.variants],
     ]
-    folder = Path.cwd()
-    if not workload.launcher.holds_model:
-        folder = Path(workload.params.get("config_dir") or folder)
+    launcher = launcher_of(workload.definition)
+    folder = launcher.config_folder(workload.params)
     texts = (text.replace("{config}", str(folder)) for text in texts_in(settings))
     named += [folder / text for text in texts if os.path.exists(folder / text)]  # noqa: PTH110 (any text)
-    # A command that starts in a clean checkout must not write into the user's files through a link.
-    cwd = workload.params.get("cwd") or "{source}"
-    links = workload.launcher.holds_model or not cwd.startswith(("{source}", "{output}"))
+    links = launcher.allows_links(workload.params)
     with_new_files = bool(top and any(own.ref and is_uncommitted(top, own.ref) for own in config.variants))
     arrange(source, workspace, named, links=links, with_new_files=with_new_files)
 

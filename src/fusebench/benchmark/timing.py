@@ -65,9 +65,6 @@ def measure(
     record_commit(bench, reference)
     deciding, remarks = deciding_metric(settings, reference, seen)
     wrong = checked.status == "failed"
-    if str(bench.config.flow) == "tune":
-        # It looks for gains, which a settled limit on the slowdown says nothing of.
-        settings = settings.model_copy(update={"max_slowdown_pct": None})
     if wrong:
         settings = settings.model_copy(update=_SHORT | {"budget_s": min(settings.budget_s, _SHORT_BUDGET_S)})
     layout = bench.pool.plan(reference.side, seen.side, settings, (reference.footprint, seen.footprint))

@@ -25,7 +25,6 @@ from fusebench.benchmark.profiling import Take
 from fusebench.benchmark.resuming import Progress, keep
 from fusebench.benchmark.sides import on_common_rows
 from fusebench.benchmark.timing import Timed
-from fusebench.benchmark.tutorial_metrics import write_metrics
 from fusebench.config.variant import Variant
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
@@ -117,7 +116,8 @@ def _trial(bench: Bench, reference: Inspection, side: Side, stages: Stages, time
     comparison = stages.conclude(
         reference, seen, checked, timed, explained, bench.config.measure.min_effect_pct
     )
-    write_metrics(bench.config, comparison, timed.rounds_s, reference.steps_per_sample, bench.run_dir)
+    if export := side.definition.part("export"):
+        export.write(bench.config, comparison, timed.rounds_s, reference.steps_per_sample, bench.run_dir)
     return comparison
 
 

@@ -20,7 +20,7 @@ from fusebench.errors import FusebenchError, InputError
 from fusebench.files import read_json
 from fusebench.logs import log_tail
 from fusebench.worker.errors import WorkloadError
-from fusebench.worker.workloads.command import Invocation, prepare
+from fusebench.worker.invocation import Invocation, prepare
 
 _TASK_TIMES = {"Level0": "l0", "Level1": "l1", "Level2": "l2"}
 

@@ -149,6 +149,9 @@ def _params(value: Any, *place: str | int) -> Any:
         raise problem(not_data(value), *place) from None
 
 
+HUB_PREFIX = "hf://"
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, dict | str) else value)
+
 Text = Annotated[str, BeforeValidator(_as_typed)]
 Name = Annotated[Text, Field(min_length=1, max_length=100)]
 InputPath = Annotated[Text, Field(json_schema_extra={"minLength": 1}), AfterValidator(existing_path)]

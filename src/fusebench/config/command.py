@@ -1,4 +1,4 @@
-"""Any program as a workload: its arguments, the time that it reports and the output that it leaves."""
+"""A command line in a config: how it is written, and whether it can start."""
 
 import os
 import re
@@ -14,17 +14,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from fusebench import configs
 from fusebench.config.base import InputPath, Model, Text, existing_path, problem
 from fusebench.errors import suggest
-from fusebench.worker.workloads.command import PLACEHOLDER
+from fusebench.worker.invocation import PLACEHOLDER
 
 _NO_SHELL = "No shell is involved"
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_OPERATORS = ("|", "||", "&&", ">", ">>", "2>&1")
-_UNITS = {
-    **dict.fromkeys(("sec", "second", "seconds"), "s"),
-    **dict.fromkeys(("msec", "millisecond", "milliseconds"), "ms"),
-    **dict.fromkeys(("µs", "μs", "usec", "microsecond", "microseconds"), "us"),
-    **dict.fromkeys(("fps", "qps", "hz"), "per_s"),
-}
 
 
 def _split(line: str) -> list[str]:
@@ -68,27 +62,6 @@ def _command(command: list[str]) -> list[str]:
     return command
 
 
-def _folder(path: str, info: ValidationInfo) -> str:
-    return path if PLACEHOLDER.match(path) else existing_path(path, info)
-
-
-def _pattern(pattern: str) -> str:
-    try:
-        groups = re.compile(pattern).groups
-    except (re.error, RecursionError, OverflowError) as error:
-        raise problem(f"not a regular expression ({error}).") from None
-    if groups != 1:
-        raise problem(r"put one pair of brackets, around the number: 'latency: (\S+) ms'.")
-    return pattern
-
-
-def _unit(unit: Any) -> Any:
-    if not isinstance(unit, str):
-        return unit
-    unit = unit.strip().lower()
-    return "per_s" if unit.endswith("/s") else _UNITS.get(unit, unit)
-
-
 Arguments = Annotated[list[Text], BeforeValidator(_as_list)]
 CommandLine = Annotated[Arguments, AfterValidator(_command)]
 Template = Annotated[Text, Field(min_length=1), BeforeValidator(_unquoted_placeholder)]
@@ -125,42 +98,3 @@ def check_startable(command: list[str], cwd: str | None, env: Mapping[str, str],
         raise problem(f"'{program}' is not on PATH. {hint}", *place, "command")
 
 
-class Metric(Model):
-    pattern: Annotated[Text, AfterValidator(_pattern)] | None = None
-    """A regular expression with one pair of brackets, around the number."""
-    key: Text | None = None
-    """The number's key in JSON, with dots between levels."""
-    file: Template | None = None
-    """The file that holds it; `*` may stand for part of the name. By default, what the command prints."""
-    unit: Annotated[Literal["s", "ms", "us", "ns", "per_s"], BeforeValidator(_unit)]
-    """The number's unit. per_s is any rate, where higher is better."""
-    pick: Literal["last", "median", "mean"] = "last"
-    """Which value counts when one run gives several."""
-
-    @model_validator(mode="after")
-    def _check_one_way(self) -> "Metric":
-        if (self.pattern is None) == (self.key is None):
-            raise problem("set either 'pattern', for text, or 'key', for JSON.")
-        return self
-
-
-class CommandParams(Model):
-    command: CommandLine
-    """The program and its arguments. {output}, {device}, {python}, {source} and {config} are filled in."""
-    args: Arguments = Field(default_factory=list)
-    """Added to the end of the command, so that a variant need not repeat it."""
-    cwd: Annotated[Template, AfterValidator(_folder)] | None = None
-    """Where it starts. By default, in the source's checkout if there is one, else beside this file."""
-    metric: Metric | None = None
-    """A time or rate that the program reports. By default, its wall time is taken."""
-    output: Template | None = None
-    """The file to compare between the sides, or `stdout`. `*` may stand for part of the name."""
-    output_dtype: Literal["float16", "float32", "float64", "int8", "uint8", "int32", "int64"] | None = None
-    """Read the output as raw numbers of this type."""
-    config_dir: InputPath | None = None
-    """What {config} stands for. It is filled in with this file's folder."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _remember_config_folder(cls, data: Any, info: ValidationInfo) -> Any:
-        return {"config_dir": config_folder(info), **data} if isinstance(data, dict) else data

@@ -4,18 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
-from fusebench.config.base import FunctionReference, Model, Params, Text, checks_files, problem
+from fusebench.config.base import ONE_OR_MANY, FunctionReference, Model, Params, Text, checks_files, problem
+from fusebench.config.kind import Kind, kinds
 from fusebench.config.signatures import check_call
 from fusebench.config.validation import explain_fault
-
-_KIND_OF_LIMIT = {
-    **dict.fromkeys(("max_kl", "min_top1", "max_perplexity_ratio"), "generate"),
-    **dict.fromkeys(("min_psnr_db", "min_ssim"), "pipeline"),
-}
-
-
-def _one_or_many(value: Any) -> Any:
-    return [value] if isinstance(value, dict | str) else value
 
 
 class Quality(Model):
@@ -63,7 +55,7 @@ class Criteria(Model):
     """A further gate: the least cosine similarity of any output."""
     max_abs_error: float | None = Field(None, ge=0)
     """A further gate: the largest absolute error of any element."""
-    quality: Annotated[list[Quality] | None, BeforeValidator(_one_or_many)] = None
+    quality: Annotated[list[Quality] | None, ONE_OR_MANY] = None
     """Functions of your own, each with a limit."""
     evaluate: Evaluate | None = None
     """Your own measure of the task, taken once on each side and never timed."""
@@ -79,7 +71,7 @@ class Criteria(Model):
     """For kind pipeline: the least PSNR of any image or frame."""
     min_ssim: float | None = Field(None, ge=-1, le=1)
     """For kind pipeline: the least SSIM of any image or frame."""
-    ignore: Annotated[list[Text] | None, BeforeValidator(_one_or_many)] = None
+    ignore: Annotated[list[Text] | None, ONE_OR_MANY] = None
     """Outputs that are not compared, such as `output.seconds`. `*` stands for any text."""
 
 
@@ -96,23 +88,24 @@ class Accuracy(Criteria):
     @property
     def has_limits(self) -> bool:
         """Tells whether the user has said what quality is enough."""
-        built_in = any(getattr(self, key) is not None for key in _KIND_OF_LIMIT)
+        built_in = any(getattr(self, key) is not None for kind in kinds().values() for key in kind.limits)
         return bool(self.quality or self.evaluate or built_in)
 
-    def has_figures(self, kind: str) -> bool:
+    def has_figures(self, kind: Kind) -> bool:
         """Tells whether anything judges the output, even without closeness."""
-        return self.has_limits or kind == "generate"
+        return self.has_limits or kind.forced_tokens
 
-    def by_closeness(self, kind: str) -> bool:
-        asked = any(
-            limit is not None for limit in (self.max_relative_l2, self.min_cosine, self.max_abs_error)
-        )
-        return kind != "generate" or asked if self.closeness is None else self.closeness
+    def by_closeness(self, kind: Kind) -> bool:
+        if self.closeness is not None:
+            return self.closeness
+        limits = (self.max_relative_l2, self.min_cosine, self.max_abs_error)
+        return not kind.forced_tokens or any(limit is not None for limit in limits)
 
-    def check_kind(self, kind: str, *place: str | int) -> None:
-        for key, needed in _KIND_OF_LIMIT.items():
-            if getattr(self, key) is not None and kind != needed:
-                raise problem(f"only kind {needed} takes this key. Use 'quality'.", *place, "accuracy", key)
+    def check_kind(self, kind: Kind, *place: str | int) -> None:
+        for name, owner in kinds().items():
+            for key in owner.limits:
+                if getattr(self, key) is not None and key not in kind.limits:
+                    raise problem(f"only kind {name} takes this key. Use 'quality'.", *place, "accuracy", key)
 
     def of_variant(self, own: Criteria | str) -> "Accuracy":
         given = {} if isinstance(own, str) else dict(own)

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fusebench.config.benchmark import BenchmarkConfig
-from fusebench.config.command import CommandParams
+from fusebench.config.kind import kinds
 from fusebench.config.sweep import Sweep
 
 
@@ -29,6 +29,7 @@ def benchmark_schema() -> dict[str, Any]:
     for model in ("WorkloadConfig", "Variant"):
         properties = models[model]["properties"]
         properties["env"]["additionalProperties"] = {"type": ["string", "number", "boolean"]}
-        for key, field in CommandParams.model_fields.items():
-            properties[key] = {"description": f"For kind command. {field.description}"}
+        for name, kind in kinds().items():
+            for key, field in kind.params.model_fields.items() if kind.params and kind.inline_params else ():
+                properties[key] = {"description": f"For kind {name}. {field.description}"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -10,7 +10,7 @@ from fusebench.config.presets import presets
 from fusebench.config.schedule import Changes
 from fusebench.config.sweep import Sweep
 from fusebench.config.variant import Variant
-from fusebench.config.workload import with_command_in_params
+from fusebench.config.workload import with_inline_params
 from fusebench.errors import suggest
 
 DeviceKind = Literal["cpu", "cuda", "npu"]
@@ -72,7 +72,7 @@ class SuiteConfig(JobConfig):
     @field_validator("variants", mode="before")
     @classmethod
     def _as_in_a_benchmark(cls, variants: Any) -> Any:
-        return [with_command_in_params(one) for one in variants] if isinstance(variants, list) else variants
+        return [with_inline_params(one) for one in variants] if isinstance(variants, list) else variants
 
     @model_validator(mode="after")
     def _check_axes(self) -> "SuiteConfig":

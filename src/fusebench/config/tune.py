@@ -26,7 +26,7 @@ class TuneConfig(BenchmarkConfig):
         if not (tune.confirm_params and (workload := info.data.get("workload"))):
             return tune
         params = checked_params(
-            workload.params_kind, tune.confirm_params, info, "confirm_params", over=workload.params
+            workload.definition, tune.confirm_params, info, "confirm_params", over=workload.params
         )
         return tune.model_copy(update={"confirm_params": params})
 
@@ -42,8 +42,8 @@ class TuneConfig(BenchmarkConfig):
                 "tune",
                 "allow",
             )
-        if self.accuracy.closeness is False and not self.accuracy.has_figures(workload.kind):
+        if self.accuracy.closeness is False and not self.accuracy.has_figures(workload.definition):
             raise problem("closeness is false and there is no 'quality', so nothing could pass.", "accuracy")
-        if other and workload.factory and workload.params_kind == "python" and checks_files(info):
-            check_call(workload.factory, 1, merged(workload.params, other), "tune", "confirm_params")
+        if other and workload.factory and checks_files(info):
+            check_call(workload.factory, 1, workload.factory_arguments(other), "tune", "confirm_params")
         return self

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusebench import runs
-from fusebench.config.upstream import HUB_PREFIX
+from fusebench.config.base import HUB_PREFIX
 from fusebench.sources.cache import entry_folder
 
 

@@ -22,6 +22,7 @@ from fusebench.devices.discovery import VENDORS, cpu_model, visible_devices
 from fusebench.devices.interpreter import package_versions, why_unusable
 from fusebench.devices.readings import Reading
 from fusebench.doctor.pairing import check_pairing
+from fusebench.config.kind import kinds
 from fusebench.doctor.room import free_gb, lack_of_room
 from fusebench.errors import FusebenchError, InputError
 from fusebench.worker.optimizations.traits import catalogue
@@ -31,10 +32,7 @@ SCHEMA_VERSION = 1
 _CANN_TOOLS = ("msprof", "atc")
 # For each kind of workload, the extra that installs its packages.
 _PACKAGES = {
-    "sana-video": ("", ("torch", "diffusers")),
-    "sana-video-upstream": ("[sana]", ("torch", "transformers", "einops", "pyrallis", "termcolor", "pytz")),
-    **dict.fromkeys(("hub", "generate", "train"), ("[hub]", ("torch", "transformers"))),
-    "pipeline": ("[hub]", ("torch", "diffusers", "transformers")),
+    **{name: (f"[{kind.extra}]" if kind.extra else "", kind.packages) for name, kind in kinds().items()},
     "autofuse": ("[tf]", ("tensorflow",)),
 }
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-aarch64")

@@ -17,7 +17,7 @@ def _cores() -> list[int]:
 
 
 def _is_controlled(side: Side, settings: Measure) -> bool:
-    return side.device == "cpu" and (side.launcher.sets_threads or settings.threads is not None)
+    return side.device == "cpu" and side.launcher.sets_threads(settings)
 
 
 def _threads_in(env: Mapping[str, str]) -> int | None:

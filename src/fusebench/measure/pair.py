@@ -192,6 +192,6 @@ def _metrics(worker: Worker, side: Side, steps_s: list[float], alone: bool) -> _
     turns = worker.ask(Session.readings, side.name, len(steps_s)) if able["has_metrics"] else [{}]
     values = {name: [one[name] for one in turns] for name in turns[0] if all(one.get(name) for one in turns)}
     values |= {item + RATE: [count / one for one in steps_s] for item, count in able["items"].items()}
-    if alone and side.launcher.holds_model and (peak_bytes := worker.memory(side.name)["peak_bytes"]):
+    if alone and (peak_bytes := side.launcher.memory(worker, side)["peak_bytes"]):
         values[PEAK_MEMORY] = [peak_bytes]
     return values

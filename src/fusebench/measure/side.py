@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fusebench.config.benchmark import UNCHANGED
-from fusebench.config.launcher import Launcher, launcher_of
+from fusebench.config.kind import Kind, kind_of
+from fusebench.measure.launcher import Launcher, launcher_of
 from fusebench.config.variant import Variant
 from fusebench.worker.optimizations.traits import Traits, catalogue
 from fusebench.worker.protocol import SideSpec
@@ -17,7 +18,6 @@ from fusebench.worker.protocol import SideSpec
 class Side:
     name: str
     kind: str
-    """A key of `worker.workloads.KINDS`."""
     scratch: Path
     device: str = "cpu"
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -46,8 +46,17 @@ class Side:
     """What it was made from."""
 
     @property
+    def definition(self) -> Kind:
+        return kind_of(self.kind, self.settings.get("factory"))
+
+    @property
     def launcher(self) -> Launcher:
-        return launcher_of(self.kind)
+        return launcher_of(self.definition)
+
+    @property
+    def worker_ranks(self) -> int:
+        """Return how many ranks its worker has. A program of the user's starts its ranks itself."""
+        return self.ranks or 0 if self.launcher.in_process else 0
 
     @property
     def traits(self) -> list[Traits]:
@@ -69,7 +78,7 @@ class Side:
         return {
             "kind": self.kind,
             "device": self.device,
-            "holds_model": self.launcher.holds_model,
+            "in_process": self.launcher.in_process,
             "watched": self.watched,
             "holds_out": self.holds_out,
             "params": dict(self.params),

@@ -244,12 +244,11 @@ def _log_heartbeat(side: str, waited_s: float, doing: str, log: Path) -> None:
 @contextmanager
 def start_worker(side: Side, log: Path, limits: Limits) -> Iterator[Worker]:
     """Start a process with `side`'s interpreter and environment, or one for each rank. It loads nothing."""
-    # One that only starts programs runs under our own interpreter, deaf to the side's PYTHONPATH.
-    python = [side.python] if side.launcher.holds_model else [sys.executable, "-E", "-u"]
+    python = side.launcher.interpreter(side)
     with ExitStack() as stack:
-        if side.ranks and side.launcher.holds_model:
+        if ranks := side.worker_ranks:
             meeting = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=side.scratch)), "rendezvous")
-            envs = [environment(rank, side.ranks, meeting, side.device) for rank in range(side.ranks)]
+            envs = [environment(rank, ranks, meeting, side.device) for rank in range(ranks)]
         else:
             envs = [{}]
         logs = [log.with_suffix(f".rank{rank}.log") if rank else log for rank in range(len(envs))]

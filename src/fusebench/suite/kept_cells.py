@@ -11,6 +11,7 @@ from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.validation import validate
 from fusebench.devices.discovery import resolve_device
 from fusebench.errors import FusebenchError
+from fusebench.measure.launcher import launcher_of
 from fusebench.files import read_json, safe_name, to_json
 from fusebench.result import BenchmarkResult
 from fusebench.sources import freshness
@@ -58,7 +59,7 @@ class CellCheck:
         workload = config.workload
         key = to_json([config.device, config.device_options, config.python, workload.env, workload.kind])
         if key not in self._devices:
-            env, needs_torch = secrets.resolve_env(workload.env), workload.launcher.holds_model
+            env, needs_torch = secrets.resolve_env(workload.env), launcher_of(workload.definition).in_process
             device = resolve_device(
                 config.device, config.device_options, python=config.python, env=env, needs_torch=needs_torch
             )

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from fusebench.config.base import JobConfig
 from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.suite import SuiteConfig
-from fusebench.config.upstream import HUB_PREFIX
 from fusebench.config.validation import validate
-from fusebench.config.workload import complete_params, merged
-from fusebench.sources.assets import fetch_assets, weight_keys
+from fusebench.config.workload import merged
+from fusebench.sources.assets import fetch_assets
 from fusebench.sources.checkout import fetch_source
 from fusebench.suite.matrix import load_models, plan_cells
 
@@ -55,14 +54,11 @@ def _sources(config: BenchmarkConfig) -> list[FetchedSource]:
 
 
 def _weights(config: BenchmarkConfig) -> list[FetchedWeights]:
-    workload, fetched = config.workload, []
+    workload, kind, fetched = config.workload, config.workload.definition, []
     for changes in ({}, *(variant.params for variant in config.variants)):
-        params = complete_params(workload.params_kind, merged(workload.params, changes))
-        # Whoever downloads the checkpoint may want the mp4 later, when the network is gone.
-        if workload.kind == "sana-video-upstream" and (params["checkpoint"] or "").startswith(HUB_PREFIX):
-            params["save_video"] = True
+        params = kind.for_prefetch(kind.complete(merged(workload.params, changes)))
         local, model = fetch_assets(workload.kind, params, workload.model, config.python)
-        fetched += [FetchedWeights(params[key], local[key]) for key in weight_keys(workload.kind, params)]
+        fetched += [FetchedWeights(params[key], local[key]) for key in kind.weight_keys(params)]
         if workload.model and model:
             fetched.append(FetchedWeights(workload.model, model))
     return fetched

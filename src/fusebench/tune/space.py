@@ -126,7 +126,7 @@ def _own(config: TuneConfig) -> Iterator[tuple[Choice, str]]:
 
 
 def _catalogued(config: TuneConfig, device_kind: str) -> Iterator[tuple[Choice, str]]:
-    settings, holds_model = config.tune, config.workload.launcher.holds_model
+    settings, holds_model = config.tune, config.workload.definition.has_model
     for name, traits in catalogue().items():
         if name in settings.skip or (settings.only is not None and name not in settings.only):
             continue

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 class SideSpec(TypedDict):
     kind: str
     device: str
-    holds_model: bool
+    in_process: bool
     watched: bool
     holds_out: bool
     params: dict[str, Any]

@@ -37,7 +37,7 @@ class Provenance:
             self.workspace = Path(side["workspace"])
             self._checkout = checkouts.load(side["workspace"])
             references.import_from(self.workspace)
-        if not side["holds_model"]:
+        if not side["in_process"]:
             return side
         os.environ["PYTHONPATH"] = os.pathsep.join(
             filter(None, [startup.FOLDER, os.environ.get("PYTHONPATH")])

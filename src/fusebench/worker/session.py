@@ -61,7 +61,7 @@ class Session:
             own = self._provenance.enter(side)
             # A program that opens the device itself must find none of its memory taken by us.
             device = self._rank.device(side["device"])
-            backend = create_backend(device if side["holds_model"] else "cpu")
+            backend = create_backend(device if side["in_process"] else "cpu")
             self._rank.join(device)
             places = self._provenance.workspace, Path(side["scratch"])
             request = Request(device, own["params"], own["settings"], *places, self._rank)

@@ -4,9 +4,9 @@ Usage: start.py FD, where FD is a socket that carries one JSON request, then one
 """
 
 import importlib
-import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 
 PACKAGE = "fusebench_worker"
 OLDEST_PYTHON = (3, 10)
@@ -18,10 +18,10 @@ def main() -> None:
     folder = Path(__file__).resolve().parent
     # Our modules must not hide the model's own.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
-    spec = importlib.util.spec_from_file_location(PACKAGE, folder / "__init__.py")
-    assert spec is not None
-    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(PACKAGE + ".server").serve(int(sys.argv.pop(1)))
+    # The kinds lie beside this folder. Our own package is not run, so nothing else of it is imported.
+    sys.modules[PACKAGE] = ModuleType(PACKAGE)
+    sys.modules[PACKAGE].__path__ = [str(folder.parent)]
+    importlib.import_module(PACKAGE + ".worker.server").serve(int(sys.argv.pop(1)))
 
 
 if __name__ == "__main__":

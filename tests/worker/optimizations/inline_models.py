@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 import transformers
 
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.optimizations.finding.inline_trials import count_fused
@@ -67,7 +67,7 @@ def vit(attention="eager", device="cpu"):
 
 def sana(device="cpu", dtype="fp32"):
     sizes = {"depth": 2, "heads": 2, "head_dim": 12, "frames": 2, "height": 4, "width": 6, "text_dim": 16}
-    params = complete_params("sana-video", {**sizes, "text_tokens": 8, "dtype": dtype})
+    params = kind_of("sana-video").complete({**sizes, "text_tokens": 8, "dtype": dtype})
     return build_workload("sana-video", Request(device, params, {}, None, None))
 
 

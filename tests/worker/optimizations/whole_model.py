@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from fusebench.config.variant import Variant
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.tune.recipe import MODULE, write_recipe
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
@@ -37,7 +37,7 @@ def training(model, *inputs):
 
 
 def sana(tmp_path, **params):
-    params = complete_params("sana-video", {"depth": 1, "frames": 2, "height": 4, "width": 4} | params)
+    params = kind_of("sana-video").complete({"depth": 1, "frames": 2, "height": 4, "width": 4} | params)
     return build_workload("sana-video", Request("cpu", params, {}, None, tmp_path))
 
 

@@ -10,7 +10,7 @@ import torch
 from diffusers.models import normalization
 from torch.utils._pytree import tree_leaves
 
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.measure.side import Side
 from fusebench.worker.session import Session
 from tests import hollow
@@ -79,7 +79,7 @@ def side_of(llama, tmp_path):
         settings = {"factory": PIPELINE_FACTORY} if kind == "pipeline" else {"model": str(llama)}
         workspace = mini_sana(tmp_path / "sana") if kind == "sana-video-upstream" else None
         return Side(
-            "side", kind, tmp_path, DEVICE, complete_params(kind, params), settings, workspace=workspace
+            "side", kind, tmp_path, DEVICE, kind_of(kind).complete(params), settings, workspace=workspace
         )
 
     return make

@@ -5,11 +5,13 @@ import sys
 import numpy as np
 import pytest
 
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.worker.errors import WorkloadError
-from fusebench.worker.workloads import command_printed, command_results
+from fusebench.kinds.command import printed as command_printed
+from fusebench.kinds.command import results as command_results
 from fusebench.worker.workloads.base import Request
-from fusebench.worker.workloads.command import build, fill, prepare
+from fusebench.kinds.command.build import build
+from fusebench.worker.invocation import fill, prepare
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def folder(tmp_path):
 def workload(folder):
     def make(script=None, workspace=None, device="cpu", **params):
         params = {"command": ["sh", "-c", script], "config_dir": str(folder), **params}
-        return build(Request(device, complete_params("command", params), {}, workspace, folder / "scratch"))
+        return build(Request(device, kind_of("command").complete(params), {}, workspace, folder / "scratch"))
 
     return make
 

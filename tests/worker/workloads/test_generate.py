@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from fusebench.accuracy.outputs import read_outputs
-from fusebench.accuracy.tokens import token_scores
+from fusebench.kinds.generate.scores import token_scores
 from fusebench.config.gate import Criteria
 from fusebench.worker import outputs
 from fusebench.worker.errors import BadInput

@@ -7,10 +7,10 @@ from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 from PIL import Image
 
 from fusebench.accuracy.outputs import read_outputs
-from fusebench.accuracy.pictures import picture_scores, psnr, ssim
+from fusebench.kinds.pipeline.scores import scores, psnr, ssim
 from fusebench.config.gate import Criteria
 from fusebench.config.presets import presets_folder
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.worker import outputs
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
 def small(tmp_path, **params):
     torch.manual_seed(0)
-    params = complete_params("pipeline", {"steps": 2, "height": 16, "width": 16} | params)
+    params = kind_of("pipeline").complete({"steps": 2, "height": 16, "width": 16} | params)
     factory = f"{presets_folder() / 'small_pipeline.py'}:build"
     return build_workload("pipeline", Request("cpu", params, {"factory": factory}, None, tmp_path))
 
@@ -90,7 +90,7 @@ def test_the_worst_frame_is_named_and_judged(tmp_path):
     for name, frames in (("ours", ours), ("theirs", theirs)):
         outputs.save({"frames": frames}, tmp_path / name)
     pair = ("call 1", read_outputs(tmp_path / "ours"), read_outputs(tmp_path / "theirs"))
-    noise, likeness = picture_scores([pair], Criteria(min_psnr_db=25))
+    noise, likeness = scores([pair], Criteria(min_psnr_db=25), "float32", list)
     assert (noise.value, noise.margin) == pytest.approx((20, -5))
     assert noise.where == likeness.where == "in frame 4 of video 1 of call 1"
 

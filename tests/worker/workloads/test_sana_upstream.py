@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.worker.errors import WorkloadError
-from fusebench.worker.workloads import Request, build_workload, upstream_prompts
-from fusebench.worker.workloads.upstream_imports import import_upstream
-from fusebench.worker.workloads.upstream_model import read_config
+from fusebench.worker.workloads import Request, build_workload
+from fusebench.kinds.sana_video_upstream import prompts as upstream_prompts
+from fusebench.kinds.sana_video_upstream.imports import import_upstream
+from fusebench.kinds.sana_video_upstream.model import read_config
 from tests.sources.repositories import mini_sana, tiny_gemma
 
 KIND = "sana-video-upstream"
@@ -33,7 +34,7 @@ def encoder(tmp_path_factory):
 @pytest.fixture
 def build(tree, tmp_path):
     def build(workspace=tree, **params):
-        complete = complete_params(KIND, SEEDED | params)
+        complete = kind_of(KIND).complete(SEEDED | params)
         return build_workload(KIND, Request("cpu", complete, {}, workspace, tmp_path / "scratch"))
 
     return build
@@ -49,7 +50,7 @@ def saved(tmp_path):
 
 
 def worded(tree, **params):
-    upstream, params = import_upstream(tree), complete_params(KIND, params)
+    upstream, params = import_upstream(tree), kind_of(KIND).complete(params)
     return upstream_prompts.word_prompts(upstream, read_config(upstream, params), params)
 
 

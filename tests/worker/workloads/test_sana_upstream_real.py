@@ -13,14 +13,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusebench.config.loading import load_config
 from fusebench.config.source import Source
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.sources.workspace import prepare_workspace
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.workloads import Request, build_workload
-from fusebench.worker.workloads.upstream_imports import import_upstream
-from fusebench.worker.workloads.upstream_model import empty_model, read_config
-from fusebench.worker.workloads.upstream_prompts import word_prompts
+from fusebench.kinds.sana_video_upstream.imports import import_upstream
+from fusebench.kinds.sana_video_upstream.model import empty_model, read_config
+from fusebench.kinds.sana_video_upstream.prompts import word_prompts
 from tests.sources.repositories import SANA_REPO, needs_sana, sana_ref, tiny_gemma
 from tests.worker.optimizations.inline_models import check_five_changes
 
@@ -32,7 +32,7 @@ PROMPTS = "asset/samples/video_prompts_samples.txt"
 
 
 def preset(name, **changes):
-    return complete_params(KIND, load_config(name).workload.params | changes)
+    return kind_of(KIND).complete(load_config(name).workload.params | changes)
 
 
 def build(tree, scratch, params):

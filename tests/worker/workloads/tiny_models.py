@@ -4,7 +4,7 @@ import tokenizers
 import torch
 import transformers
 
-from fusebench.config.workload import complete_params
+from fusebench.config.kind import kind_of
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request
 
@@ -33,4 +33,4 @@ def saved(folder, name):
 
 def built(kind, model, scratch, rows=None, **params):
     settings = {"model": str(model), "rows": rows}
-    return build_workload(kind, Request("cpu", complete_params(kind, params), settings, None, scratch))
+    return build_workload(kind, Request("cpu", kind_of(kind).complete(params), settings, None, scratch))

@@ -15,7 +15,8 @@ from typing import Any
 from fusebench.config.base import JobConfig, Model
 from fusebench.config.loading import CONFIGS, config_from_data, set_value
 from fusebench.config.presets import presets_folder, with_folder_replaced
-from fusebench.config.workload import PARAMS, merged, params_kind_of
+from fusebench.config.kind import kind_of
+from fusebench.config.workload import merged
 from fusebench.errors import InputError
 from fusebench.files import plain
 from fusebench.secrets import storable_config
@@ -186,8 +187,8 @@ def _fields(schema: Schema, data: Mapping[str, Any], prefix: str) -> Iterator[tu
         key, value = prefix + name, data.get(name, field.get("default"))
         field = {word: rule for word, rule in field.items() if word != "default"}
         kind = key == _PARAMS and data.get("kind", schema["properties"]["kind"]["default"])
-        if (kind := params_kind_of(kind, data.get("factory"))) in PARAMS:
-            field = _schema(PARAMS[kind])
+        if params := kind_of(kind, data.get("factory")).params:
+            field = _schema(params)
         elif "properties" not in field and isinstance(value, dict) and value and _has_plain_keys(value):
             field = {"properties": {name: _guessed(item, field) for name, item in value.items()}}
         if "properties" not in field:

@@ -1,0 +1,1 @@
+"""One forward pass of a pretrained model."""

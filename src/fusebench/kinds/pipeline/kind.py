@@ -1,0 +1,50 @@
+"""The parameters of a diffusers pipeline's call."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from fusebench.config.base import ONE_OR_MANY, Model, Params, Text, problem
+from fusebench.config.dtype import Dtype
+from fusebench.config.kind import Kind
+
+
+class PipelineParams(Model):
+    revision: Text | None = None
+    """A branch, tag or commit of the pipeline."""
+    prompt: Text = "A red fox crossing a frozen lake at dawn."
+    """For a pipeline that takes one."""
+    steps: int = Field(20, ge=1)
+    """Denoising steps."""
+    batch: int = Field(1, ge=1, le=100_000)
+    """Images or videos in one call."""
+    height: int | None = Field(None, ge=1)
+    """In pixels. By default, the pipeline's own."""
+    width: int | None = Field(None, ge=1)
+    """In pixels. By default, the pipeline's own."""
+    arguments: Params = Field(default_factory=dict)
+    """Further arguments of the pipeline's call, such as guidance_scale."""
+    component: Text | None = None
+    """What optimisations change, such as vae.decoder. By default, the unet or the transformer."""
+    dtype: Dtype = "fp32"
+    """The precision of every component."""
+    seed: int = Field(0, ge=0)
+    """Draws the noise."""
+
+
+class Pipeline(Kind):
+    params = PipelineParams
+    origins = ("model", "factory")
+    # A step holds many calls of the model already.
+    defaults: ClassVar = {"profile": {"steps": 1, "warmup_steps": 1}}
+    limits = ("min_psnr_db", "min_ssim")
+    packages = ("torch", "diffusers", "transformers")
+    extra = "hub"
+    position = 6
+
+    def batch(self, params: Mapping[str, Any]) -> int:
+        return int(params["batch"])
+
+
+KIND = Pipeline()

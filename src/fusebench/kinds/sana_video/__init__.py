@@ -1,0 +1,1 @@
+"""diffusers' Sana-Video transformer."""

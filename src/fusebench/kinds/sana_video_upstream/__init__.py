@@ -1,0 +1,1 @@
+"""Sana-Video as NVlabs/Sana implements it."""
