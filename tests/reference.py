@@ -8,10 +8,10 @@ import typer
 
 from fusebench.cli.app import build_app
 from fusebench.config.history import HistorySettings
+from fusebench.config.kind import kinds
 from fusebench.config.loading import CONFIGS
 from fusebench.config.schedule import DeploymentFile
 from fusebench.config.schema import benchmark_schema
-from fusebench.config.kind import kinds
 from fusebench.files import write_json
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -31,11 +31,14 @@ def test_a_command_loads_no_other_command():
 
 
 def test_the_worker_imports_nothing_else_of_ours():
-    for path in (SOURCE / "worker").rglob("*.py"):
+    for_the_host = {"kind", "assets", "scores", "launcher", "export"}
+    builders = [path for path in (SOURCE / "kinds").rglob("*.py") if path.stem not in for_the_host]
+    for path in [*(SOURCE / "worker").rglob("*.py"), *builders]:
         depth = len(path.relative_to(SOURCE).parts) - 1
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level:
-                assert node.level <= depth, path
+                to_the_worker = node.level == depth + 1 and node.module.startswith("worker.")
+                assert node.level <= depth or to_the_worker, path
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 names = (
                     [node.module] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
@@ -47,7 +50,9 @@ def test_the_wheel_lists_every_package_and_kind_of_file():
     project = (ROOT / "pyproject.toml").read_text()
     catalogue = SOURCE / "worker" / "optimizations"
     assert '"fusebench.worker.optimizations" = ["*/*.*"]' in project
-    for marker in set(SOURCE.rglob("__init__.py")) - set(catalogue.glob("*/__init__.py")):
+    assert '"fusebench.kinds" = ["*/*.*"]' in project
+    unlisted = {*catalogue.glob("*/__init__.py"), *SOURCE.glob("kinds/*/__init__.py")}
+    for marker in set(SOURCE.rglob("__init__.py")) - unlisted:
         assert f'"{".".join(marker.parent.relative_to(SOURCE.parent).parts)}",' in project
     folders = [SOURCE, ROOT / "configs", ROOT / "deployments"]
     kinds = {path.suffix for folder in folders for path in folder.rglob("*.*") if path.is_file()}

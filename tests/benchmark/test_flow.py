@@ -185,18 +185,10 @@ def test_a_hung_worker_and_its_child_are_gone(mixed):
     assert gone(list(map(int, (mixed[1].parents[1] / "pids").read_text().split())))
 
 
-def test_the_tutorials_metrics_agree_with_the_result(mixed):
-    run_dir = mixed[1]
-    baseline, optimized = (
-        json.loads((run_dir / "metrics" / f"quick_{side}_benchmark_summary.json").read_text())
-        for side in ("baseline", "optimized")
-    )
-    before, after = baseline["mean_single_step_latency_s"], optimized["mean_single_step_latency_s"]
-    assert optimized["performance_improvement_pct"] == pytest.approx(100 * (before - after) / before)
-    assert optimized["performance_improvement_pct"] == by_variant(run_dir)["quick"]["improvement_pct"]
-    rounds = json.loads((run_dir / "samples" / "quick.json").read_text())["rounds"]
-    assert len(rounds) == baseline["num_batches"] >= 3
-    assert min(rounds[0]["baseline_s"]) >= 0.01
+def test_each_rounds_samples_are_kept_and_only_sana_gets_the_tutorials_metrics(mixed):
+    rounds = json.loads((mixed[1] / "samples" / "quick.json").read_text())["rounds"]
+    assert len(rounds) >= 3 and min(rounds[0]["baseline_s"]) >= 0.01
+    assert not (mixed[1] / "metrics").exists()
 
 
 def test_reports_are_rebuilt_from_the_folder_and_keep_names_as_text(mixed, cli, tmp_path):

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from fusebench.benchmark.sides import on_common_rows
-from fusebench.config.loading import config_from_data, load_config
 from fusebench.config.kind import kind_of
+from fusebench.config.loading import config_from_data, load_config
 from fusebench.errors import InputError
 from fusebench.measure.side import Side
 

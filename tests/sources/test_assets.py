@@ -9,8 +9,8 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
-from fusebench.config.loading import config_from_data
 from fusebench.config.kind import kind_of
+from fusebench.config.loading import config_from_data
 from fusebench.errors import InputError
 from fusebench.sources import hub as downloads
 from fusebench.sources.assets import fetch_assets

@@ -2,9 +2,9 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collections.abc import Sequence
 from fusebench.accuracy.outputs import Outputs
 from fusebench.result import QualityScore
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from fusebench import runs, secrets
 from fusebench.config.benchmark import BenchmarkConfig
-from fusebench.measure.launcher import launcher_of
 from fusebench.devices import health, lock
 from fusebench.devices.discovery import Device, devices_after, resolve_device, shares_collectives
 from fusebench.errors import InputError
 from fusebench.files import safe_name
+from fusebench.measure.launcher import launcher_of
 from fusebench.measure.pool import Pool
 from fusebench.result import BenchmarkResult, WorkloadInfo
 

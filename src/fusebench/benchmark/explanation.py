@@ -49,7 +49,8 @@ def explain(
         return Explained()
     page, firsts = None, [bench.run_dir / first.folder for first, *_ in own]
     loops_us = [
-        side.launcher.loop_us(side, step_s) for side, step_s in zip(sides, (timed.gain.baseline_s, timed.gain.variant_s), strict=True)
+        side.launcher.loop_us(side, step_s)
+        for side, step_s in zip(sides, (timed.gain.baseline_s, timed.gain.variant_s), strict=True)
     ]
     try:
         page, notes = _compare_in_full(bench, sides, firsts)
@@ -89,7 +90,9 @@ def _by_round(
     rounds: dict[int, list[Recorded]] = {}
     for take in takes:
         rounds.setdefault(take.round, []).append(
-            read_take(bench.run_dir / take.folder, side.launcher.profiled_steps(bench.config.profile), loop_us)
+            read_take(
+                bench.run_dir / take.folder, side.launcher.profiled_steps(bench.config.profile), loop_us
+            )
         )
     return rounds
 

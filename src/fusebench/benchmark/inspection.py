@@ -20,7 +20,7 @@ from fusebench.measure.ranks import straggler
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
 from fusebench.result import BenchmarkResult, Proof
-from fusebench.worker.protocol import Abilities, MemoryUse, Products, RecipeCall
+from fusebench.worker.protocol import Abilities, Products, RecipeCall
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE
 from fusebench.worker.session import Session
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
-from fusebench.capture.command import profile_side
 from fusebench.errors import FusebenchError
 from fusebench.files import safe_name
 from fusebench.measure.pair import Live

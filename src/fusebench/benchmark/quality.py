@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fusebench.accuracy.gate import Gate, errors_of, paired
 from fusebench.accuracy.limits import BITS, LOW_PRECISIONS, Replay, Rerun
-from fusebench.accuracy.outputs import Outputs, SavedCall, compare_outputs, read_outputs
+from fusebench.accuracy.outputs import SavedCall, compare_outputs, read_outputs
 from fusebench.accuracy.scores import Pairs, Score
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection

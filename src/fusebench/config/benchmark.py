@@ -14,10 +14,7 @@ from fusebench.config.signatures import check_call
 from fusebench.config.source import Source
 from fusebench.config.tune_settings import TuneSettings
 from fusebench.config.variant import Variant
-from fusebench.config.workload import (
-    WorkloadConfig,
-    checked_params,
-    DEFAULT_KIND, merged, with_inline_params)
+from fusebench.config.workload import DEFAULT_KIND, WorkloadConfig, checked_params, merged, with_inline_params
 from fusebench.files import safe_name
 
 BASELINE = "baseline"

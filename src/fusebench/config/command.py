@@ -7,12 +7,12 @@ import shutil
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from fusebench import configs
-from fusebench.config.base import InputPath, Model, Text, existing_path, problem
+from fusebench.config.base import Text, problem
 from fusebench.errors import suggest
 from fusebench.worker.invocation import PLACEHOLDER
 
@@ -96,5 +96,3 @@ def check_startable(command: list[str], cwd: str | None, env: Mapping[str, str],
         elif os.path.isfile(folder / program):  # noqa: PTH113
             hint = f"Write {'python ' if program.endswith('.py') else './'}{program}."
         raise problem(f"'{program}' is not on PATH. {hint}", *place, "command")
-
-

@@ -9,7 +9,7 @@ from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.signatures import check_call
 from fusebench.config.tune_settings import TuneSettings
 from fusebench.config.variant import Variant
-from fusebench.config.workload import checked_params, merged
+from fusebench.config.workload import checked_params
 
 
 class TuneConfig(BenchmarkConfig):

@@ -14,6 +14,7 @@ import psutil
 
 from fusebench import __version__, runs
 from fusebench.config.base import JobConfig
+from fusebench.config.kind import kinds
 from fusebench.config.loading import load_config
 from fusebench.config.presets import presets
 from fusebench.devices.cann import INSTALL_ADVICE, Cann, find_cann
@@ -22,7 +23,6 @@ from fusebench.devices.discovery import VENDORS, cpu_model, visible_devices
 from fusebench.devices.interpreter import package_versions, why_unusable
 from fusebench.devices.readings import Reading
 from fusebench.doctor.pairing import check_pairing
-from fusebench.config.kind import kinds
 from fusebench.doctor.room import free_gb, lack_of_room
 from fusebench.errors import FusebenchError, InputError
 from fusebench.worker.optimizations.traits import catalogue

@@ -8,8 +8,8 @@ from typing import Any
 
 from fusebench.config.benchmark import UNCHANGED
 from fusebench.config.kind import Kind, kind_of
-from fusebench.measure.launcher import Launcher, launcher_of
 from fusebench.config.variant import Variant
+from fusebench.measure.launcher import Launcher, launcher_of
 from fusebench.worker.optimizations.traits import Traits, catalogue
 from fusebench.worker.protocol import SideSpec
 

@@ -4,7 +4,6 @@ import logging
 import math
 import select
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence

@@ -19,7 +19,9 @@ def fetch_assets(
     return params, local_model(model, params.get("revision"), fetch_model)
 
 
-def local_model(model: str | None, revision: str | None, fetch: Callable[[str, str | None], Path]) -> str | None:
+def local_model(
+    model: str | None, revision: str | None, fetch: Callable[[str, str | None], Path]
+) -> str | None:
     """Return the model's folder, and fetch it first if it is a name on the hub."""
     if model and not Path(model).is_dir():
         return str(fetch(model.removeprefix(HUB_PREFIX), revision))

@@ -11,8 +11,8 @@ from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.validation import validate
 from fusebench.devices.discovery import resolve_device
 from fusebench.errors import FusebenchError
-from fusebench.measure.launcher import launcher_of
 from fusebench.files import read_json, safe_name, to_json
+from fusebench.measure.launcher import launcher_of
 from fusebench.result import BenchmarkResult
 from fusebench.sources import freshness
 from fusebench.sources.workspace import prepare_workspace

@@ -90,7 +90,8 @@ def confirm(
     bench = bench.changed(
         workload=config.workload.model_copy(update={"params": params}),
         # The user's program will not have ours, and page faults are part of what it pays.
-        measure=config.measure.model_copy(update={"steady_allocator": False}),
+        # A settled limit on the slowdown would say nothing of a gain.
+        measure=config.measure.model_copy(update={"steady_allocator": False, "max_slowdown_pct": None}),
     )
     reference = inspect(bench, prepare(bench, UNCHANGED, baseline))
     confirmation = _Confirmation(bench, reference, state, stages, until_s)

@@ -69,5 +69,3 @@ def prepare(
         cwd = Path(checkout.counterpart(str(cwd)) or cwd)
         command = list(map(checkout.redirected, command))
     return Invocation(command, cwd, added | {"PWD": str(cwd)}, values)
-
-

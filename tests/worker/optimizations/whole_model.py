@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from fusebench.config.variant import Variant
 from fusebench.config.kind import kind_of
+from fusebench.config.variant import Variant
 from fusebench.tune.recipe import MODULE, write_recipe
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from fusebench.config.kind import kind_of
-from fusebench.worker.errors import WorkloadError
 from fusebench.kinds.command import printed as command_printed
 from fusebench.kinds.command import results as command_results
-from fusebench.worker.workloads.base import Request
 from fusebench.kinds.command.build import build
+from fusebench.worker.errors import WorkloadError
 from fusebench.worker.invocation import fill, prepare
+from fusebench.worker.workloads.base import Request
 
 
 @pytest.fixture

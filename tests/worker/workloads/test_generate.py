@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from fusebench.accuracy.outputs import read_outputs
-from fusebench.kinds.generate.scores import token_scores
 from fusebench.config.gate import Criteria
+from fusebench.kinds.generate.scores import token_scores
 from fusebench.worker import outputs
 from fusebench.worker.errors import BadInput
 from tests.worker.workloads import tiny_models

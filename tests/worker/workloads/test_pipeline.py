@@ -7,10 +7,10 @@ from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 from PIL import Image
 
 from fusebench.accuracy.outputs import read_outputs
-from fusebench.kinds.pipeline.scores import scores, psnr, ssim
 from fusebench.config.gate import Criteria
-from fusebench.config.presets import presets_folder
 from fusebench.config.kind import kind_of
+from fusebench.config.presets import presets_folder
+from fusebench.kinds.pipeline.scores import psnr, scores, ssim
 from fusebench.worker import outputs
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend

@@ -9,11 +9,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusebench.config.kind import kind_of
-from fusebench.worker.errors import WorkloadError
-from fusebench.worker.workloads import Request, build_workload
 from fusebench.kinds.sana_video_upstream import prompts as upstream_prompts
 from fusebench.kinds.sana_video_upstream.imports import import_upstream
 from fusebench.kinds.sana_video_upstream.model import read_config
+from fusebench.worker.errors import WorkloadError
+from fusebench.worker.workloads import Request, build_workload
 from tests.sources.repositories import mini_sana, tiny_gemma
 
 KIND = "sana-video-upstream"

@@ -11,16 +11,16 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fusebench.config.kind import kind_of
 from fusebench.config.loading import load_config
 from fusebench.config.source import Source
-from fusebench.config.kind import kind_of
+from fusebench.kinds.sana_video_upstream.imports import import_upstream
+from fusebench.kinds.sana_video_upstream.model import empty_model, read_config
+from fusebench.kinds.sana_video_upstream.prompts import word_prompts
 from fusebench.sources.workspace import prepare_workspace
 from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.workloads import Request, build_workload
-from fusebench.kinds.sana_video_upstream.imports import import_upstream
-from fusebench.kinds.sana_video_upstream.model import empty_model, read_config
-from fusebench.kinds.sana_video_upstream.prompts import word_prompts
 from tests.sources.repositories import SANA_REPO, needs_sana, sana_ref, tiny_gemma
 from tests.worker.optimizations.inline_models import check_five_changes
 

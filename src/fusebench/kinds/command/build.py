@@ -16,18 +16,15 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...worker.children import watched_children
 from ...worker.errors import WorkloadError
-from ...worker.provenance import environment_in
 from ...worker.invocation import Invocation, fill, prepare
 from ...worker.readings import PEAK_MEMORY
-from ...worker.startup import fusebench_checkout
-from . import results
 from ...worker.workloads.base import Request, Workload
+from . import results
 from .output import read_output
 from .printed import Printed, unnamed_files
 

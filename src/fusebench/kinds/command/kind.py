@@ -1,16 +1,14 @@
 """Any program as a workload: its arguments, the time that it reports and the output that it leaves."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from fusebench.config.base import ONE_OR_MANY, Model, Params, Text, problem
-from fusebench.config.dtype import Dtype
-from fusebench.config.kind import Kind
-import re
-from fusebench.config.base import InputPath, existing_path
+from fusebench.config.base import InputPath, Model, Text, existing_path, problem
 from fusebench.config.command import Arguments, CommandLine, Template, check_startable, config_folder
+from fusebench.config.kind import Kind
 from fusebench.worker.invocation import PLACEHOLDER
 
 _UNITS = {

@@ -1,11 +1,11 @@
 """The parameters of a generation, and which of them both sides must share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import Field
 
-from fusebench.config.base import ONE_OR_MANY, Model, Params, Text, problem
+from fusebench.config.base import ONE_OR_MANY, Model, Text, problem
 from fusebench.config.dtype import Dtype
 from fusebench.config.kind import Kind
 

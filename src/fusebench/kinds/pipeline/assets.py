@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fusebench.sources.assets import local_model
 from fusebench import processes
 from fusebench.errors import InputError
 from fusebench.logs import log_tail
+from fusebench.sources.assets import local_model
 from fusebench.sources.cache import FetchError, entry_folder, locked, recall, remember
 from fusebench.sources.hub import ADVICE, PROGRESS_EVERY_S
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from fusebench.accuracy.outputs import Outputs
 from fusebench.accuracy.scores import Pairs, Score
 from fusebench.config.gate import Criteria
 from fusebench.dumps.dtypes import Array

@@ -1,11 +1,8 @@
 """The parameters of the built-in Sana-Video transformer."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from pydantic import Field
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
-
-from fusebench.config.base import ONE_OR_MANY, Model, Params, Text, problem
+from fusebench.config.base import Model
 from fusebench.config.dtype import Dtype
 from fusebench.config.kind import Kind
 

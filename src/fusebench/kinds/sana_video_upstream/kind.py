@@ -1,13 +1,22 @@
 """The parameters of Sana-Video as NVlabs/Sana itself implements it."""
 
 import re
-from pathlib import PurePosixPath
 from collections.abc import Mapping
-from typing import Any, Annotated, ClassVar
+from pathlib import PurePosixPath
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from fusebench.config.base import HUB_PREFIX, ONE_OR_MANY, Model, Text, absolute, checks_files, existing_path, problem
+from fusebench.config.base import (
+    HUB_PREFIX,
+    ONE_OR_MANY,
+    Model,
+    Text,
+    absolute,
+    checks_files,
+    existing_path,
+    problem,
+)
 from fusebench.config.dtype import Dtype
 from fusebench.config.kind import Kind
 

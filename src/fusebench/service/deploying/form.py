@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusebench.config.base import JobConfig, Model
+from fusebench.config.kind import kind_of
 from fusebench.config.loading import CONFIGS, config_from_data, set_value
 from fusebench.config.presets import presets_folder, with_folder_replaced
-from fusebench.config.kind import kind_of
 from fusebench.config.workload import merged
 from fusebench.errors import InputError
 from fusebench.files import plain

@@ -5,6 +5,7 @@ from importlib import import_module
 from ..import_hooks import when_imported
 from .base import Request, Workload
 
+
 def build_workload(kind: str, request: Request) -> Workload:
     if not request.device.startswith("npu"):
         # Wherever torch_npu is installed, diffusers calls its kernels, also on tensors of another device.
