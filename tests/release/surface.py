@@ -8,10 +8,10 @@ import typer
 import fusebench
 from fusebench.cli.app import build_app
 from fusebench.config.history import HistorySettings
+from fusebench.config.kind import kinds
 from fusebench.config.loading import CONFIGS
 from fusebench.config.presets import presets
 from fusebench.config.schedule import DeploymentFile
-from fusebench.config.workload import PARAMS
 
 
 def python_names():
@@ -48,7 +48,10 @@ def command_line(command=None, path="fusebench"):
 
 
 def config_keys():
-    models = CONFIGS | {f"params({kind})": model for kind, model in PARAMS.items()}
+    models = CONFIGS | {
+        f"params({kind})": model
+        for kind, model in [(name, kind.params) for name, kind in kinds().items() if kind.params]
+    }
     for name, model in (models | {"history": HistorySettings, "deployment": DeploymentFile}).items():
         schema = model.model_json_schema()
         yield from _keys(f"config {name}", schema, schema.get("$defs", {}))
