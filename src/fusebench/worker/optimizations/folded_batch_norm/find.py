@@ -55,14 +55,14 @@ def _may_be_a_norm(call: LayerCall) -> bool:
     x, y, held = call.input, call.output, [*call.layer.parameters(), *call.layer.buffers()]
     if not (x and y and x.shape == y.shape and len(x.shape) > 1 and held):
         return False
-    return all(one.numel() <= x.shape[1] for one in held) and _scales_and_shifts(call.layer, x)
+    return all(tensor.numel() <= x.shape[1] for tensor in held) and _scales_and_shifts(call.layer, x)
 
 
 @torch.no_grad()
 def _scales_and_shifts(norm: nn.Module, x: Seen) -> bool:
     with suppress(Exception):
         ones = [1] * (len(x.shape) - 2)
-        scale, shift = (one.view(-1, *ones) for one in scale_and_shift(norm, len(x.shape), x.shape[1]))
+        scale, shift = (tensor.view(-1, *ones) for tensor in scale_and_shift(norm, len(x.shape), x.shape[1]))
         drawn, trial = draw((3, x.shape[1], *[2] * len(ones))).double(), exact_copy(norm)
         return all(
             error_of(trial.forward(size * drawn), size * drawn * scale + shift) < 1e-5 for size in (1, 1e3)

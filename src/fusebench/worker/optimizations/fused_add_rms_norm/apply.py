@@ -83,11 +83,13 @@ class _Term(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _SUMS and len(args) == 2 and not kwargs:
-            pair = next(one.pair for one in args if type(one) is _Term)
-            total = pair.added(*(one.plain if type(one) is _Term else one for one in args))
+            pair = next(argument.pair for argument in args if type(argument) is _Term)
+            total = pair.added(
+                *(argument.plain if type(argument) is _Term else argument for argument in args)
+            )
             if total is not None:
                 return total
-        args, kwargs = tree_map_only(_Term, lambda one: one.plain, (args, kwargs or {}))
+        args, kwargs = tree_map_only(_Term, lambda tensor: tensor.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

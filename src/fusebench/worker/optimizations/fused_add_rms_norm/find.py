@@ -36,7 +36,7 @@ def find(site: Site, options: LayerOptions) -> Plan:
         elif term is None:
             reasons[names[norm]] = "neither term of its sum comes straight from one layer"
         elif len(flow.calls[term]) != len(flow.calls[norm]) or names[term] in (
-            one for one, _ in pairs.values()
+            taken for taken, _ in pairs.values()
         ):
             reasons[names[norm]] = "the layer before its sum also serves other places"
         else:
@@ -94,7 +94,9 @@ def _term_of(flow: DataFlow, norm: LayerCall) -> nn.Module | None:
                 and call.output.shape == norm.input.shape
                 and call.end <= norm.start
             ):
-                added = any(one.operator == "add" and one.at < norm.start for one in flow.later_reads(call))
+                added = any(
+                    read.operator == "add" and read.at < norm.start for read in flow.later_reads(call)
+                )
                 # Of two that end together, the later to be called is a layer like dropout, or an inner one.
                 if added and call.end >= latest:
                     latest, found = call.end, layer
@@ -105,7 +107,9 @@ def _caller_of_both(flow: DataFlow, findings: LayerFindings, term: str, norm: st
     root: nn.Module = findings.root
     block, _ = findings.block_of(map(root.get_submodule, (term, norm)))
     holders = (
-        one for one in reversed(list(root.modules())) if one in flow.calls and block in set(one.modules())
+        layer
+        for layer in reversed(list(root.modules()))
+        if layer in flow.calls and block in set(layer.modules())
     )
     return next(holders, root)
 

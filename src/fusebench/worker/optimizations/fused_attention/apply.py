@@ -43,8 +43,8 @@ def _intercepted(defers: bool, forward: Callable[..., Any], /, *args: Any, **kwa
     return tree_map_only(Scores, _plain, output) if any(map(_is_no_weights, tree_leaves(output))) else output
 
 
-def _is_no_weights(one: Any) -> bool:
-    return type(one) is Scores and (one.value is not None or not one.terms.softmaxed)
+def _is_no_weights(argument: Any) -> bool:
+    return type(argument) is Scores and (argument.value is not None or not argument.terms.softmaxed)
 
 
 def _plain(scores: Scores) -> Tensor:
@@ -58,7 +58,7 @@ class _Fusing(TorchFunctionMode):
         self._made: list[weakref.ref[Scores]] = []
 
     def pending(self) -> list[Scores]:
-        return [one for ref in self._made if (one := ref()) is not None and one.value is None]
+        return [scores for ref in self._made if (scores := ref()) is not None and scores.value is None]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, result = getattr(func, "__name__", ""), kwargs or {}, None
@@ -108,9 +108,11 @@ class _Fusing(TorchFunctionMode):
         return scores
 
     def _before_write(self, name: str, written: Any) -> None:
-        places = {one.untyped_storage().data_ptr() for one in tree_leaves(written) if is_plain(one)}
+        places = {
+            argument.untyped_storage().data_ptr() for argument in tree_leaves(written) if is_plain(argument)
+        }
         for scores in self.pending():
-            if any(one.untyped_storage().data_ptr() in places for one in scores.deferred.inputs()):
+            if any(tensor.untyped_storage().data_ptr() in places for tensor in scores.deferred.inputs()):
                 scores.computed(name)
 
 
@@ -157,8 +159,10 @@ def _finished(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor
         return None
     # The kernel computes in the widest type that the model gave any of its inputs.
     inputs = (terms.query, terms.key, value)
-    dtype = scores.cast_to or reduce(torch.promote_types, [one.dtype for one in (*inputs, *terms.biases)])
-    query, key, values = (_with_heads(one.to(dtype), value.dim()) for one in inputs)
+    dtype = scores.cast_to or reduce(
+        torch.promote_types, [tensor.dtype for tensor in (*inputs, *terms.biases)]
+    )
+    query, key, values = (_with_heads(tensor.to(dtype), value.dim()) for tensor in inputs)
     bias = reduce(torch.add, terms.biases) if terms.biases else None
     lowest = torch.finfo(dtype).min
     if bias is not None and bias.dtype != dtype:
@@ -171,7 +175,7 @@ def _finished(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor
     output = attend(query, key, values, None if bias is None else _with_heads(bias, value.dim()), terms.scale)
 
     def original() -> Any:
-        return func(*(scores.original() if one is scores else one for one in args), **kwargs)
+        return func(*(scores.original() if argument is scores else argument for argument in args), **kwargs)
 
     if isinstance(output, str):
         report("attention", output)
@@ -209,7 +213,7 @@ def _called(
     elif not all(map(is_plain, (*inputs, attn_mask))) or not _regular(*inputs, attn_mask, enable_gqa):
         output = "its tensors are not (batch, heads, tokens, width) in fp32, fp16 or bf16"
     else:
-        query, key, value = (one.to(autocast_dtype(one) or one.dtype) for one in inputs)
+        query, key, value = (tensor.to(autocast_dtype(tensor) or tensor.dtype) for tensor in inputs)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         output = attend_masked(query, key, value, attn_mask, scale)
     report("attention", output if isinstance(output, str) else (output, original))
@@ -217,7 +221,9 @@ def _called(
 
 
 def _regular(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, grouped: bool) -> bool:
-    if not all(one.dim() == 4 and one.numel() and one.dtype in FLOATS for one in (query, key, value)):
+    if not all(
+        tensor.dim() == 4 and tensor.numel() and tensor.dtype in FLOATS for tensor in (query, key, value)
+    ):
         return False
     heads = key.shape[1] if grouped and query.shape[1] % key.shape[1] == 0 else query.shape[1]
     scores = (*query.shape[:3], key.shape[2])

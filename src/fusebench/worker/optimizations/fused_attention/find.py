@@ -32,7 +32,7 @@ class _Watching(TorchFunctionMode):
             self._before_softmax = list(self._running)
         elif name == "softmax" and self._before_softmax and result.dim() > 2:
             # Either call may be in a layer of its own. The innermost that holds both is the place.
-            shared = [one for one in self._before_softmax if one in self._running]
+            shared = [holder for holder in self._before_softmax if holder in self._running]
             self.written_out.update(dict.fromkeys(shared[-1:]))
             self._before_softmax = None
         return result
@@ -49,7 +49,7 @@ def find(site: Site, options: LayerOptions) -> Plan:
     if not candidates:
         raise NotApplied("no layer calls scaled_dot_product_attention, or takes the softmax of a product")
     tried = try_steps(site, "attention", apply, [places], candidates)
-    if any(type(one) is Scores for one in tried.output):
+    if any(type(argument) is Scores for argument in tried.output):
         tried.wrong |= dict.fromkeys(seen.written_out, "the step returns attention weights")
     # Fusing saves nothing where the scores are computed as well.
     tried.wrong |= {name: tried.reasons[name] for name in seen.written_out if name in tried.reasons}

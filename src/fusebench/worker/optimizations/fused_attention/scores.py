@@ -43,15 +43,21 @@ class Deferred:
     kwargs: dict[str, Any]
 
     def run(self, instead: dict[int, Tensor]) -> Any:
-        def given(one: Any) -> Any:
-            return one.run(instead) if isinstance(one, Deferred) else instead.get(id(one), one)
+        def given(argument: Any) -> Any:
+            return (
+                argument.run(instead)
+                if isinstance(argument, Deferred)
+                else instead.get(id(argument), argument)
+            )
 
-        return self.function(*map(given, self.args), **{key: given(one) for key, one in self.kwargs.items()})
+        return self.function(
+            *map(given, self.args), **{key: given(argument) for key, argument in self.kwargs.items()}
+        )
 
     def inputs(self) -> list[Tensor]:
         given = (*self.args, *self.kwargs.values())
-        earlier = [tensor for one in given if isinstance(one, Deferred) for tensor in one.inputs()]
-        return earlier + [one for one in given if isinstance(one, Tensor)]
+        earlier = [tensor for inner in given if isinstance(inner, Deferred) for tensor in inner.inputs()]
+        return earlier + [tensor for tensor in given if isinstance(tensor, Tensor)]
 
 
 class Scores(Tensor):
@@ -107,13 +113,13 @@ class Scores(Tensor):
             if name in _QUESTIONS and args[0].value is None:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs or {})
-        args, kwargs = tree_map_only(Scores, lambda one: one.computed(name), (args, kwargs or {}))
+        args, kwargs = tree_map_only(Scores, lambda tensor: tensor.computed(name), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For compiled extensions, which go round `__torch_function__`."""
-        args, kwargs = tree_map_only(Scores, lambda one: one.computed(str(func)), (args, kwargs or {}))
+        args, kwargs = tree_map_only(Scores, lambda tensor: tensor.computed(str(func)), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

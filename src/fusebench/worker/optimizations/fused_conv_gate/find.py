@@ -32,7 +32,7 @@ def find(site: Site, options: LayerOptions) -> Plan:
         for gate_first, channels_first in product((False, True), repeat=2):
             flags = {"gate_first": gate_first, "channels_first": channels_first}
             settings: Settings = {
-                "layers": [names[one] for one in layers],
+                "layers": [names[layer] for layer in layers],
                 "takes": _TAKES[len(call.input.shape)],
             }
             settings |= {flag: True for flag, on in flags.items() if on}
@@ -46,11 +46,11 @@ def find(site: Site, options: LayerOptions) -> Plan:
 
 def _convolutions(call: LayerCall) -> list[nn.Conv2d]:
     """Return those that it calls, if their shapes are those of such a block."""
-    layers = [one.layer for one in call.descendants() if isinstance(one.layer, nn.Conv2d)]
+    layers = [inner.layer for inner in call.descendants() if isinstance(inner.layer, nn.Conv2d)]
     if len(layers) not in (3, 4):
         return []
     expand, depthwise, project = layers[:3]
-    pointwise = all(one.kernel_size == (1, 1) and one.groups == 1 for one in (expand, project))
+    pointwise = all(layer.kernel_size == (1, 1) and layer.groups == 1 for layer in (expand, project))
     halved = expand.out_channels == depthwise.groups == depthwise.out_channels == 2 * project.in_channels
     return layers if pointwise and halved else []
 
@@ -61,7 +61,7 @@ def _obstacle(call: LayerCall, layers: list[nn.Conv2d]) -> str | None:
         return "its input or its layers are not laid out as Sana's are"
     if "forward" in vars(block) or any(own_forward(layer, nn.Conv2d) for layer in layers):
         return "it, or one of its convolutions, has a forward of its own"
-    if has_hooks(*(one.layer for one in call.descendants())):
+    if has_hooks(*(inner.layer for inner in call.descendants())):
         return "its layers have hooks, which would no longer run"
     return None
 

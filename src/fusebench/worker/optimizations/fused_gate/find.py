@@ -56,9 +56,9 @@ def _has_weights(layer: nn.Module) -> bool:
 def _recognised(call: LayerCall) -> Settings | str | None:
     """Return its settings, or why it is left alone. None if it does not have the shape of a gated MLP."""
     block, x = call.layer, call.input
-    weighted = [one for one in call.inner if _has_weights(one.layer)]
-    sources = [one for one in weighted if one.input == x]
-    rest = [one for one in weighted if one.input != x]
+    weighted = [inner for inner in call.inner if _has_weights(inner.layer)]
+    sources = [inner for inner in weighted if inner.input == x]
+    rest = [inner for inner in weighted if inner.input != x]
     if not (x and x.shape and 1 <= len(sources) <= 2 and len(rest) <= 1):
         return None
     hidden = rest[0].input if rest else call.output
@@ -66,21 +66,21 @@ def _recognised(call: LayerCall) -> Settings | str | None:
         return None
     shape = (*hidden.shape[:-1], hidden.shape[-1] * (3 - len(sources)))
     names = {layer: name for name, layer in block.named_modules()}
-    layers = [one.layer for one in weighted]
-    if any(not one.output or one.output.shape != shape for one in sources):
+    layers = [inner.layer for inner in weighted]
+    if any(not inner.output or inner.output.shape != shape for inner in sources):
         return None
     if len(set(layers)) < len(layers) or not names.keys() >= set(layers):
         return None
-    skipped = [one.layer for one in call.inner if one not in weighted]
+    skipped = [inner.layer for inner in call.inner if inner not in weighted]
     if rest and has_hooks(*(inner for layer in skipped for inner in layer.modules())):
         return "its activation has hooks, which would no longer run"
-    gate = _gate(block, x, shape[-1], [one.layer for one in sources], [one.layer for one in rest])
+    gate = _gate(block, x, shape[-1], [inner.layer for inner in sources], [inner.layer for inner in rest])
     if not gate:
         return "on test inputs it is not a plain SiLU or GELU gate" if rest else None
     if "forward" in vars(block) or has_hooks(*skipped):
         return "its forward is already replaced, or its activation has hooks"
     activation, gate_first = gate
-    order = [names[one.layer] for one in sources]
+    order = [names[inner.layer] for inner in sources]
     settings: Settings = {"activation": activation, "layers": order if gate_first else order[::-1]}
     return (
         settings
@@ -106,7 +106,9 @@ def _gate(
         # The larger values show any clipping.
         for scale in (2, 50):
             given = [scale * draw((*rows, width), seed) for seed in range(len(sources))]
-            stubs = [(layer, _giving(one.to(x.device))) for layer, one in zip(sources, given, strict=True)]
+            stubs = [
+                (layer, _giving(tensor.to(x.device))) for layer, tensor in zip(sources, given, strict=True)
+            ]
             with swapped_forwards([*stubs, *((layer, lambda hidden: hidden) for layer in down)]):
                 actual = block.forward(draw((*rows, x.shape[-1]), 2).to(x.device)).cpu()
             halves = given if len(given) == 2 else given[0].chunk(2, -1)

@@ -33,7 +33,8 @@ def forward(layer: Any, original: Callable[..., Tensor], *args: Tensor, **kwargs
 
         # The weight may be wider than the input, but not narrower.
         weight, bias = (
-            one if one is None or one.dtype == x.dtype else one.float() for one in (layer.weight, layer.bias)
+            held if held is None or held.dtype == x.dtype else held.float()
+            for held in (layer.weight, layer.bias)
         )
         y = torch_npu.npu_group_norm_silu(x, weight, bias, layer.num_groups, eps=layer.eps)[0]
     else:
@@ -45,7 +46,7 @@ def forward(layer: Any, original: Callable[..., Tensor], *args: Tensor, **kwargs
 
 
 def obstacle(layer: Any, x: Tensor) -> str | None:
-    learning = x.requires_grad or any(one.requires_grad for one in layer.parameters())
+    learning = x.requires_grad or any(held.requires_grad for held in layer.parameters())
     if learning and torch.is_grad_enabled():
         return "the fused form has no backward pass, and the step does not turn gradients off"
     if x.device.type == "npu" and not (

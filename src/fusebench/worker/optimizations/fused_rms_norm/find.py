@@ -48,7 +48,11 @@ def find(site: Site, options: LayerOptions) -> Plan:
 
 def _tensors(layer: nn.Module) -> dict[str, Tensor]:
     held = {**layer._parameters, **layer._buffers, **vars(layer)}
-    return {name: one for name, one in held.items() if isinstance(one, Tensor) and one.is_floating_point()}
+    return {
+        name: tensor
+        for name, tensor in held.items()
+        if isinstance(tensor, Tensor) and tensor.is_floating_point()
+    }
 
 
 def may_be_a_norm(layer: nn.Module, calls: list[LayerCall]) -> bool:
@@ -59,20 +63,22 @@ def may_be_a_norm(layer: nn.Module, calls: list[LayerCall]) -> bool:
     if type(layer).forward.__module__.startswith("torch.nn.") and not isinstance(layer, nn.RMSNorm):
         return False
     held = [*_tensors(layer).values(), *layer.parameters()]
-    return all(one.numel() <= max(x.shape) for one in held)
+    return all(tensor.numel() <= max(x.shape) for tensor in held)
 
 
 @torch.no_grad()
 def recognised(layer: nn.Module, shape: tuple[int, ...]) -> Settings | str | None:
     """Return its settings, or why it is left alone. None if it is no norm at all."""
-    sizes = {one.numel() for one in _tensors(layer).values()}
+    sizes = {tensor.numel() for tensor in _tensors(layer).values()}
     # Only the last axis needs its real length, and one that a weight belongs to if it is not the last.
     kept = set() if shape[-1] in sizes else sizes - {1}
     small = (*(size if size in kept else 2 + at % 2 for at, size in enumerate(shape[:-1])), shape[-1])
     with suppress(Exception), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trial = _copy(layer, _WIDE)
-        settings = next((one for one in _readings(trial, small) if _agrees(trial, small, one)), None)
+        settings = next(
+            (reading for reading in _readings(trial, small) if _agrees(trial, small, reading)), None
+        )
         if not settings and not _normalises(trial, small):
             return None
         if "forward" in vars(layer):
@@ -101,7 +107,7 @@ def _copy(layer: nn.Module, dtype: torch.dtype) -> nn.Module:
 
 def _readings(trial: nn.Module, shape: tuple[int, ...]) -> Iterator[Settings]:
     """Yield each way to take its vectors as weight and bias, with the epsilon that would follow."""
-    vectors = {name: one for name, one in _tensors(trial).items() if one.shape == shape[-1:]}
+    vectors = {name: tensor for name, tensor in _tensors(trial).items() if tensor.shape == shape[-1:]}
     for names in permutations(vectors) if len(vectors) <= 2 else ():
         weight, bias = (*names, None, None)[:2]
         for one_plus in (False, True) if weight else (False,):
@@ -144,7 +150,7 @@ def _normalises(trial: nn.Module, shape: tuple[int, ...]) -> bool:
         if tensor.numel() > 1:
             tensor.copy_(draw(tensor.shape, seed))
     x = 100 * draw(shape)
-    y, doubled, reshaped = (trial.eval().forward(one) for one in (x.clone(), 2 * x, x * x.abs()))
+    y, doubled, reshaped = (trial.eval().forward(tensor) for tensor in (x.clone(), 2 * x, x * x.abs()))
     return error_of(doubled, y) < 1e-3 and error_of(reshaped, y) > 0.05
 
 

@@ -131,11 +131,11 @@ class Rotation:
 
     def fused(self, form: _Form, given: Arguments) -> list[Tensor]:
         sources = self._tables_among(given)
-        made_from = [(one.data_ptr(), one.is_inference() or one._version) for one in sources]
+        made_from = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in sources]
         tables = form.tables
         if tables is None or tables.made_from != made_from:
             turned = zip(self._turned(given, form.units), form.outputs, strict=True)
-            made = [tables_for(one.permute(to.order), self._pairs, to.dtype) for one, to in turned]
+            made = [tables_for(tensor.permute(to.order), self._pairs, to.dtype) for tensor, to in turned]
             if tables is None:
                 self._used.append(form)
             tables = form.tables = _Tables(made, made_from, sources)
@@ -148,12 +148,12 @@ class Rotation:
 
     def _tables_among(self, given: Arguments) -> list[Tensor]:
         others = (_listed(value) for name, value in given.items() if name not in self._rotates)
-        return [one for values in others for one in values if isinstance(one, Tensor)]
+        return [argument for values in others for argument in values if isinstance(argument, Tensor)]
 
     def _unsuited(self, given: Arguments) -> str | None:
-        values = [one for value in given.values() for one in _listed(value)]
+        values = [argument for value in given.values() for argument in _listed(value)]
         inputs, tables = [given.get(name) for name in self._rotates], self._tables_among(given)
-        if not tables or not all(is_plain(one) or type(one) in _SCALARS for one in values):
+        if not tables or not all(is_plain(argument) or type(argument) in _SCALARS for argument in values):
             return STATEFUL
         if not all(isinstance(x, Tensor) and x.dtype in FLOATS and x.dim() > 1 and x.numel() for x in inputs):
             return "it turns something other than fp32, fp16 or bf16 values"
@@ -164,14 +164,16 @@ class Rotation:
         inputs = [given[name] for name in self._rotates]
         returned = self._original(**given)
         expected = _listed(returned)
-        shapes = [one.shape if is_plain(one) and one.dtype in FLOATS else None for one in expected]
+        shapes = [
+            tensor.shape if is_plain(tensor) and tensor.dtype in FLOATS else None for tensor in expected
+        ]
         if type(returned) not in (Tensor, tuple, list) or shapes != [x.shape for x in inputs]:
             return "its function returns more than what it turned, or another type than fp32, fp16 or bf16"
         try:
             units, turned = self._smallest_units(given, inputs)
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return "its function fails on a test input in fp32"
-        outputs = [self._layout_of(one) for one in expected]
+        outputs = [self._layout_of(tensor) for tensor in expected]
         for y, table, to in zip(expected, turned, outputs, strict=True):
             if why := objection(y.permute(to.order), table.permute(to.order), self._pairs):
                 return why
@@ -186,8 +188,8 @@ class Rotation:
         units = [self._unit(x) for x in inputs]
         turned = self._turned(given, units)
         rank = min(x.dim() for x in inputs)
-        for axis in (one for one in range(-rank, 0) if one != self._axis):
-            fewer = [self._unit(one.narrow(axis, 0, 1)) for one in units]
+        for axis in (other for other in range(-rank, 0) if other != self._axis):
+            fewer = [self._unit(tensor.narrow(axis, 0, 1)) for tensor in units]
             try:
                 tried = self._turned(given, fewer)
                 same = all(torch.equal(a.expand_as(b), b) for a, b in zip(tried, turned, strict=True))

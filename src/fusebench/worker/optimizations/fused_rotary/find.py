@@ -87,7 +87,9 @@ class _Watch:
         elif event == "return" and frame in self._open:
             given, earlier = self._open.pop(frame)
             inner = self._outcomes[earlier:]
-            if all(isinstance(one, str) for one in inner) and (turn := _turn_between(given, returned)):
+            if all(isinstance(outcome, str) for outcome in inner) and (
+                turn := _turn_between(given, returned)
+            ):
                 self._note(frame, given, turn, explained=bool(inner))
 
     def _called(self, frame: FrameType) -> None:
@@ -142,7 +144,7 @@ def _is_turned(x: Tensor, y: Tensor, axis: int, pairs: str) -> bool:
         return False
     # The last places have the largest angles.
     corner = (slice(-_SAMPLE, None),) * (x.dim() - 1)
-    x, y = (one.movedim(axis, -1)[corner].float().cpu() for one in (x, y))
+    x, y = (tensor.movedim(axis, -1)[corner].float().cpu() for tensor in (x, y))
     x = x * (y.norm() / x.norm())
     moved, stretched = (
         (y - x).norm(),
@@ -154,7 +156,7 @@ def _is_turned(x: Tensor, y: Tensor, axis: int, pairs: str) -> bool:
 def _judged(
     source: ModuleType | None, code: CodeType, given: dict[str, Any], turn: Settings
 ) -> Settings | str:
-    if code.co_freevars or any(isinstance(one, nn.Module) for one in given.values()):
+    if code.co_freevars or any(isinstance(argument, nn.Module) for argument in given.values()):
         return STATEFUL
     name, located = _named(source, code)
     if not located or code.co_flags & _IRREGULAR or code.co_posonlyargcount or _loses_defaults(located):
@@ -180,14 +182,16 @@ def _judged(
 
 def _named(source: ModuleType | None, code: CodeType) -> tuple[str, Located | None]:
     """Find the function by a name that is its alone."""
-    functions = [one for top in list(vars(source)) for one in replaceable(source, top)] if source else []
+    functions = [entry for top in list(vars(source)) for entry in replaceable(source, top)] if source else []
     names = [name for name, _ in functions]
-    return next((one for one in functions if one[1].code is code and names.count(one[0]) == 1), ("", None))
+    return next(
+        (entry for entry in functions if entry[1].code is code and names.count(entry[0]) == 1), ("", None)
+    )
 
 
 def _loses_defaults(located: Located) -> bool:
     """Those of a nested function are not in its code. It is still alive, as its caller has not returned."""
     if located.code is located.held:
         return False
-    alive = (one for one in gc.get_referrers(located.code) if isinstance(one, FunctionType))
-    return any(one.__defaults__ or one.__kwdefaults__ for one in alive)
+    alive = (function for function in gc.get_referrers(located.code) if isinstance(function, FunctionType))
+    return any(function.__defaults__ or function.__kwdefaults__ for function in alive)

@@ -20,10 +20,12 @@ def halves(x: Tensor, pairs: str) -> tuple[Tensor, Tensor]:
 
 def tables_for(turned: Tensor, pairs: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """What `rotate` takes, from where the rotation sends the pair (1, 0)."""
-    cos, sin = (one.float() for one in halves(turned, pairs))
+    cos, sin = (tensor.float() for tensor in halves(turned, pairs))
     if turned.device.type == "npu":
         axis = -2 if pairs == "half" else -1
-        return tuple(torch.stack((one, one), axis).flatten(-2).to(dtype).contiguous() for one in (cos, sin))
+        return tuple(
+            torch.stack((table, table), axis).flatten(-2).to(dtype).contiguous() for table in (cos, sin)
+        )
     if pairs == "half":
         return torch.cat((cos, cos), -1).to(dtype), torch.cat((-sin, sin), -1).to(dtype)
     return (torch.complex(cos, sin).contiguous(),)

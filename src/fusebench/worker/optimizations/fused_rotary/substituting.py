@@ -47,7 +47,7 @@ class Located:
 
 def locate(source: ModuleType, name: str) -> Located:
     """`name` is a qualified name, such as `rotate` or `Attention.forward.<locals>.rotate`."""
-    found = [one for qualified, one in replaceable(source, name.partition(".")[0]) if qualified == name]
+    found = [entry for qualified, entry in replaceable(source, name.partition(".")[0]) if qualified == name]
     if len(found) != 1:
         raise LookupError(f"{source.__name__} has no function {name}; the plan was made for other code")
     return found[0]
@@ -60,7 +60,11 @@ def replaceable(source: ModuleType, top: str) -> Iterator[tuple[str, Located]]:
         # A wrapper takes the name of what it wraps, but its code does not.
         if holder.__globals__ is not vars(source) or (path[0], path[-1]) != (top, held.co_name):
             continue
-        inner = [(_NESTED + one.co_name, one) for one in held.co_consts if isinstance(one, CodeType)]
+        inner = [
+            (_NESTED + constant.co_name, constant)
+            for constant in held.co_consts
+            if isinstance(constant, CodeType)
+        ]
         for rest, code in [("", held), *inner]:
             if not code.co_freevars:
                 yield holder.__qualname__ + rest, Located(holder, held, code)
@@ -71,13 +75,13 @@ def _functions_behind(value: object) -> list[FunctionType]:
     waiting = [value, *vars(value if isinstance(value, type) else type(value)).values()]
     found: list[FunctionType] = []
     while waiting:
-        one = waiting.pop()
-        if isinstance(one, staticmethod):
-            waiting.append(one.__func__)
-        elif isinstance(one, FunctionType) and one not in found:
-            found.append(one)
+        held = waiting.pop()
+        if isinstance(held, staticmethod):
+            waiting.append(held.__func__)
+        elif isinstance(held, FunctionType) and held not in found:
+            found.append(held)
             # An empty cell refers to nothing.
-            waiting += gc.get_referents(*one.__closure__ or ())
+            waiting += gc.get_referents(*held.__closure__ or ())
     return found
 
 
@@ -87,4 +91,4 @@ def _stub(*args: Any, **kwargs: Any) -> Any:
 
 
 def _with_constant(code: CodeType, old: object, new: object) -> CodeType:
-    return code.replace(co_consts=tuple(new if one == old else one for one in code.co_consts))
+    return code.replace(co_consts=tuple(new if constant == old else constant for constant in code.co_consts))

@@ -141,7 +141,7 @@ class Cache(threading.local):
         return output
 
     def _is_close(self, known: _Computed) -> bool:
-        if [one.shape for one in known.by_others] != [one.shape for one in self._after_head]:
+        if [tensor.shape for tensor in known.by_others] != [tensor.shape for tensor in self._after_head]:
             return False
         if not same_values(known.conditions, self._conditions):
             return False

@@ -22,8 +22,12 @@ _MOST_CALLS_KEPT = 8
 
 def find(site: Site, options: Options) -> Plan:
     root = site.module
-    lists = [one for one in root.modules() if isinstance(one, nn.ModuleList | nn.Sequential) and len(one) > 1]
-    chains = [_Chain(list(one)) for one in lists]
+    lists = [
+        layer
+        for layer in root.modules()
+        if isinstance(layer, nn.ModuleList | nn.Sequential) and len(layer) > 1
+    ]
+    chains = [_Chain(list(blocks)) for blocks in lists]
     calls: list[dict[str, float]] = []
     arguments: list[dict[str, Any]] = []
 
@@ -31,9 +35,12 @@ def find(site: Site, options: Options) -> Plan:
         named = _by_name(layer, args, kwargs)
         # Without latents, a number that counts up is a position in a text.
         if any(
-            isinstance(one, Tensor) and one.is_floating_point() and one.dim() > 2 for one in named.values()
+            isinstance(argument, Tensor) and argument.is_floating_point() and argument.dim() > 2
+            for argument in named.values()
         ):
-            calls.append({name: value for name, one in named.items() if (value := _uniform(one)) is not None})
+            calls.append(
+                {name: value for name, argument in named.items() if (value := _uniform(argument)) is not None}
+            )
             if len(arguments) < _MOST_CALLS_KEPT:
                 arguments.append(tree_map_only(Tensor, Tensor.clone, named))
 
@@ -46,12 +53,14 @@ def find(site: Site, options: Options) -> Plan:
         for _ in range(min(2, site.workload.steps_per_sample)):
             step()
     schedule = _schedule(calls)
-    whole = [one for one in chains if one.carried and one.passes == len(calls)]
+    whole = [found for found in chains if found.carried and found.passes == len(calls)]
     if not whole:
         raise NotApplied("the model has no list of blocks in which each takes just the last one's outputs")
-    chain = max(whole, key=lambda one: sum(w.numel() for block in one.blocks[1:] for w in block.parameters()))
+    chain = max(
+        whole, key=lambda found: sum(w.numel() for block in found.blocks[1:] for w in block.parameters())
+    )
     names = {layer: name for name, layer in root.named_modules()}
-    blocks = [names[one] for one in chain.blocks]
+    blocks = [names[block] for block in chain.blocks]
     plan = {"blocks": shortened(root, blocks), "carried": chain.carried, **schedule}
     first, later = arguments[0], arguments[min(schedule["branches"], len(arguments) - 1)]
     moving = [
@@ -84,7 +93,7 @@ def _uniform(value: object) -> float | None:
 def _schedule(calls: list[dict[str, float]]) -> dict[str, Any]:
     """Find the argument that is one number a call, and moves on after equally many calls."""
     for name in calls[0] if calls else ():
-        runs = [(value, len(list(same))) for value, same in groupby(one.get(name) for one in calls)]
+        runs = [(value, len(list(same))) for value, same in groupby(call.get(name) for call in calls)]
         values = [value for value, _ in runs if value is not None]
         # One that comes back at once names the guidance branch.
         moves_on = len(values) == len(runs) > 1 and all(a != b for a, b in pairwise(values[::2]))
@@ -113,10 +122,13 @@ class _Chain:
             return
         named, outputs = _by_name(block, args, kwargs), as_list(output)
         fits = block is self.blocks[self._next] and type(block) is type(self.blocks[0])
-        fits &= all(isinstance(one, Tensor) and all(one is not x for x in named.values()) for one in outputs)
+        fits &= all(
+            isinstance(argument, Tensor) and all(argument is not x for x in named.values())
+            for argument in outputs
+        )
         if fits and self._next:
-            takers = [next((name for name in named if named[name] is one), "") for one in self._outputs]
-            shapes = [[one.shape for one in these] for these in (self._outputs, outputs)]
+            takers = [next((name for name in named if named[name] is tensor), "") for tensor in self._outputs]
+            shapes = [[tensor.shape for tensor in these] for these in (self._outputs, outputs)]
             fits = self.carried in ([], takers) and shapes == [list(map(self._input_shapes.get, takers))] * 2
             self.carried = takers
         if not fits:
@@ -125,4 +137,4 @@ class _Chain:
         self._next = (self._next + 1) % len(self.blocks)
         self.passes += not self._next
         self._outputs = outputs if self._next else []
-        self._input_shapes = {name: getattr(one, "shape", None) for name, one in named.items()}
+        self._input_shapes = {name: getattr(argument, "shape", None) for name, argument in named.items()}
