@@ -80,7 +80,7 @@ def _targets(arm: Arm, so_far: list[dict[str, Any]]) -> list[Any]:
     else:
         # The reference has only the variant's plan to go by.
         plan = arm.plans.get(so_far) if arm.plans else None
-    names = plan["targets"] if plan else []
+    names = [*plan["targets"], *plan.get("also_affects", ())] if plan else []
     # A derived layer exists only during a call, within that of the layer which holds it.
     return [arm.workload.module.get_submodule(name.removesuffix(".derived")) for name in names]
 

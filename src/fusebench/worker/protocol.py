@@ -70,6 +70,8 @@ class Plan(_Places, total=False):
     """Further arguments of `apply`, each the path of a file or a folder that a recipe carries."""
     precision: str
     """The floating-point type that it computes in, if not the model's own."""
+    also_affects: list[str]
+    """The names of further modules whose time it changes, such as one whose work it takes over."""
     matched: int
     """How many things it changes, if they are no modules."""
     imports: dict[str, list[str]]

@@ -1,8 +1,10 @@
 import pytest
 import torch
+from torch import nn
 from diffusers.models.resnet import ResnetBlock2D
 from torch.nn.functional import silu
 
+from fusebench.worker.labels import TARGET, labelled
 from tests.worker.optimizations.layer_arms import calls, checked, drawn, operators, refusal
 from tests.worker.optimizations.layer_models import WIDTH, images, normed_silu
 
@@ -51,3 +53,11 @@ def test_a_path_that_the_step_never_took_still_gets_the_norms_own_values():
 
 def test_a_step_with_gradients_is_told_why():
     assert "no backward pass" in refusal(drawn(normed_silu()), [images()], NAME, gradients=True)
+
+
+def test_the_time_of_the_silu_that_it_takes_over_is_measured_with_the_norms():
+    model = drawn(nn.Sequential(nn.GroupNorm(4, WIDTH), nn.SiLU(), nn.Tanh()))
+    arm = checked(model, [images()], "fused_group_norm_silu")
+    with arm.active(), labelled(arm, arm.options, modules=False), torch.profiler.profile() as profile:
+        arm.step()
+    assert [event.name for event in profile.events()].count(TARGET) == 2 and calls(arm) == [1]

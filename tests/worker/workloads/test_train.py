@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.optim import optimizer as optimizers
 
 from fusebench.config.presets import presets_folder
 from fusebench.worker.arm import Arm
@@ -25,12 +24,6 @@ def side(models, tmp_path):
         return tiny_models.built("train", models[model], tmp_path, **params)
 
     return make
-
-
-@pytest.fixture(autouse=True)
-def no_hook_outlives_its_test():
-    yield
-    optimizers._global_optimizer_pre_hooks.clear()
 
 
 def losses(step, count=9):
@@ -62,12 +55,12 @@ def test_more_tokens_than_the_model_takes_are_refused(side):
 
 def test_the_fused_optimiser_runs_its_kernel_and_follows_the_same_curve(side):
     expected = losses(side().probe)
-    # Finding the optimiser takes the first step.
+    # Seeing how the model is entered takes the first step, and finding the optimiser the second.
     arm = changed(side(), "fused_optimizer")
-    with torch.profiler.profile() as recording:
-        found = losses(arm.step, 8)
-    assert found == pytest.approx(expected[1:], rel=1e-4)
-    assert sum(one.name == "aten::_fused_adamw_" for one in recording.events()) == 8
+    with arm.active(), torch.profiler.profile() as recording:
+        found = losses(arm.step, 7)
+    assert found == pytest.approx(expected[2:], rel=1e-4)
+    assert sum(one.name == "aten::_fused_adamw_" for one in recording.events()) == 7
     assert arm.prove()[0]["calls_per_step"] == 1
 
 
@@ -79,7 +72,11 @@ def test_checkpointing_keeps_less_and_gives_the_same_losses(side, model):
             return losses(step, 3), sum(sizes)
 
     arm = changed(side(model), "checkpointing")
-    (expected, before), (found, after) = kept(side(model).probe), kept(arm.step)
+    plain = side(model).probe
+    # The arm took one step to see how the model is entered.
+    plain()
+    with arm.active():
+        (expected, before), (found, after) = kept(plain), kept(arm.step)
     assert found == pytest.approx(expected, rel=1e-5)
     assert after < before / 2
     assert arm.prove()[0]["calls_per_step"] == {"llama": 2, "t5": 4}[model]

@@ -16,7 +16,10 @@ _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 def find(site: Site, options: LayerOptions) -> Plan:
     found = findings_of(site, _CONVOLUTIONS, _judge)
-    return found.plan("layers", "the step calls no 2-D or 3-D convolution")
+    plan = found.plan("layers", "the step calls no 2-D or 3-D convolution")
+    # The layers between the convolutions get their inputs in the new order too.
+    plan["also_affects"] = [entry["layer"] for entry in site.outline["entries"]]
+    return plan
 
 
 def _judge(layer: Any, input: object) -> Settings | str:

@@ -30,7 +30,12 @@ def find(site: Site, options: LayerOptions) -> Plan:
         else:
             swaps.append(LayerSwap(layer, {}, partial(_fused, layer, layer.forward), nn.functional.silu))
     findings.settle(tried(site, swaps, drawn=True))
-    return findings.plan("layers", "the step calls no GroupNorm")
+    plan = findings.plan("layers", "the step calls no GroupNorm")
+    # The saving is in SiLU: a layer, or a call in the block that holds the norm.
+    fused = (call for name in plan["targets"] for call in flow.calls[site.module.get_submodule(name)])
+    readers = filter(None, (flow.later_reads(call)[0].caller for call in fused))
+    plan["also_affects"] = list(dict.fromkeys(findings.names[reader.layer] for reader in readers))
+    return plan
 
 
 def _only_silu_follows(flow: DataFlow, call: LayerCall) -> bool:

@@ -265,7 +265,7 @@ class Stack:
         )
         marked = {layer: _IN_CALL | values for layer, values in self._overlay.items()}
         laid = [(vars(layer), *item) for layer, values in marked.items() for item in values.items()]
-        self._laid = [[entry[column] for entry in laid] for column in range(3)]
+        self._laid: list[list[Any]] = [[entry[column] for entry in laid] for column in range(3)]
         self._copies = any(applied.handle.copied for applied in self._selected)
         self._watch = Watch([applied.basis for applied in self._selected], marked, self._names)
         # A direct call of a layer, from another thread, must wait until its own weights show again.
