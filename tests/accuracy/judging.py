@@ -3,7 +3,8 @@
 from functools import cache
 from types import SimpleNamespace
 
-from fusebench.accuracy.gate import judge, lowest_precision
+from fusebench.accuracy.gate import judge
+from fusebench.accuracy.limits import lowest_precision
 from fusebench.accuracy.outputs import SavedCall, read_outputs
 from fusebench.config.gate import Accuracy
 from fusebench.worker.arm import Arm

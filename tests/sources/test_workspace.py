@@ -3,7 +3,8 @@ import pytest
 from fusebench.config.source import Patch, Source
 from fusebench.errors import InputError
 from fusebench.sources import workspace as workspaces
-from fusebench.sources.workspace import PatchError, prepare_workspace
+from fusebench.sources.patches import PatchError
+from fusebench.sources.workspace import prepare_workspace
 from tests.sources.repositories import commit, git
 
 MODEL = "# 模型\ndef scale(x):\n    y = x\n\n    return 2 * y\n"

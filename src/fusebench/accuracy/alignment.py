@@ -52,7 +52,7 @@ def load(tensor: Tensor, descriptor: Descriptor | None) -> Loaded:
 
 
 def readings(reference: Loaded, actual: Loaded) -> list[Interpretation]:
-    """Each way that the two can be the same tensor: one where the layouts are recorded, none if they cannot.
+    """List each way that the two can be the same tensor. Recorded layouts allow one at most.
 
     An npy file records no layout, so where shapes differ, every layout that explains them is offered.
     Raises LayoutError for a recorded layout that cannot be undone.

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fusebench.accuracy.limits import CREEPING, DRAWS, SENSITIVE, UNREPEATABLE, Limits, Replay
-from fusebench.accuracy.limits import lowest_precision as lowest_precision
 from fusebench.accuracy.outputs import Part, SavedCall, compare_outputs, is_trained, read_outputs
 from fusebench.config.gate import Accuracy
 from fusebench.result import AccuracyDetail, AccuracyStatus, Errors
@@ -27,6 +26,9 @@ class Gate:
     at: tuple[SavedCall, SavedCall] | None = None
     """The call that is wrong, on each side."""
     warnings: list[str] = field(default_factory=list)
+
+    def revised(self, status: AccuracyStatus, reason: str) -> "Gate":
+        return replace(self, status=status, detail=self.detail.model_copy(update={"reason": reason}))
 
 
 @dataclass(frozen=True)

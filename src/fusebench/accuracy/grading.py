@@ -27,12 +27,12 @@ class Tolerance:
 
     @property
     def of_slice(self) -> float:
-        """The limit for one row, column or channel."""
+        """Return the limit for one row, column or channel."""
         return max(self.slice_l2 or 0, _SLICE_MARGIN * self.relative_l2)
 
 
 def objection(metrics: TensorMetrics, tolerance: Tolerance) -> str:
-    """Why the tensor is outside the tolerance; empty if it is within."""
+    """Say why the tensor is outside the tolerance, or return "" if it is within."""
     error = metrics.max_abs_error or 0.0
     if metrics.nonfinite_mismatches:
         actual = f"{metrics.actual_nan:,} NaN and {metrics.actual_inf:,} Inf"
@@ -61,7 +61,7 @@ def objection(metrics: TensorMetrics, tolerance: Tolerance) -> str:
 
 
 def proves_nothing(metrics: TensorMetrics) -> str:
-    """Why the reference is no measure of anything. An Inf among finite values is usually a mask."""
+    """Say why the reference is no measure of anything. An Inf among finite values is usually a mask."""
     if metrics.reference_nan:
         return f"{metrics.reference_nan:,} NaN, in the same places on both sides"
     return (
@@ -76,7 +76,7 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 
 def grade(metrics: TensorMetrics, limits: Thresholds) -> tuple[Status, str]:
-    """The status, and the reason for any but PASS."""
+    """Return the status, and the reason for any but PASS."""
     zero = limits.zero_abs_error
     fail = Tolerance(limits.fail_relative_l2, limits.fail_cosine, limits.fail_abs_error, zero)
     warn = Tolerance(limits.warn_relative_l2, limits.warn_cosine, limits.warn_abs_error, zero, True, math.inf)

@@ -51,7 +51,7 @@ class TensorResult:
 
     @property
     def error(self) -> float:
-        """Its relative L2; infinite for a difference that has no such size."""
+        """Return its relative L2 error, which is infinite for a difference that has no such size."""
         metrics = self.metrics
         if metrics is None or metrics.nonfinite_mismatches:
             return math.inf
@@ -100,7 +100,7 @@ class LayerComparison:
         return worst(tensor.status for tensor in self.tensors)
 
     def of_operator(self, name: str) -> list[TensorResult]:
-        """The tensors of an operator of the actual run, over all its executions."""
+        """Return the tensors of an operator of the actual run, over all its executions."""
         return self._by_operator.get(name) or self._by_operator.get(mangle(name), [])
 
     @cached_property
@@ -148,7 +148,7 @@ def compare_layers(
 
 
 def _named_as(reference: Execution, actual: Execution) -> Execution:
-    """Two files that were named one by one belong together, whatever they are called."""
+    # Two files that were named one by one belong together, whatever they are called.
     own = [*reference.inputs.values(), *reference.outputs.values()]
     if len(own) == len(actual.inputs) + len(actual.outputs) == 1:
         inputs, outputs = (dict.fromkeys(places, own[0]) for places in (actual.inputs, actual.outputs))
@@ -157,7 +157,7 @@ def _named_as(reference: Execution, actual: Execution) -> Execution:
 
 
 def _repeated_runs(dumps: DumpIndex) -> list[str]:
-    """GE adds a folder for each run to `dump_path`, so an old run can be compared in place of the last."""
+    # GE adds a folder for each run to `dump_path`, so an old run can be compared in place of the last.
     stamps: dict[tuple[str, int | None], set[str]] = {}
     for execution in dumps.executions:
         if execution.stamp:
@@ -288,7 +288,7 @@ def _badness(result: TensorResult) -> tuple[int, float]:
 
 
 def made_its_error(output: TensorResult, inputs: Sequence[TensorResult]) -> bool:
-    """Whether the inputs agree too well to explain the output's difference."""
+    """Tell whether the inputs agree too well to explain the output's difference."""
     before = worst(result.status for result in inputs)
     grew = all(output.error > _GROWTH * result.error for result in inputs)
     return before == "PASS" or (before == "WARNING" and grew)
@@ -297,7 +297,7 @@ def made_its_error(output: TensorResult, inputs: Sequence[TensorResult]) -> bool
 def _first_divergence(
     steps: list[OperatorRun], results: dict[Place, TensorResult], matcher: Matcher
 ) -> Divergence | None:
-    """A WARNING is named only if no operator is found to have made the first FAIL by itself."""
+    # A WARNING is named only if no operator is found to have made the first FAIL by itself.
     first: Divergence | None = None
     earlier: list[TensorResult] = []
     failed = False

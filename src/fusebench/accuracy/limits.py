@@ -186,7 +186,7 @@ class Limits:
 
     @property
     def _least_limit(self) -> float:
-        """A little over twice the error of rounding once, which any variant may do to its result."""
+        """Allow a little over twice the error of rounding once, which any variant may do to its result."""
         return 2.0**-self._bits
 
     def _tightened(self, call: SavedCall, name: str, part: Part) -> Tolerance:

@@ -36,7 +36,7 @@ class OperatorRun:
 
     @property
     def connected(self) -> list[int]:
-        """For each dumped input, its index in the graph: a dump can leave unused optional inputs out."""
+        """Return each dumped input's index in the graph. A dump can leave unused optional inputs out."""
         if not self.op:
             return []
         every = list(range(len(self.op.inputs) or len(self.op.sources)))
@@ -65,13 +65,13 @@ class Place:
 
     @property
     def source(self) -> Port | None:
-        """The output that feeds this input."""
+        """Return the output that feeds this input."""
         op, index = self.step.op, self._graph_index
         return op.sources[index] if op and index is not None and index < len(op.sources) else None
 
     @property
     def origin(self) -> Port | None:
-        """The output of the user's graph that this output stands for."""
+        """Return the output of the user's graph that this output stands for."""
         raw, descriptor = self.tensor.raw, self.descriptor
         return (raw.origin if raw else None) or (descriptor.origin if descriptor else None)
 
@@ -91,7 +91,7 @@ class Match:
 
 
 def read_ops(source: Path | None) -> dict[str, Op]:
-    """By name: the operators of one graph file, or of every Build graph below a folder."""
+    """Read the operators of one graph file, or of every Build graph below a folder, by name."""
     if source is None:
         return {}
     paths = [source]
@@ -134,7 +134,7 @@ class Matcher:
         return self._output(place) if place.kind == "output" else self._input(place)
 
     def producers(self, step: OperatorRun) -> list[Place | None]:
-        """For each input that the graph gives an actual step, the dumped output that fed it, if any."""
+        """Find the dumped output, if any, that fed each input which the graph gives an actual step."""
         found: list[Place | None] = []
         for name, index in filter(None, step.op.sources if step.op else ()):
             producer = self._actual_by_name.get((self._key(name), step.turn))
@@ -166,26 +166,26 @@ class Matcher:
         return self._by_origin.get((self._key(port[0]), port[1], turn))
 
     def _namesake(self, step: OperatorRun) -> OperatorRun | None:
-        """The reference's step of the same name, unless the graphs show that it computes something else."""
+        """Find the reference's step of this name, unless the graphs show that it computes something else."""
         other = self._by_name.get((self._key(step.name), step.turn))
         if other is None:
             return None
-        for one, two in ((step, other), (other, step)):
-            for place in one.places("output"):
-                if not place.origin or place.index not in two.execution.outputs:
+        for first, second in ((step, other), (other, step)):
+            for place in first.places("output"):
+                if not place.origin or place.index not in second.execution.outputs:
                     continue
-                theirs = Place(two, "output", place.index).origin
+                theirs = Place(second, "output", place.index).origin
                 if theirs and (self._key(theirs[0]), theirs[1]) != (
                     self._key(place.origin[0]),
                     place.origin[1],
                 ):
                     return None
-                if not theirs and self._absorbed(place, one is step):
+                if not theirs and self._absorbed(place, first is step):
                     return None
         return other
 
     def _absorbed(self, place: Place, is_actual: bool) -> bool:
-        """Whether a fusion kept this operator's name for an output that a later operator used to give."""
+        """Tell whether a fusion kept this operator's name for an output that a later one used to give."""
         step, origin = place.step, place.origin
         if origin is None or self._key(origin[0]) == self._key(step.name):
             return False
@@ -214,7 +214,7 @@ class Matcher:
         return Match(candidates, "value") if candidates else None
 
     def _parts(self, step: OperatorRun) -> Iterator[OperatorRun]:
-        """The reference's steps that a fused step replaced."""
+        """Return the reference's steps that a fused step replaced."""
         origins = (place.origin[0] for place in step.places("output") if place.origin)
         for name in dict.fromkeys([*(step.op.original_names if step.op else ()), *origins, step.name]):
             if part := self._by_name.get((self._key(name), step.turn)):

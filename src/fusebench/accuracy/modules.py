@@ -45,7 +45,7 @@ class _Call:
 
 
 def first_wrong_module(reference: Path, actual: Path, max_relative_l2: float) -> dict[str, Any] | None:
-    """The first and innermost module whose inputs agree and whose output does not.
+    """Find the first and innermost module whose inputs agree and whose output does not.
 
     None if there is none (the error arose outside the module), or if a recording is missing.
     """
@@ -85,7 +85,7 @@ def _read(folder: Path) -> tuple[list[dict[str, Any]], bool, Array]:
 
 
 def _compare_calls(reference: Path, actual: Path) -> list[_Call]:
-    """The calls that both sides made, in the order that the actual ones ended."""
+    """Compare the calls that both sides made, in the order that the actual ones ended."""
     expected_calls, expected_whole, expected_values = _read(reference)
     found_calls, found_whole, found_values = _read(actual)
     by_module: dict[str, list[dict[str, Any]]] = {}
@@ -112,7 +112,7 @@ def _compare_calls(reference: Path, actual: Path) -> list[_Call]:
 def _distance(
     expected: dict[str, Any], expected_values: Array, found: dict[str, Any], found_values: Array
 ) -> _Distance:
-    """Of the worst tensor. An argument can move between a position and a keyword, so order comes second."""
+    """Measure the worst tensor. Arguments pair by order if one has moved to or from a keyword."""
     if expected.keys() != found.keys() and len(expected) == len(found):
         pairs = list(zip(expected.values(), found.values(), strict=True))
     else:

@@ -116,7 +116,7 @@ def is_trained(name: str) -> bool:
 
 
 def is_ignored(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern covers all below what it names. Brackets are positions, not sets of characters."""
+    """Tell whether a pattern names the output or one above it. Brackets are positions, not sets."""
     globs = (pattern.replace("[", "[[]") for pattern in patterns)
     return any(fnmatchcase(name, glob + end) for glob in globs for end in ("", ".*", "[[]*", f"{ON_RANK}*"))
 
@@ -207,7 +207,7 @@ def _metrics(expected: SavedValue, found: SavedValue) -> TensorMetrics:
 
 
 def _compare_training(reference: Outputs, actual: Outputs) -> dict[str, Part]:
-    """A parameter without a gradient, or without an update, has a single 0 in its place."""
+    # A parameter without a gradient, or without an update, has a single 0 in its place.
     ours, theirs = (
         [name.removeprefix(UPDATE) for name in side if name.startswith(UPDATE)]
         for side in (reference, actual)

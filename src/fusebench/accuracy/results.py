@@ -34,9 +34,9 @@ def compare(config: AccuracyConfig) -> LayerComparison:
 
 
 def _shortfall(found: LayerComparison, config: AccuracyConfig) -> str | None:
-    """Why what was compared is too little to pass."""
-    filled = [one for one in found.tensors if one.metrics is None or one.metrics.elements]
-    outputs = [one for one in filled if one.kind == "output"]
+    """Say why what was compared is too little to pass."""
+    filled = [tensor for tensor in found.tensors if tensor.metrics is None or tensor.metrics.elements]
+    outputs = [tensor for tensor in filled if tensor.kind == "output"]
     if not filled:
         return "Every tensor that has a counterpart is empty."
     if not outputs:
@@ -45,11 +45,13 @@ def _shortfall(found: LayerComparison, config: AccuracyConfig) -> str | None:
             None if both_files and not found.unmatched else "Only inputs have a counterpart, and no output."
         )
     left = Counter[str](
-        one.side for one in found.unmatched if one.kind == "output" and not one.reason.startswith(FUSED)
+        tensor.side
+        for tensor in found.unmatched
+        if tensor.kind == "output" and not tensor.reason.startswith(FUSED)
     )
     # Origin names show that the compiler has fused away tensors of the fuller side.
-    pick = min if any(one.matched_by == "origin" for one in outputs) else max
-    side = pick(("reference", "actual"), key=lambda one: left[one])
+    pick = min if any(tensor.matched_by == "origin" for tensor in outputs) else max
+    side = pick(("reference", "actual"), key=lambda role: left[role])
     total = len(outputs) + left[side]
     if len(outputs) >= config.min_matched_share * total:
         return None

@@ -24,14 +24,14 @@ class Score:
 
     @property
     def margin(self) -> float:
-        """Below 0 if it misses a limit."""
+        """Return the distance to the nearest limit, which is below 0 if it misses one."""
         if math.isnan(self.value):
             return -math.inf
         above = math.inf if self.min is None else self.value - self.min
         return min(above, math.inf if self.max is None else self.max - self.value)
 
     def sentence(self, subject: str) -> str:
-        """Such as: psnr() gives 31 in call 2, and must be at least 30."""
+        """Put it into words, such as: psnr() gives 31 in call 2, and must be at least 30."""
         shown = (
             "NaN"
             if math.isnan(self.value)

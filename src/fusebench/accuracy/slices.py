@@ -15,7 +15,7 @@ _FEW_VALUES_DISCOUNT = 5
 
 
 def worst_slice(reference: Array, actual: Array, peak: float) -> tuple[float, str] | None:
-    """Its relative L2 error and its place. A slice that is smaller than most is measured against those."""
+    """Return the worst slice's relative L2 error and place. A small one is measured against the median."""
     if reference.size < 2:
         return None
     found = []
@@ -33,7 +33,7 @@ def worst_slice(reference: Array, actual: Array, peak: float) -> tuple[float, st
 def _slices(
     reference: Array, actual: Array, peak: float
 ) -> Iterator[tuple[str, tuple[int, ...], Array, Array]]:
-    """For each way to cut: its wording, its shape, and each slice's sums of squared errors and values."""
+    """Yield for each way to cut its wording, its shape, and each slice's squared errors and values."""
     shape = reference.shape if reference.ndim > 1 else (reference.size, 1)
     left, right = reference.reshape(-1, shape[-1]), actual.reshape(-1, shape[-1])
     rows, columns = np.zeros((2, len(left))), np.zeros((2, shape[-1]))

@@ -35,7 +35,7 @@ class Bench:
 
     @property
     def work(self) -> Path:
-        """For files that go when the run ends."""
+        """Return the folder for files that go when the run ends."""
         return self.run_dir / WORK
 
     @property
@@ -43,7 +43,7 @@ class Bench:
         return self.run_dir / "logs"
 
     def changed(self, **settings: object) -> "Bench":
-        """The same run, with other values for these keys of its config."""
+        """Return the same run, with other values for these keys of its config."""
         return replace(self, config=self.config.model_copy(update=settings))
 
     def log_of(self, side: str) -> Path:
@@ -110,10 +110,10 @@ def device_held(bench: Bench) -> Iterator[None]:
 
 
 def _store_health(bench: Bench, summary: dict[str, Any] | None) -> None:
-    """A device that was shared or hot bears on every verdict."""
+    # A device that was shared or hot bears on every verdict.
     doubts = summary["warnings"] if summary else []
     comparisons = [
-        one.model_copy(update={"warnings": [*one.warnings, *doubts]})
-        for one in runs.load_result(bench.run_dir).comparisons
+        comparison.model_copy(update={"warnings": [*comparison.warnings, *doubts]})
+        for comparison in runs.load_result(bench.run_dir).comparisons
     ]
     runs.update_result(bench.run_dir, health=summary, comparisons=comparisons)

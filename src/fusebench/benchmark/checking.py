@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -114,7 +114,7 @@ def _with_doubts(reference: Inspection, seen: Inspection, settings: Accuracy, ga
     ours, theirs = reference.calls, seen.calls
     if name := in_the_variant_alone(theirs.overwritten, [*ours.overwritten, *ours.reused]):
         reason = f"A later call overwrites {name}, and the reference's does not. Return a copy."
-        return replace(gate, status="failed", detail=gate.detail.model_copy(update={"reason": reason}))
+        return gate.revised("failed", reason)
     if gate.status != "passed":
         return gate
     # With another input, overwriting would have shown.

@@ -32,7 +32,7 @@ def with_evaluation(
         raise SideFault(seen.side.name, reason)
     if None in after:
         reason = f"{name}() gives NaN or Inf for example {after.index(None) + 1:,}."
-        return replace(gate, status="failed", detail=gate.detail.model_copy(update={"reason": reason})), None
+        return gate.revised("failed", reason), None
     # Every second one, since examples are often sorted by their class.
     stride = 2 if seen.side.holds_out else 1
     found = compare_scores(before[::stride], [score or 0.0 for score in after[::stride]], wanted.max_drop)
@@ -42,7 +42,7 @@ def with_evaluation(
     elif not any(before) and not any(after):
         status, reason = "not_checked", f"Accuracy is not checked: {name}() gives 0 for every example."
     warnings = [*gate.warnings, *([too_few(found)] if status == "passed" and not found.resolved else [])]
-    return Gate(status, gate.detail.model_copy(update={"reason": reason}), warnings=warnings), found
+    return replace(gate.revised(status, reason), at=None, warnings=warnings), found
 
 
 def _reference_scores(bench: Bench, side: Side, wanted: Evaluate) -> list[float]:

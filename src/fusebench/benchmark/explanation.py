@@ -103,8 +103,8 @@ def _explanation(
     found, gain = savings(rounds, timed.gain.uneven), timed.gain
     baseline, variant = ([take for sides in rounds for take in sides[at]] for at in (0, 1))
     baseline_us, variant_us = 1e6 * gain.baseline_s, 1e6 * gain.variant_s
-    named = [one for one in found.operators if one.resolved]
-    rest_us = baseline_us - variant_us - sum(one.saving_us for one in named)
+    named = [operator for operator in found.operators if operator.resolved]
+    rest_us = baseline_us - variant_us - sum(operator.saving_us for operator in named)
     inputs = changed_inputs(baseline[0], variant[0])
     explanation = {
         "kind": baseline[0].kind,
@@ -113,18 +113,18 @@ def _explanation(
         "steps": sum(take.step_count for take in baseline),
         "ops": [
             {
-                "op_type": one.op_type,
-                **found.means.loc[one.op_type].to_dict(),
-                "delta_us": 0.0 - one.saving_us,
+                "op_type": operator.op_type,
+                **found.means.loc[operator.op_type].to_dict(),
+                "delta_us": 0.0 - operator.saving_us,
             }
-            for one in found.operators
+            for operator in found.operators
         ],
         "replacements": replaced(baseline, variant, cyclic),
         "changed_inputs": inputs,
         "main_changes": main_changes(inputs, baseline[0].operators["us"].sum() / baseline[0].step_count),
         "waterfall": [
             ["Baseline", baseline_us],
-            *([one.op_type, -one.saving_us] for one in named),
+            *([operator.op_type, -operator.saving_us] for operator in named),
             ["Everything else", -rest_us],
             ["Variant", variant_us],
         ],
@@ -147,13 +147,15 @@ def _explanation(
 
 
 def _phase(rounds: Sequence[Sides], name: str, uneven: bool) -> dict[str, Any]:
-    """The operators of one part of a step, such as its backward pass."""
+    """Explain one part of a step, such as its backward pass, by its operators."""
 
     def within(takes: Sequence[Recorded]) -> list[Recorded]:
-        return [replace(one, operators=one.phases.get(name, one.operators[:0])) for one in takes]
+        return [replace(take, operators=take.phases.get(name, take.operators[:0])) for take in takes]
 
     found = savings([(within(before), within(after)) for before, after in rounds], uneven)
-    operators = [one.model_dump() | found.means.loc[one.op_type].to_dict() for one in found.operators]
+    operators = [
+        operator.model_dump() | found.means.loc[operator.op_type].to_dict() for operator in found.operators
+    ]
     return {"total": found.total.model_dump(), "operators": operators}
 
 

@@ -75,7 +75,7 @@ def not_finite(calls: Sequence[SavedCall], ignore: Sequence[str]) -> str | None:
 
 @faults_of("inspect")
 def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> Inspection:
-    """Without `reference`, the side is to be a reference itself."""
+    """Load a side and make its checked calls. Without `reference`, it is to be a reference itself."""
     if side.compiles or not bench.pool.screens(side):
         bench.tell(side.name, 0, "loading it, and taking its output")
     try:
@@ -128,7 +128,10 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         products=None,
         proofs=[Proof(**proof) for proof in worker.ask(Session.prove, name)],
         **(side.launcher.memory(worker, side) if has_own_memory else UNKNOWN_MEMORY),
-        precisions={*(one.dtype for one in returned if one.dtype), *worker.ask(Session.precisions, name)},
+        precisions={
+            *(output.dtype for output in returned if output.dtype),
+            *worker.ask(Session.precisions, name),
+        },
         fingerprint=worker.ask(Session.fingerprint, name),
         software=worker.ask(Session.software, name),
         repeats=calls.reusable,
@@ -169,11 +172,8 @@ def _require_deciding_metric(bench: Bench, side: Side, worker: Worker, able: Abi
         own = worker.ask(Session.metric_names, side.name)
         known = dict.fromkeys([LATENCY, *own, *(item + RATE for item in able["items"]), PEAK_MEMORY])
         if wanted not in known:
-            fault = SideFault(
-                side.name, f"measure.metric: the workload has no '{wanted}'. {suggest(wanted, known)}"
-            )
-            fault.bad_input = True
-            raise fault
+            reason = f"measure.metric: the workload has no '{wanted}'. {suggest(wanted, known)}"
+            raise SideFault(side.name, reason, bad_input=True)
 
 
 def _describe_run(bench: Bench, seen: Inspection) -> None:

@@ -13,13 +13,13 @@ _BATCH_PARAMS = ("batch", "batch_size")
 
 
 def rate_that_compares(reference: Inspection, seen: Inspection) -> str | None:
-    """Where the two sides' steps get different amounts done."""
+    """Name the rate to compare, if the two sides' steps get different amounts done."""
     unequal = (item for item, count in reference.items.items() if seen.items.get(item, count) != count)
     return next((item + RATE for item in unequal), None)
 
 
 def deciding_metric(settings: Measure, reference: Inspection, seen: Inspection) -> tuple[str, list[str]]:
-    """With what the reader must know of the choice."""
+    """Choose the metric that decides, and return it with what the reader must know of the choice."""
     if rate := rate_that_compares(reference, seen):
         item, deciding = rate.removesuffix(RATE), settings.metric or rate
         sizes = f"A step has {seen.items[item]:g} {item}, and the baseline's has {reference.items[item]:g}"

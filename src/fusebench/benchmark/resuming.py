@@ -20,7 +20,6 @@ from fusebench.errors import InputError
 from fusebench.files import plain, read_json, safe_name, write_json
 from fusebench.measure.side import Side
 from fusebench.sources import freshness
-from fusebench.sources.freshness import changes as changes
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ def recall(bench: Bench, reference: Inspection, side: Side) -> Progress:
     try:
         stored = read_json(_file(earlier, side))
         now = secrets.mask_data(conditions_of(bench, reference, side))
-        changed = changes(
+        changed = freshness.changes(
             stored["conditions"], now, stored["software"] | stored["stages"]["seen"]["software"]
         )
         changed += _read_anew(stored["software"], reference.software)
@@ -112,7 +111,7 @@ def _read_anew(then: Mapping[str, str | None], now: Mapping[str, str | None]) ->
 
 
 def _with_device_warnings(progress: Progress, earlier: Path) -> Progress:
-    """A timing from a shared or hot device is no better for being taken over on a quiet one."""
+    # A timing from a shared or hot device is no better for being taken over on a quiet one.
     if not progress.timed:
         return progress
     doubts = (runs.load_result(earlier).health or {}).get("warnings", [])

@@ -24,7 +24,8 @@ from fusebench.result import BenchmarkResult
 from fusebench.sources.assets import fetch_assets
 from fusebench.sources.checkout import is_uncommitted, working_tree_of
 from fusebench.sources.layout import arrange
-from fusebench.sources.workspace import PatchError, Workspace, prepare_workspace
+from fusebench.sources.patches import PatchError
+from fusebench.sources.workspace import Workspace, prepare_workspace
 from fusebench.worker.provenance import texts_in
 
 
@@ -42,7 +43,7 @@ def prepare(bench: Bench, variant: Variant, baseline: Side | None = None) -> Sid
         scratch=scratch,
         device=bench.device.name,
         ranks=workload.ranks,
-        optimizations=[one.model_dump(mode="json") for one in variant.optimizations],
+        optimizations=[entry.model_dump(mode="json") for entry in variant.optimizations],
         env=_environment(config, variant, bench.device),
         python=config.python or sys.executable,
         watched=True,
@@ -130,16 +131,16 @@ def in_checkout(workspace: Path, source: Source, reference: str) -> str:
 
 
 def _refuse_settings_in_force(variant: Variant, baseline: Side) -> None:
-    for one in variant.optimizations:
-        for name, value in one.traits.get("environment", {}).items():
+    for entry in variant.optimizations:
+        for name, value in entry.traits.get("environment", {}).items():
             if baseline.env.get(name, os.environ.get(name)) == value:
-                reason = f"{one.name}: the baseline has {name}={value} already"
+                reason = f"{entry.name}: the baseline has {name}={value} already"
                 raise SideFault(variant.name, reason, verdict="not_applied")
 
 
 def _environment(config: BenchmarkConfig, variant: Variant, device: Device) -> dict[str, str]:
-    settings = (one.traits.get("environment", {}) for one in variant.optimizations)
-    declared = {name: value for one in settings for name, value in one.items()}
+    settings = (entry.traits.get("environment", {}) for entry in variant.optimizations)
+    declared = {name: value for own in settings for name, value in own.items()}
     env = secrets.resolve_env(config.workload.env | declared | variant.env)
     if variant.env and device.kind != "cpu":
         # CANN's paths extend the side's own, and *_VISIBLE_DEVICES could move it to another card.

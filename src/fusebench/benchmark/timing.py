@@ -60,7 +60,7 @@ def samples_file(variant: str) -> str:
 def measure(
     bench: Bench, reference: Inspection, seen: Inspection, checked: Checked, until: float = math.inf
 ) -> Timed:
-    """No round starts after `until`, a reading of time.monotonic."""
+    """Time the variant against its reference. No round starts after the monotonic time `until`."""
     name, settings = seen.side.name, bench.config.measure
     record_commit(bench, reference)
     deciding, remarks = deciding_metric(settings, reference, seen)
@@ -109,7 +109,7 @@ def measure(
     measurement = Measurement(
         layout=layout,
         processes=len(tally.rounds),
-        turns=sum(len(one.at_s) for one in tally.rounds),
+        turns=sum(len(taken.at_s) for taken in tally.rounds),
         spent_s=tally.spent_s,
         uneven=gain.uneven,
         samples=samples_file(name),
@@ -117,7 +117,7 @@ def measure(
         restart_s=_restart_s(*starts_s.values()) if layout != "shared" else None,
     )
     remedy = tally.what_would_settle() if tally.verdict == "inconclusive" else ""
-    rounds_s = [(one.baseline_s, one.variant_s) for one in tally.ratios_of(LATENCY)]
+    rounds_s = [(ratio.baseline_s, ratio.variant_s) for ratio in tally.ratios_of(LATENCY)]
     revised = watch.revised(tally.gains[rate_that_compares(reference, seen) or LATENCY])
     return Timed(
         gain,
@@ -129,14 +129,14 @@ def measure(
         remarks + recorder.warnings,
         revised,
         deciding,
-        {name: one for name, one in tally.gains.items() if name != LATENCY},
+        {name: estimate for name, estimate in tally.gains.items() if name != LATENCY},
     )
 
 
 def _restart_s(baseline_s: list[float], variant_s: list[float]) -> float | None:
-    """The first round may have had the process that filled the caches."""
+    # The first round may have had the process that filled the caches.
     return max(0.0, median(variant_s[1:]) - median(baseline_s[1:])) if variant_s[1:] else None
 
 
 def _gains_pct(tally: Tally) -> list[float]:
-    return [-100 * math.expm1(one.log_ratio) for one in tally.ratios]
+    return [-100 * math.expm1(ratio.log_ratio) for ratio in tally.ratios]

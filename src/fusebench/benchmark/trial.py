@@ -75,7 +75,7 @@ PLAIN = Stages()
 def trial(
     bench: Bench, reference: Inspection, side: Side, stages: Stages = PLAIN, *, time_wrong: bool = True
 ) -> Comparison:
-    """A stage that fails gives the verdict `failed` or `not_applied`, and raises nothing.
+    """Check and time one side. A stage that fails gives `failed` or `not_applied`, and raises nothing.
 
     A wrong variant gets one short round, or none without `time_wrong`, as a search would have it.
     """
@@ -131,16 +131,16 @@ def _discard_takes(bench: Bench, side: Side) -> None:
 def record(bench: Bench, comparison: Comparison) -> None:
     """Put a variant's comparison into result.json, in the config's order."""
     logger.info("%s: %s. %s", comparison.variant, comparison.verdict, comparison.reason)
-    known = {one.variant: one for one in (*runs.load_result(bench.run_dir).comparisons, comparison)}
-    ordered = [known[one.name] for one in bench.config.variants if one.name in known]
+    known = {listed.variant: listed for listed in (*runs.load_result(bench.run_dir).comparisons, comparison)}
+    ordered = [known[variant.name] for variant in bench.config.variants if variant.name in known]
     runs.update_result(bench.run_dir, comparisons=ordered)
 
 
 @contextmanager
 def deciding(bench: Bench, stopped: Iterable[Variant | Side]) -> Iterator[None]:
-    """A side's fault within the block becomes the recorded verdict of all in `stopped`."""
+    """Record a side's fault within the block as the verdict of all in `stopped`."""
     try:
         yield
     except SideFault as fault:
-        for one in stopped:
-            record(bench, faulted(one.name, fault, bench.run_dir))
+        for variant in stopped:
+            record(bench, faulted(variant.name, fault, bench.run_dir))

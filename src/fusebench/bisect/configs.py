@@ -14,7 +14,7 @@ from fusebench.sources.working_tree import top_folder
 
 
 def config_named(name: str, overrides: Sequence[str]) -> JobConfig:
-    """`name` is a preset, a file, or a run's folder or whole id. The default source is its repository."""
+    """Load a preset, a file, or a run by its folder or whole id. The default source is its repository."""
     try:
         path = find_config(name)
     except InputError as no_config:

@@ -71,7 +71,7 @@ def save(bisection: Bisection, run_dir: Path) -> None:
 
 
 def load(run_dir: Path) -> Bisection | None:
-    """None for a run that ended before its search began."""
+    """Read a run's search. Return None for a run that ended before its search began."""
     if not (run_dir / FILE).is_file():
         return None
     try:

@@ -59,7 +59,7 @@ class Probe:
 
     @property
     def loss(self) -> Loss:
-        """Without an interval, anything is possible. Of an output it is all or nothing."""
+        """Return its loss. Without an interval anything is possible, and an output's is all or nothing."""
         if self.question.limit_pct is None:
             return Loss(1, 1, 1) if self.outcome == "wrong" else Loss()
         if self.improvement_pct is None or self.ci_low_pct is None or self.ci_high_pct is None:

@@ -32,7 +32,7 @@ from fusebench.measure.worker import SideFault
 from fusebench.result import BenchmarkResult, Comparison
 from fusebench.sources import freshness
 from fusebench.sources.commits import Commits
-from fusebench.sources.workspace import PatchError
+from fusebench.sources.patches import PatchError
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def settings_for(question: Question, settings: Measure) -> Measure:
 
 
 def begin(config: BisectConfig, commits: Commits) -> Bisection:
-    """A repeated run keeps the commits that its ends stood for, wherever the branches have moved."""
+    """Start a search. A repeated run keeps the commits of its ends, wherever the branches have moved."""
     settings, typed = config.bisect, [config.source.url, str(config.bisect.good), str(config.bisect.bad)]
     earlier = findings.load(Path(config.earlier_run)) if config.earlier_run else None
     ends = [earlier.good, earlier.bad] if earlier and earlier.typed == typed else typed[1:]
@@ -118,7 +118,7 @@ class Prober:
         return self._started + self.config.bisect.budget_s
 
     def ask(self, probe: Callable[["Prober", Question], Probe], question: Question) -> Probe:
-        """`probe` is the method of that name, or the task that wraps it. Raises OutOfTime."""
+        """Answer a question with `probe`, the method of that name or its task. Raises OutOfTime."""
         if time.monotonic() >= self._deadline and not self._recalled(question):
             raise OutOfTime
         answer = probe(self, question)
@@ -176,7 +176,7 @@ class Prober:
         return Probe(question, "measured", **figures, reason=comparison.reason), comparison
 
     def _bench_for(self, question: Question) -> Bench:
-        """Only a confirmation pays for profiles, and for finding the module that differs."""
+        # Only a confirmation pays for profiles, and for finding the module that differs.
         config, thorough = self.config, question.purpose == "confirm"
         accuracy = config.accuracy.of_variant(config.subject.accuracy)
         traced = accuracy.find_module and thorough and question.limit_pct is None
@@ -194,7 +194,7 @@ class Prober:
         return replace(side, variant=side.variant.model_copy(update={"accuracy": accuracy}))
 
     def _checked_out(self, commit: str) -> Side:
-        """Once for each commit, and kept until the run ends, since a build can take long."""
+        """Check a commit out once, and keep it until the run ends, since a build can take long."""
         if commit not in self._sides:
             variant = self.config.subject.model_copy(update={"name": short(commit), "ref": commit})
             try:
@@ -208,7 +208,7 @@ class Prober:
         return side
 
     def _reference_for(self, bench: Bench, question: Question) -> Inspection:
-        """A confirmation shares no process with the probes that chose its commit."""
+        # A confirmation shares no process with the probes that chose its commit.
         known = self._reference
         if not (known and known.side.commit == question.reference and question.purpose != "confirm"):
             self._retire()
@@ -240,14 +240,14 @@ class Prober:
 
 
 def _with_warnings(record: ProbeRecord, doubts: list[str]) -> ProbeRecord:
-    """A probe from a shared or hot device is no better for being taken over on a quiet one."""
+    # A probe from a shared or hot device is no better for being taken over on a quiet one.
     if not (known := record.comparison):
         return record
     return replace(record, comparison=known.model_copy(update={"warnings": [*known.warnings, *doubts]}))
 
 
 def _with_own_functions(side: Side, config: BisectConfig) -> Side:
-    """The regression may lie in a variant's own optimisation, so that too comes from the commit."""
+    # The regression may lie in a variant's own optimisation, so that too comes from the commit.
     assert side.workspace
     optimizations = [
         {**entry, "function": sides.in_checkout(side.workspace, config.source, entry["function"])}

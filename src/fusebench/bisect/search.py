@@ -69,7 +69,7 @@ def search(
     least_pct: float,
     clues: Clues,
 ) -> None:
-    """`ask` may raise OutOfTime. `least_pct` is the smallest slowdown that counts."""
+    """Search for the culprits, and fill `clues`. `least_pct` is the smallest slowdown that counts."""
     timed = settings.find == "slower"
     hunt = _Hunt(ancestry, ask, clues, timed, settings.attempts, as_loss(least_pct) if timed else 0.5)
     try:
@@ -85,7 +85,7 @@ def _exceeds(bar: float, loss: Loss, last: bool) -> _Answer:
 
 
 def _is_left(bar: float, loss: Loss, last: bool) -> _Answer:
-    """Of what a culprit leaves over. No effort goes into proving that a small rest is small."""
+    """Judge what a culprit leaves over. No effort goes into proving that a small rest is small."""
     answer = _exceeds(bar, loss, last)
     return "no" if answer == "unsure" and loss.mid < bar / 2 and loss.high < float("inf") else answer
 
@@ -99,7 +99,7 @@ def _has_half(whole: float, loss: Loss, last: bool) -> _Answer:
 
 
 def _next_probe(line: Sequence[str], low: int, high: int, broken: Collection[str]) -> int | None:
-    """The middle of the longest untried run, since a broken commit's neighbours are often broken too."""
+    """Choose the middle of the longest untried run, since a broken commit's neighbours are often broken."""
     runs = [list(run) for bad, run in groupby(range(low + 1, high), lambda at: line[at] in broken) if not bad]
     longest = max(runs, key=len, default=None)
     return longest[(len(longest) - 1) // 2] if longest else None
@@ -154,7 +154,7 @@ class _Hunt:
         return Question(old, new, purpose, as_slowdown_pct(limit) if self.timed else None, check)
 
     def _put(self, question: Question, read: _Reading) -> tuple[_Answer, Probe]:
-        """An unclear probe is measured afresh with twice the effort."""
+        """Ask a question, and measure an unclear probe afresh with twice the effort."""
         for attempt in range(self.attempts):
             probe = self.ask(replace(question, effort=2**attempt))
             if probe.outcome == "broken" or (probe.outcome == "wrong" and self.timed):
@@ -169,7 +169,7 @@ class _Hunt:
         return "unsure", probe
 
     def _ends(self, old: str, new: str, read: _Reading) -> tuple[_Answer, Probe]:
-        """Between ends with one output, a commit with another is broken. Otherwise outputs are let be."""
+        """Compare two ends. Only if their outputs agree does a commit with another count as broken."""
         question = self._question(old, new, "ends", self.bar, True)
         answer, probe = self._put(question, read)
         if probe.outcome == "wrong" and self.timed:
@@ -199,7 +199,7 @@ class _Hunt:
     def _narrow(
         self, line: Sequence[str], whole: Probe
     ) -> tuple[dict[int, Loss], int, int, Literal["found", "thin", "unclear"]]:
-        """The losses by position, and the two positions between which half of the loss is passed."""
+        """Return the losses by position, and the two positions between which half of the loss is passed."""
         low, high = 0, len(line) - 1
         losses, half, check = (
             {low: Loss(), high: whole.loss},
@@ -228,7 +228,7 @@ class _Hunt:
             raise
 
     def _confirm(self, part: Sequence[str], whole: Probe, merge: str | None) -> Loss | None:
-        """The loss of the last commit against the first. Any between them are broken."""
+        """Measure the loss of the last commit against the first. Any between them are broken."""
         question = self._question(part[0], part[-1], "confirm", self.bar, whole.question.checks_output)
         answer, probe = self._in_time(part, question, partial(_exceeds, self.bar))
         if answer != "yes":
@@ -241,7 +241,7 @@ class _Hunt:
         return probe.loss
 
     def _name(self, culprit: Culprit) -> None:
-        """A merge stays a culprit unless commits that it brought in explain its loss."""
+        """Record a culprit. A merge stays one unless commits that it brought in explain its loss."""
         culprits, question, inside = self.clues.culprits, culprit.probe.question, Loss()
         culprits.append(culprit)
         known = len(culprits)

@@ -24,7 +24,7 @@ from fusebench.files import plain
 
 
 def problem(message: str, *place: str | int) -> PydanticCustomError:
-    """A validation error about `place`, a path of keys below the value being validated."""
+    """Make a validation error about `place`, a path of keys below the value being validated."""
     return PydanticCustomError("fusebench", "{message}", {"message": message, "place": place})
 
 
@@ -55,7 +55,7 @@ class Model(BaseModel):
 
 
 def _as_typed(value: Any) -> Any:
-    """A number or boolean where text is wanted is taken as typed: `ref: 0812e45` is a hash."""
+    """Take a number or boolean as typed where text is wanted: `ref: 0812e45` is a hash."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
@@ -64,7 +64,7 @@ def _as_typed(value: Any) -> Any:
 
 
 def absolute(path: str, info: ValidationInfo) -> Path:
-    """`path` from the config file's folder, or from the working directory if it came with `--set`.
+    """Resolve `path` from the config file's folder, or from the working directory if `--set` gave it.
 
     Links are kept: a virtual environment's python is one.
     """
@@ -74,7 +74,7 @@ def absolute(path: str, info: ValidationInfo) -> Path:
 
 
 def checks_files(info: ValidationInfo) -> bool:
-    """Files must exist only where the job runs: not when a config is deployed or read back."""
+    """Tell whether files must exist: where the job runs, and not when a config is deployed or read back."""
     return bool((info.context or {}).get("check_files"))
 
 
@@ -131,7 +131,7 @@ def not_data(value: object) -> str:
 
 
 def _params(value: Any, *place: str | int) -> Any:
-    """`value` in JSON's types, without what would silently arrive as something else."""
+    """Convert `value` to JSON's types, and refuse what would silently arrive as something else."""
     if len(place) > MAX_DEPTH:
         raise problem(f"nested more than {MAX_DEPTH} levels deep, or holds itself.", place[0])
     if isinstance(value, dict):

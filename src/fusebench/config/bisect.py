@@ -24,8 +24,8 @@ class BisectConfig(BenchmarkConfig):
 
     @property
     def subject(self) -> Variant:
-        """What is run at each commit."""
-        return next((one for one in self.variants if one.name == self.bisect.variant), UNCHANGED)
+        """Return the variant that is run at each commit."""
+        return next((variant for variant in self.variants if variant.name == self.bisect.variant), UNCHANGED)
 
     @model_validator(mode="after")
     def _check_bisect(self) -> "BisectConfig":
@@ -33,7 +33,7 @@ class BisectConfig(BenchmarkConfig):
         for end in ("good", "bad"):
             if getattr(self.bisect, end) is None:
                 raise problem(f"this key is required, or --{end} with `fusebench bisect`.", "bisect", end)
-        names = [UNCHANGED.name, *(one.name for one in self.variants)]
+        names = [UNCHANGED.name, *(variant.name for variant in self.variants)]
         if (name := self.bisect.variant) is not None and name not in names:
             raise problem(f"there is no variant '{name}'. {suggest(name, names)}", "bisect", "variant")
         return self

@@ -5,14 +5,13 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from fusebench import configs
 from fusebench.config.base import Text, problem
+from fusebench.config.presets import presets_folder
 from fusebench.errors import suggest
 from fusebench.worker.invocation import PLACEHOLDER
 
@@ -32,7 +31,7 @@ def _split(line: str) -> list[str]:
 
 
 def _unquoted_placeholder(value: Any) -> Any:
-    """YAML reads a bare `{output}` as a mapping."""
+    # YAML reads a bare `{output}` as a mapping.
     if isinstance(value, dict) and list(value.values()) == [None]:
         return "{" + str(next(iter(value))) + "}"
     return value
@@ -68,9 +67,9 @@ Template = Annotated[Text, Field(min_length=1), BeforeValidator(_unquoted_placeh
 
 
 def config_folder(info: ValidationInfo) -> str | None:
-    """Where a command starts by default. None, for a preset, stands for the working directory."""
+    """Return where a command starts by default. None, for a preset, stands for the working directory."""
     base = (info.context or {}).get("base")
-    return None if base is None or str(base) == str(resources.files(configs)) else str(base)
+    return None if base is None or str(base) == str(presets_folder()) else str(base)
 
 
 def check_startable(command: list[str], cwd: str | None, env: Mapping[str, str], *place: str | int) -> None:

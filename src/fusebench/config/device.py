@@ -8,7 +8,7 @@ from fusebench.config.base import InputPath, Model, problem
 
 
 def refuse_blog_metrics(name: object) -> object:
-    """The other wrong names in circulation are near enough to the right ones to be guessed."""
+    # The other wrong names in circulation are near enough to the right ones to be guessed.
     if isinstance(name, str) and name.lower().replace("_", "").replace("-", "") == "memorybandwidth":
         raise problem(f"'{name}' is not valid. Did you mean 'Memory'?")
     return name
@@ -18,19 +18,17 @@ def _level(level: object) -> object:
     return f"Level{level}" if isinstance(level, int) and not isinstance(level, bool) else level
 
 
-AicMetrics = Annotated[
-    Literal[
-        "PipeUtilization",
-        "ArithmeticUtilization",
-        "Memory",
-        "MemoryL0",
-        "MemoryUB",
-        "MemoryAccess",
-        "ResourceConflictRatio",
-        "L2Cache",
-    ],
-    BeforeValidator(refuse_blog_metrics),
+TorchMetrics = Literal[
+    "PipeUtilization",
+    "ArithmeticUtilization",
+    "Memory",
+    "MemoryL0",
+    "MemoryUB",
+    "MemoryAccess",
+    "ResourceConflictRatio",
+    "L2Cache",
 ]
+AicMetrics = Annotated[TorchMetrics, BeforeValidator(refuse_blog_metrics)]
 
 
 class Profiling(Model):

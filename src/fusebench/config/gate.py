@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from fusebench.config.base import ONE_OR_MANY, FunctionReference, Model, Params, Text, checks_files, problem
 from fusebench.config.kind import Kind, kinds
 from fusebench.config.signatures import check_call
-from fusebench.config.validation import explain_fault
+from fusebench.config.validation import validate_within
 
 
 class Quality(Model):
@@ -120,11 +120,7 @@ def _word_or_criteria(value: Any, info: ValidationInfo) -> Any:
         raise problem(
             f"'{value}' is not valid. Write check, skip, or limits such as {{max_relative_l2: 0.1}}."
         )
-    try:
-        return Criteria.model_validate(value, context=info.context)
-    except ValidationError as error:
-        place, message = explain_fault(error.errors()[0])
-        raise problem(message, *place) from None
+    return validate_within(Criteria, value, info)
 
 
 VariantAccuracy = Annotated[Literal["check", "skip"] | Criteria, BeforeValidator(_word_or_criteria)]

@@ -32,7 +32,7 @@ _SIMULATED = ("PipeUtilization", "ResourceConflictRatio", "PMSampling")
 
 
 def _listed(value: Any) -> Any:
-    """One item, or several as msprof takes them: `Add|Sub`, `Memory,L2Cache`."""
+    """Read one item, or several as msprof takes them: `Add|Sub`, `Memory,L2Cache`."""
     items = value if isinstance(value, list | tuple) else [value]
     parts = [re.split(r"\s*[,|]\s*", item.strip()) if isinstance(item, str) else [item] for item in items]
     return [part for split in parts for part in split]

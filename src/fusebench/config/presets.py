@@ -17,7 +17,7 @@ def presets() -> dict[str, Path]:
 
 
 def with_folder_replaced(value: Any, old: str, new: str) -> Any:
-    """Plain data in which each path in the folder `old`, and that folder itself, starts with `new`."""
+    """Copy plain data, with `new` in place of the folder `old` in every path."""
     if isinstance(value, dict):
         return {key: with_folder_replaced(item, old, new) for key, item in value.items()}
     if isinstance(value, list):

@@ -6,22 +6,11 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from fusebench.config.base import DeviceName, Environment, InputPath, JobConfig, Model, checks_files
 from fusebench.config.command import CommandLine, check_startable, config_folder
-from fusebench.config.device import DeviceOptions, refuse_blog_metrics
+from fusebench.config.device import DeviceOptions, TorchMetrics, refuse_blog_metrics
 
 # msprof has one group more than torch_npu's profiler.
 MetricGroup = Annotated[
-    Literal[
-        "PipeUtilization",
-        "ArithmeticUtilization",
-        "Memory",
-        "MemoryL0",
-        "MemoryUB",
-        "MemoryAccess",
-        "ResourceConflictRatio",
-        "L2Cache",
-        "PipelineExecuteUtilization",
-    ],
-    BeforeValidator(refuse_blog_metrics),
+    Literal[TorchMetrics, "PipelineExecuteUtilization"], BeforeValidator(refuse_blog_metrics)
 ]
 
 

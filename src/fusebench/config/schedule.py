@@ -37,7 +37,7 @@ def _timezone(name: str) -> str:
 
 
 def dotted(changes: Any) -> Any:
-    """Nested keys as dotted ones, so that `measure: {budget_s: 5}` leaves the rest of `measure` alone."""
+    """Write nested keys with dots, so that `measure: {budget_s: 5}` leaves the rest of `measure` alone."""
     if not isinstance(changes, dict):
         return changes
     flat = {}
@@ -53,7 +53,7 @@ Changes = Annotated[Params, BeforeValidator(dotted)]
 
 
 def as_overrides(changes: dict[str, Any]) -> list[str]:
-    """In the form that `--set` takes."""
+    """Write the changes in the form that `--set` takes."""
     return [f"{key}={to_json(value)}" for key, value in changes.items()]
 
 

@@ -58,7 +58,7 @@ def check_call(
 
 
 def _check_words(arguments: ast.arguments, keywords: Mapping[str, object], *place: str | int) -> None:
-    """`cache: no` for a switch, or `chunk: None`, would quietly measure something else."""
+    """Refuse `cache: no` for a switch, or `chunk: None`, which would quietly measure something else."""
     ordered = [*arguments.posonlyargs, *arguments.args]
     defaults = [*[None] * (len(ordered) - len(arguments.defaults)), *arguments.defaults]
     for argument, default in zip(

@@ -11,7 +11,7 @@ from fusebench.config.command import CommandLine, config_folder
 
 
 def is_remote(url: str) -> bool:
-    """By git's own rule: a scheme, or a colon before the first slash as in `git@host:path`."""
+    """Tell a remote by git's rule: a scheme, or a colon before the first slash as in `git@host:path`."""
     return bool(re.match(r"[^/]+:", url))
 
 
@@ -76,7 +76,7 @@ class Patch(Model):
 
 
 def _long_forms(items: Any) -> Any:
-    """A file's name alone stands for a diff, and one patch alone for a list of it."""
+    """Read a file's name alone as a diff, and one patch alone as a list of it."""
     listed = items if isinstance(items, list | tuple) else [items]
     return [{"diff": item} if isinstance(item, str) else item for item in listed]
 

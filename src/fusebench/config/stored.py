@@ -17,7 +17,7 @@ from fusebench.secrets import MASK, storable_config
 
 
 def find_run(run: str) -> Path:
-    """A run's folder from its path, its id, or a part of its id that no other run has."""
+    """Find a run's folder from its path, its id, or a part of its id that no other run has."""
     path = Path(run).expanduser()
     if path.name in (runs.RESULT, runs.CONFIG, runs.HTML) and path.is_file():
         path = path.parent
@@ -32,7 +32,7 @@ def find_run(run: str) -> Path:
 
 
 def stored_runs() -> list[Path]:
-    """The folders of the runs that this home knows of, newest first."""
+    """Return the folders of the runs that this home knows of, newest first."""
     folders = [*runs.home().glob("reports/*"), *runs.home().glob("runs/*")]
     with suppress(OSError):
         folders += map(Path, (runs.home() / "elsewhere.txt").read_text(errors="replace").splitlines())
@@ -76,7 +76,7 @@ def _hidden_keys(value: object, key: str = "") -> Iterator[str]:
 
 
 def without_secrets(config: object, origin: str) -> dict[str, Any]:
-    """The data of a config that is stored before it runs, and so must lose nothing by being stored."""
+    """Return the data of a config that is stored before it runs, and so must lose nothing by that."""
     data: dict[str, Any] = plain(config)
     if storable_config(config) != data:
         raise InputError(
@@ -87,7 +87,7 @@ def without_secrets(config: object, origin: str) -> dict[str, Any]:
 
 
 def pinned(config: Mapping[str, Any], used: Mapping[str, Any] | None) -> dict[str, Any]:
-    """`config` with each branch or tag replaced by the commit that a run's `source` says it stood for."""
+    """Replace each branch or tag in `config` by the commit that a run's `source` says it stood for."""
     data = dict(config)
     if not data.get("source") or not used or not used.get("commit"):
         return data

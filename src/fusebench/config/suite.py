@@ -64,7 +64,7 @@ class SuiteConfig(JobConfig):
     @model_validator(mode="before")
     @classmethod
     def _need_no_files_to_repeat(cls, data: Any, info: ValidationInfo) -> Any:
-        """The earlier run holds its models and patches, and each cell's files are checked by themselves."""
+        # The earlier run holds its models and patches, and each cell's files are checked by themselves.
         if isinstance(data, dict) and data.get("earlier_run") and info.context:
             info.context["check_files"] = False
         return data
@@ -72,7 +72,7 @@ class SuiteConfig(JobConfig):
     @field_validator("variants", mode="before")
     @classmethod
     def _as_in_a_benchmark(cls, variants: Any) -> Any:
-        return [with_inline_params(one) for one in variants] if isinstance(variants, list) else variants
+        return list(map(with_inline_params, variants)) if isinstance(variants, list) else variants
 
     @model_validator(mode="after")
     def _check_axes(self) -> "SuiteConfig":

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import ValidationError, ValidationInfo
 from pydantic_core import ErrorDetails
 
-from fusebench.config.base import Model
+from fusebench.config.base import Model, problem
 from fusebench.config.yaml import Parsed, Place
 from fusebench.errors import InputError, suggest
 
@@ -18,7 +18,7 @@ ModelT = TypeVar("ModelT", bound=Model)
 def validate(
     model: type[ModelT], data: object, *, origin: str = "config", check_files: bool = True
 ) -> ModelT:
-    """Any config model from plain data, with its faults as one InputError."""
+    """Make any config model from plain data, and raise its faults as one InputError."""
     return validate_parsed(model, Parsed(origin, data), Path.cwd(), check_files)
 
 
@@ -42,6 +42,15 @@ def validate_parsed(
         raise InputError(
             "\n".join(_describe(fault, parsed, overridden) for fault in error.errors())
         ) from None
+
+
+def validate_within(model: type[ModelT], data: object, info: ValidationInfo, *place: str | int) -> ModelT:
+    """Validate a part of a config inside a validator, and raise its first fault as one below `place`."""
+    try:
+        return model.model_validate(data, context=info.context)
+    except ValidationError as error:
+        inner, message = explain_fault(error.errors()[0])
+        raise problem(message, *place, *inner) from None
 
 
 def _describe(fault: ErrorDetails, parsed: Parsed, overridden: Sequence[Place]) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from fusebench.config.base import (
     Environment,
@@ -18,7 +18,7 @@ from fusebench.config.base import (
 )
 from fusebench.config.kind import Kind, kind_of, kinds
 from fusebench.config.signatures import check_call
-from fusebench.config.validation import explain_fault
+from fusebench.config.validation import validate_within
 
 if TYPE_CHECKING:
     KindName = str
@@ -109,11 +109,7 @@ def checked_params(
     """Validate `params`, merged `over` others. Paths become absolute, and no default is added."""
     if not kind.params:
         return params
-    try:
-        checked = kind.params.model_validate(merged(over or {}, params), context=info.context)
-    except ValidationError as error:
-        inner, message = explain_fault(error.errors()[0])
-        raise problem(message, *place, "params", *inner) from None
+    checked = validate_within(kind.params, merged(over or {}, params), info, *place, "params")
     dumped = checked.model_dump(mode="json", exclude_unset=True)
     return {key: value for key, value in dumped.items() if key in params or key not in (over or {})}
 

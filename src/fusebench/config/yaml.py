@@ -51,7 +51,7 @@ class _Constructor(SafeConstructor):
         return number
 
     def flatten_mapping(self, node: MappingNode) -> None:
-        """People write `<<` once for each anchor, where the loader wants one list of them."""
+        # People write `<<` once for each anchor, where the loader wants one list of them.
         merges = [pair for pair in node.value if pair[0].tag == _MERGE]
         if merges[1:]:
             listed = [

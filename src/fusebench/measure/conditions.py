@@ -25,14 +25,14 @@ def _threads_in(env: Mapping[str, str]) -> int | None:
 
 
 def threads_of(side: Side, settings: Measure) -> int:
-    """The side's own variables come first, since they may be what the variant is about."""
+    """Choose a side's threads. Its own variables come first, since the variant may be about them."""
     # One core is left to the host and Prefect.
     default = max(1, (len(_cores()) or os.cpu_count() or 1) - 1) // (side.ranks or 1) or 1
     return _threads_in(side.env) or settings.threads or _threads_in(os.environ) or default
 
 
 def with_conditions(side: Side, settings: Measure) -> Side:
-    """`side` with the environment that it is measured in."""
+    """Return `side` with the environment that it is measured in."""
     if not _is_controlled(side, settings):
         return side
     env = dict.fromkeys(_THREAD_VARIABLES, str(threads_of(side, settings))) | dict(side.env)
@@ -43,7 +43,7 @@ def with_conditions(side: Side, settings: Measure) -> Side:
 
 
 def cores_for(side: Side, settings: Measure, threads: int) -> list[int] | None:
-    """The last cores, since the first ones serve most interrupts."""
+    """Choose the cores to pin to: the last ones, since the first ones serve most interrupts."""
     pinned = settings.pin_cores and _is_controlled(side, settings)
     return _cores()[-threads * (side.ranks or 1) :] or None if pinned else None
 

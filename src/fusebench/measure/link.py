@@ -47,7 +47,7 @@ class WorkerLink:
         return False
 
     def reply(self) -> Any:
-        """None until it is whole."""
+        """Return the worker's reply, or None until it is whole."""
         if not self._line.endswith(b"\n"):
             return None
         line, self._line = self._line, b""
@@ -58,14 +58,14 @@ class WorkerLink:
             os.killpg(self._process.pid, number)
 
     def ending(self, doing: str) -> str:
-        """How it died."""
+        """Say how the worker died."""
         status = self._process.wait(10)
         printed = log_tail(self.log, lines=2000, limit_bytes=1 << 18)
         return f"{processes.describe_exit(status)} {doing}{_last_words(printed, status)}"
 
 
 def _last_words(printed: str, status: int | None) -> str:
-    """After a crash, Python dumps its threads. The dump has the place, and the line before it the cause."""
+    """Find a crash in the log. Python's dump of its threads has the place, and the line before the cause."""
     place = ""
     # A side's workers share a log, so a dump may also be that of an earlier one.
     if status and status < 0 and status != -signal.SIGKILL and _CRASH_DUMP in printed:

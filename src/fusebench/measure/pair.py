@@ -27,7 +27,7 @@ _CHEAP_STEP_S = 0.5
 
 
 def loops_for(step_s: float) -> int:
-    """The steps of one turn."""
+    """Return how many steps one turn has."""
     return min(_MOST_LOOPS, math.ceil(_LEAST_TURN_S / step_s))
 
 
@@ -77,13 +77,15 @@ class _Pair:
         steps_s = [worker.step(side.name) for worker, side in live if side.launcher.has_first_call]
         for worker, side in live:
             chosen = worker.ask(Session.threads, side.name, threads_of(side, self.settings))
-            own = (threads_of(one, self.settings) for one in (self.baseline, self.variant))
+            own = (threads_of(paired, self.settings) for paired in (self.baseline, self.variant))
             self._threads = max(self._threads, chosen, *own)
         for worker, side in live:
             worker.ask(Session.settle, side.name, cores_for(side, self.settings, self._threads))
         self_timed = any(worker.loaded[side.name]["self_timed"] for worker, side in live)
         # A cache that skips some steps of a job can be timed only over all of them.
-        if any(one["precision"] == "lossy" for side in (self.baseline, self.variant) for one in side.traits):
+        if any(
+            traits["precision"] == "lossy" for side in (self.baseline, self.variant) for traits in side.traits
+        ):
             job = max(worker.loaded[side.name]["steps_per_sample"] for worker, side in live)
             if job > 1 and not self_timed:
                 return job
@@ -141,7 +143,7 @@ class _Pair:
         first, second = [self.baseline, self.variant][:: -1 if swapped else 1]
         earlier = self._block(first, allowance, allowance.limit_s / 2, None)
         later = self._block(second, allowance, allowance.limit_s - earlier.spent_s, len(earlier.steps_s))
-        at_s = [one + other for one, other in zip(earlier.at_s, later.at_s, strict=False)]
+        at_s = [start_s + other for start_s, other in zip(earlier.at_s, later.at_s, strict=False)]
         baseline, variant = (later, earlier) if swapped else (earlier, later)
         return Round(
             baseline.steps_s[: len(at_s)],
@@ -153,7 +155,7 @@ class _Pair:
         )
 
     def _block(self, side: Side, allowance: Allowance, limit_s: float, count: int | None) -> "_Block":
-        """`count` steps of one side, or half a round of them."""
+        """Time `count` steps of one side, or half a round of them."""
         with self.pool.fresh(side) as worker:
             loops = self._settle([(worker, side)])
             start = time.monotonic()
@@ -187,11 +189,13 @@ class _Block(NamedTuple):
 
 
 def _metrics(worker: Worker, side: Side, steps_s: list[float], alone: bool) -> _Values:
-    """The further metrics of the turns that were just taken. `alone`: no other side is in the process."""
+    """Return the further metrics of the last turns. With `alone`, no other side is in the process."""
     able = worker.loaded[side.name]
     turns = worker.ask(Session.readings, side.name, len(steps_s)) if able["has_metrics"] else [{}]
-    values = {name: [one[name] for one in turns] for name in turns[0] if all(one.get(name) for one in turns)}
-    values |= {item + RATE: [count / one for one in steps_s] for item, count in able["items"].items()}
+    values = {
+        name: [turn[name] for turn in turns] for name in turns[0] if all(turn.get(name) for turn in turns)
+    }
+    values |= {item + RATE: [count / step_s for step_s in steps_s] for item, count in able["items"].items()}
     if alone and (peak_bytes := side.launcher.memory(worker, side)["peak_bytes"]):
         values[PEAK_MEMORY] = [peak_bytes]
     return values

@@ -60,7 +60,7 @@ class Side:
 
     @property
     def traits(self) -> list[Traits]:
-        return [catalogue()[one["name"]] for one in (*self.optimizations, *self.within)]
+        return [catalogue()[entry["name"]] for entry in (*self.optimizations, *self.within)]
 
     @property
     def compiles(self) -> bool:
@@ -89,10 +89,10 @@ class Side:
         }
 
     def can_share_process_with(self, baseline: "Side") -> bool:
-        """True if it differs only by optimisations that can be taken off again.
+        """Tell whether it differs only by optimisations that can be taken off again.
 
         A control differs by nothing, and still gets processes of its own: it is there to show their noise.
         """
-        reversible = not any(one.get("permanent") for one in (*self.traits, *baseline.traits))
+        reversible = not any(traits.get("permanent") for traits in (*self.traits, *baseline.traits))
         bare = replace(self, name=baseline.name, optimizations=baseline.optimizations)
         return list(self.optimizations) != list(baseline.optimizations) and reversible and bare == baseline

@@ -61,7 +61,7 @@ class Estimate:
 
 
 def round_ratio(baseline_s: Sequence[float], variant_s: Sequence[float]) -> RoundRatio:
-    """The trimmed mean of the turns' log ratios, with Tukey and McLaughlin's variance."""
+    """Return the trimmed mean of the turns' log ratios, with Tukey and McLaughlin's variance."""
     baseline, variant = np.asarray(baseline_s, float), np.asarray(variant_s, float)
     ratios = np.log(variant / baseline)
     count = len(ratios)
@@ -83,7 +83,7 @@ def round_ratio(baseline_s: Sequence[float], variant_s: Sequence[float]) -> Roun
 
 
 def early_looks(max_rounds: int) -> list[int]:
-    """The round counts at which a measurement may stop early: 3, 4, 6, 9, 13, ..."""
+    """Return the round counts at which a measurement may stop early: 3, 4, 6, 9, 13, ..."""
     looks, rounds = [], MIN_ROUNDS
     while rounds < max_rounds - 1:
         looks.append(rounds)
@@ -92,10 +92,10 @@ def early_looks(max_rounds: int) -> list[int]:
 
 
 def estimate(rounds: Sequence[RoundRatio], max_rounds: int, *, last: bool) -> Estimate:
-    """The gain so far. Unless this is the `last` look, it must be one of `early_looks(max_rounds)`."""
+    """Estimate the gain so far. Unless this is the `last` look, it must be one of `early_looks`."""
     used = ratios_in_use(rounds)
     count = len(used)
-    centre, _ = _mean_and_variance([one.log_ratio for one in used])
+    centre, _ = _mean_and_variance([ratio.log_ratio for ratio in used])
     low = high = None
     if count >= MIN_ROUNDS:
         looks = early_looks(max_rounds)
@@ -103,27 +103,27 @@ def estimate(rounds: Sequence[RoundRatio], max_rounds: int, *, last: bool) -> Es
         half = _half_width(_round_variance(used), count, alpha)
         low, high = _gain_pct(centre + half), _gain_pct(centre - half)
     # Geometric, so that the two times give exactly the gain.
-    baseline_s = math.exp(math.fsum(math.log(one.baseline_s) for one in used) / count)
+    baseline_s = math.exp(math.fsum(math.log(ratio.baseline_s) for ratio in used) / count)
     variant_s = baseline_s * math.exp(centre)
     return Estimate(_gain_pct(centre), low, high, count, baseline_s, variant_s, uneven=used is not rounds)
 
 
 def ratios_in_use(rounds: Sequence[RoundRatio]) -> Sequence[RoundRatio]:
-    """`rounds` themselves, or their untrimmed forms if the steps are uneven."""
-    untrimmed = [one.untrimmed or one for one in rounds]
-    gaps = [total.log_ratio - one.log_ratio for total, one in zip(untrimmed, rounds, strict=True)]
+    """Return `rounds` themselves, or their untrimmed forms if the steps are uneven."""
+    untrimmed = [ratio.untrimmed or ratio for ratio in rounds]
+    gaps = [total.log_ratio - ratio.log_ratio for total, ratio in zip(untrimmed, rounds, strict=True)]
     gap, variance = _mean_and_variance(gaps)
     return untrimmed if abs(gap) > max(_UNEVEN_GAP, _UNEVEN_T * math.sqrt(variance / len(gaps))) else rounds
 
 
 def rounds_to_settle(rounds: Sequence[RoundRatio], min_effect_pct: float) -> int | None:
-    """The fewest rounds like these with which three new measurements in four would reach a verdict.
+    """Find the fewest rounds like these with which three measurements in four would reach a verdict.
 
     A measurement stays open if its gain is too large for `equivalent` and too small for `faster` or `slower`.
     The new gain is taken to scatter round this one by the errors of both.
     """
     used = ratios_in_use(rounds)
-    centre, _ = _mean_and_variance([one.log_ratio for one in used])
+    centre, _ = _mean_and_variance([ratio.log_ratio for ratio in used])
     variance, least = _round_variance(used), min_effect_pct / 100
     for count in range(MIN_ROUNDS, _MOST_ROUNDS + 1):
         half = _half_width(variance, count, _ALPHA / 2)
@@ -142,9 +142,9 @@ def student_quantile(degrees: int, probability: float) -> float:
 
 
 def _round_variance(rounds: Sequence[RoundRatio]) -> float:
-    _, between = _mean_and_variance([one.log_ratio for one in rounds])
+    _, between = _mean_and_variance([ratio.log_ratio for ratio in rounds])
     # A few rounds can agree by luck, but not truly better than their own steps allow.
-    return max(between, math.fsum(one.variance for one in rounds) / len(rounds))
+    return max(between, math.fsum(ratio.variance for ratio in rounds) / len(rounds))
 
 
 def _half_width(variance: float, count: int, alpha: float) -> float:

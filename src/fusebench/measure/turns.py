@@ -132,7 +132,7 @@ class Tally:
 
     @property
     def settled(self) -> bool:
-        """The question is the limit on the slowdown if there is one, and otherwise the verdict.
+        """Tell whether the limit on the slowdown is settled, or the verdict if there is no limit.
 
         Either is asked only at the planned looks, of the one interval, and so keeps its error rate.
         """

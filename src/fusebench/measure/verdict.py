@@ -23,14 +23,14 @@ def speed_verdict(gain: Estimate, min_effect_pct: float) -> Verdict:
 def slowdown_answer(
     ci_low_pct: float | None, ci_high_pct: float | None, limit_pct: float
 ) -> Literal["within", "over", "unsure"]:
-    """Where the interval of a gain puts the slowdown, beside a limit."""
+    """Tell on which side of a limit the interval of a gain puts the slowdown."""
     if ci_low_pct is None or ci_high_pct is None:
         return "unsure"
     return "within" if ci_low_pct >= -limit_pct else "over" if ci_high_pct < -limit_pct else "unsure"
 
 
 def speed_reason(gain: Estimate, min_effect_pct: float, remedy: str, metric: str = LATENCY) -> str:
-    """The verdict as a sentence. `remedy` says what would settle an inconclusive one, if that was asked."""
+    """Put the verdict into words. `remedy` says what would settle an inconclusive one, if that was asked."""
     if gain.ci_low_pct is None or gain.ci_high_pct is None:
         return f"There is no interval. {remedy}"
     interval = f"95% interval of the gain {gain.ci_low_pct:+.1f}% to {gain.ci_high_pct:+.1f}%"
@@ -47,7 +47,7 @@ def speed_reason(gain: Estimate, min_effect_pct: float, remedy: str, metric: str
 
 
 def rate_gain_pct(saved_pct: float) -> float:
-    """By how much a rate rises when each item takes this much less time."""
+    """Return by how much a rate rises when each item takes this much less time."""
     return 100 * saved_pct / (100 - saved_pct)
 
 

@@ -45,7 +45,7 @@ _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 @contextmanager
 def time_limit(limit_s: float, until_s: float = math.inf) -> Iterator[None]:
-    """A worker that is asked in the block is killed after `limit_s`, or at the monotonic time `until_s`."""
+    """Kill a worker that is asked in the block after `limit_s`, or at the monotonic time `until_s`."""
     token = _DEADLINE.set(min(time.monotonic() + limit_s, until_s))
     try:
         yield
@@ -57,7 +57,6 @@ class SideFault(FusebenchError):
     """A side crashed, hung or ran without its change."""
 
     stage: str | None = None
-    bad_input = False
 
     def __init__(
         self,
@@ -65,10 +64,12 @@ class SideFault(FusebenchError):
         reason: str,
         log: Path | None = None,
         verdict: Literal["failed", "not_applied"] = "failed",
+        bad_input: bool = False,
     ) -> None:
         reason = secrets.mask(reason)
         super().__init__(side, reason, log, verdict)
         self.side, self.reason, self.log, self.verdict = side, reason, log, verdict
+        self.bad_input = bad_input
 
     def __str__(self) -> str:
         return f"{self.side}: {self.reason}" + (f" (log: {self.log})" if self.log else "")
@@ -114,9 +115,7 @@ class Worker:
         for link, reply in faults[:1]:
             alike = sum(other == reply for _, other in faults) == len(self._links)
             reason = reply["message"] if alike else f"on rank {self._links.index(link)}: {reply['message']}"
-            fault = SideFault(side, reason, link.log, reply["fault"])
-            fault.bad_input = reply.get("bad_input", False)
-            raise fault
+            raise SideFault(side, reason, link.log, reply["fault"], reply.get("bad_input", False))
         return joined(self._asked, [replies[link]["value"] for link in self._links], self._device)
 
     def _replies(self, side: str, timeout_s: float, doing: str) -> dict[WorkerLink, Any]:

@@ -26,14 +26,14 @@ def cache_folder(kind: str) -> Path:
 
 
 def entry_folder(kind: str, name: str) -> Path:
-    """The folder of one repository. The digest keeps names that look alike apart."""
+    """Return the folder of one repository. The digest keeps names that look alike apart."""
     digest = hashlib.sha256(name.encode()).hexdigest()[:12]
     return cache_folder(kind) / f"{safe_name(name.rstrip('/').rpartition('/')[2])}-{digest}"
 
 
 @contextmanager
 def locked(entry: Path, what: str) -> Iterator[None]:
-    """The kernel releases the lock when its holder dies."""
+    """Hold an entry's lock. The kernel releases it when its holder dies."""
     entry.mkdir(parents=True, exist_ok=True)
     lock = FileLock(entry / "lock")
     try:
@@ -46,7 +46,7 @@ def locked(entry: Path, what: str) -> Iterator[None]:
 
 
 def recall(entry: Path) -> dict[str, str]:
-    """The commit that each name stood for when it was last downloaded whole."""
+    """Return the commit that each name stood for when it was last downloaded whole."""
     try:
         stored = read_json(entry / "names.json")
         return dict(stored["names"]) if stored["version"] == FORMAT_VERSION else {}

@@ -36,14 +36,14 @@ class CommitInfo:
 
 class Commits:
     def __init__(self, source: Source, folder: Path) -> None:
-        """`folder` is the source itself, or a copy of its history."""
+        """Open `folder`, which is the source itself or a copy of its history."""
         self._source, self._folder = source, folder
         self._git = open_git(folder)
         # A copy without files would otherwise fetch whatever it is asked for, with no time limit.
         self._git.update_environment(GIT_OPTIONAL_LOCKS="0", GIT_ALLOW_PROTOCOL="")
 
     def ends(self, good: str, bad: str) -> tuple[str, str]:
-        """The two commits, if there is a history between them to search."""
+        """Return the two commits, if there is a history between them to search."""
         old, new = self._resolve("good", good), self._resolve("bad", bad)
         if old == new:
             raise InputError(f"good ({good}) and bad ({bad}) are the same commit, {old[:12]}.")
@@ -77,7 +77,7 @@ class Commits:
         return listed.split()[1:]
 
     def line(self, old: str, new: str) -> list[str]:
-        """From `old` to its descendant `new`, by first parents wherever they lead to `old`."""
+        """List the commits from `old` to its descendant `new`, by first parents wherever they lead to `old`."""
         listed = self._git.rev_list("--parents", "--ancestry-path", f"{old}..{new}", "--").splitlines()
         parents = {commit: own for commit, *own in map(str.split, listed)}
         line = [new]
@@ -86,7 +86,7 @@ class Commits:
         return line[::-1]
 
     def describe(self, commit: str, parent: str) -> CommitInfo:
-        """For two commits that have been checked out, and so are at hand."""
+        """Describe a commit against its parent. Both must have been checked out."""
         shown = self._git.rev_list(
             "--max-count=1", "--encoding=UTF-8", "--format=%an%x00%aI%x00%B", commit, "--"
         )
@@ -110,7 +110,7 @@ class Commits:
 
 @contextmanager
 def open_commits(source: Source, *refs: str) -> Iterator[Commits]:
-    """A remote is also asked for those of `refs` that are hashes, since no branch may hold them any more."""
+    """Open a source's history. A remote is also asked for the hashes in `refs`, which no branch may hold."""
     if not is_remote(source.url):
         if not Path(source.url).is_dir():
             raise InputError(f"source.url: {source.url} is not a folder.")

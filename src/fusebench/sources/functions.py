@@ -18,7 +18,7 @@ class ReplaceError(Exception):
 
 
 def replace_function(original: bytes, file: str, target: str, code: str, chosen: str = "") -> bytes:
-    """`original` with the function `target` replaced by one from `code`.
+    """Return `original` with the function `target` replaced by one from `code`.
 
     The imports, constants and functions of `code` that the new function uses come with it.
     """
@@ -85,7 +85,7 @@ def _only(module: ast.Module, name: str, file: str) -> Function:
 
 
 def _guess(donor: ast.Module, target: str) -> str:
-    """The function of the same name, or else the only one."""
+    """Choose the function of the same name, or else the only one."""
     names = dict(_functions(donor))
     for name in (target, target.rpartition(".")[2]):
         if name in names:
@@ -103,7 +103,7 @@ def _indent(line: str) -> str:
 
 
 def _moved(lines: list[str], statement: ast.stmt, indent: str) -> str:
-    """The statement's text at another indentation. Lines inside a string are data, and stay."""
+    """Return the statement's text at another indentation. Lines inside a string are data, and stay."""
     in_strings = {
         number
         for node in ast.walk(statement)
@@ -130,7 +130,7 @@ def _globals_used(statement: ast.stmt) -> set[str]:
 
 
 def _bindings(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """Each name that a top-level statement binds, and a text that is equal when the meaning is."""
+    """Yield each name that a top-level statement binds, and a text that is equal when the meaning is."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         origin = "." * node.level + f"{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
         for alias in node.names:
@@ -148,7 +148,7 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, str]]:
 
 
 def _needed(donor: ast.Module, new: Function, module: ast.Module, file: str) -> list[ast.stmt]:
-    """The donor's top-level statements that `new` depends on and `module` lacks."""
+    """Return the donor's top-level statements that `new` depends on and `module` lacks."""
     present = set(_bindings(module))
     taken = {name for name, _ in present}
     others = [statement for statement in donor.body if new not in ast.walk(statement)]

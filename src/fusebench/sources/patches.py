@@ -73,12 +73,12 @@ def _apply_diff(path: Path, root: Path, git: "Git") -> None:
 
 
 def _with_crlf_lines(diff: bytes) -> bytes:
-    """The same change for files with Windows line ends."""
+    """Return the same change for files with Windows line ends."""
     return re.sub(rb"^(?!--- |\+\+\+ )([ +-].*)\n", rb"\1\r\n", diff, flags=re.M)
 
 
 def _leading_folders(diff: bytes, root: Path) -> int:
-    """1 for `a/x.py` and `b/x.py`, or `old/x.py` and `new/x.py`; 0 where paths start at the top folder."""
+    """Return 1 for `a/x.py` and `b/x.py`, or `old/` and `new/`, and 0 if paths start at the top folder."""
     for old, new in re.findall(rb'^--- "?([^\t\r\n"]+).*\n\+\+\+ "?([^\t\r\n"]+)', diff, re.M):
         names = [name.decode(errors="replace") for name in (old, new) if name != b"/dev/null"]
         if all(name.startswith(("a/", "b/")) for name in names):
@@ -89,7 +89,7 @@ def _leading_folders(diff: bytes, root: Path) -> int:
 
 
 def _inside(root: Path, name: str | Path) -> Path:
-    """Links in the repository may point anywhere."""
+    # Links in the repository may point anywhere.
     path = (root / name).resolve()
     if not path.is_relative_to(root.resolve()):
         raise PatchError(f"{name} leads out of the repository through a link.")

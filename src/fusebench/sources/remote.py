@@ -215,7 +215,7 @@ class _Remote:
         return commits[0]
 
     def _git(self, repository: str, *arguments: str, limit_s: float = float("inf")) -> str:
-        """GitPython's own time limit would leave git's helpers running, and so would our death."""
+        # GitPython's own time limit would leave git's helpers running, and so would our death.
         git_dir = self.scratch / repository
         if not git_dir.exists():
             git_dir.mkdir()

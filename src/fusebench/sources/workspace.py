@@ -20,8 +20,6 @@ from fusebench.sources.patches import PatchError, apply_patch, patch_name
 if TYPE_CHECKING:
     from git import Git
 
-__all__ = ["PatchError", "Workspace", "prepare_workspace"]
-
 log = logging.getLogger(__name__)
 
 MAX_FOLDER_BYTES = 1 << 30
@@ -203,7 +201,7 @@ def _copy_folder(git: "Git", folder: Path, root: Path) -> None:
 
 
 def _is_copied(target: Path, folder: Path, paths: Sequence[Path]) -> bool:
-    """Ignored files, such as weights, stay where they are."""
+    # Ignored files, such as weights, stay where they are.
     named = folder / target.relative_to(folder.resolve())
     return any(path.is_relative_to(named) for path in paths)
 

@@ -61,7 +61,7 @@ class CellRecord:
 
     @property
     def is_done(self) -> bool:
-        """A variant that crashed was never measured, so resuming tries it again."""
+        # A variant that crashed was never measured, so resuming tries it again.
         return self.status == "finished" and (self.comparison or {}).get("verdict") != "failed"
 
 

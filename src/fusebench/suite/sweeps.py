@@ -23,12 +23,12 @@ class SweptPoint:
 
     @property
     def sign(self) -> int:
-        """0 unless its interval leaves out zero."""
+        """Return the gain's sign, or 0 unless its interval leaves out zero."""
         return ((self.ci_low_pct or 0) > 0) - ((self.ci_high_pct or 0) < 0)
 
 
 def curves(cells: Sequence[CellRecord]) -> dict[str, list[SweptPoint]]:
-    """By variant, and by model, type and size where there are several. A wrong variant has no gain."""
+    """Group the gains by variant, and by model, type and size if they vary. A wrong variant has none."""
     swept = [cell for cell in cells if cell.swept]
     keys = [key for key in ("model", "dtype", "size") if len({getattr(cell, key) for cell in swept}) > 1]
     found: dict[str, list[SweptPoint]] = {}
@@ -44,11 +44,11 @@ def curves(cells: Sequence[CellRecord]) -> dict[str, list[SweptPoint]]:
 
 
 def position(point: SweptPoint) -> Any:
-    """The value of the first parameter."""
+    """Return the value of the first parameter."""
     return next(iter(point.at.values()))
 
 
 def sign_changes(points: Sequence[SweptPoint]) -> list[tuple[SweptPoint, SweptPoint]]:
-    """Each is between the nearest points whose signs are certain."""
+    """List the changes of sign, each between the nearest points whose signs are certain."""
     certain = [point for point in points if point.sign]
     return [(before, after) for before, after in pairwise(certain) if before.sign != after.sign]

@@ -163,7 +163,7 @@ class Arm:
         return stepper is not before
 
     def wrap(self, call: Call, upto: int | None = None) -> Call:
-        """Each call is wrapped once, so that a wrapper with side effects is checked as it is timed."""
+        """Wrap each call once, so that a wrapper with side effects is checked as it is timed."""
         for at, optimization in enumerate(self.optimizations[:upto]):
             if (at, id(call)) not in self._wrapped:
                 wrapped = call
@@ -243,7 +243,7 @@ def _finder(name: str) -> ModuleType:
 
 
 def _typed(options: dict[str, Any]) -> Any:
-    """A config has a key for the options of every entry, with None for those that are not set."""
+    # A config has a key for the options of every entry, with None for those that are not set.
     kind = options_class(options["name"])
     given = {option.name: options.get(option.name) for option in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in given.items() if value is not None})

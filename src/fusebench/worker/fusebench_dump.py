@@ -25,13 +25,13 @@ _OPTIMIZER = "NpuOptimizer"
 
 
 def session_config(config: Any = None, path: str | None = None, steps: str | None = None) -> Any:
-    """For TensorFlow 1.15: `config`, or a new ConfigProto, set to run on the NPU and to dump."""
+    """Set `config`, or a new ConfigProto, to run on the NPU and to dump. It is for TensorFlow 1.15."""
     if config is None:
         import tensorflow as tf
 
         config = tf.compat.v1.ConfigProto()
     rewrites = config.graph_options.rewrite_options
-    existing = [one for one in rewrites.custom_optimizers if one.name == _OPTIMIZER]
+    existing = [optimizer for optimizer in rewrites.custom_optimizers if optimizer.name == _OPTIMIZER]
     optimizer = existing[0] if existing else rewrites.custom_optimizers.add(name=_OPTIMIZER)
     rewrites.remapping = rewrites.OFF
     rewrites.memory_optimization = rewrites.NO_MEM_OPT
@@ -45,7 +45,7 @@ def session_config(config: Any = None, path: str | None = None, steps: str | Non
 
 
 def configure_npu_device(path: str | None = None, steps: str | None = None) -> None:
-    """For TensorFlow 2.6.5. Call it before `npu_device.open()`, which reads the options once."""
+    """Set TensorFlow 2.6.5 to dump. Call it before `npu_device.open()`, which reads the options once."""
     import npu_device
 
     for name, value in _options(path, steps).items():

@@ -35,7 +35,7 @@ def _check(call: str, code: int | None) -> None:
 
 @contextmanager
 def _under_msprof(job: dict[str, Any]) -> Iterator[Marker]:
-    """Revision 26.1: starting and stopping GE is the caller's job, and msprof is our parent."""
+    # Revision 26.1: starting and stopping GE is the caller's job, and msprof is our parent.
     # The vendor's modules must be imported in this order.
     acl, mstx, ge_global = map(importlib.import_module, ("acl", "mstx", "ge.ge_global"))
     index = job["device_index"]
@@ -74,7 +74,7 @@ def _under_msprof(job: dict[str, Any]) -> Iterator[Marker]:
 
 @contextmanager
 def _under_torch_npu(job: dict[str, Any]) -> Iterator[Marker]:
-    """Revision 26.0: the library starts and stops GE in every call."""
+    # Revision 26.0: the library starts and stops GE in every call.
     _, torch_npu = map(importlib.import_module, ("torch", "torch_npu"))
     profiler, mstx = torch_npu.profiler, torch_npu.npu.mstx
     torch_npu.npu.set_device(job["device_index"])
@@ -120,8 +120,8 @@ def _replay(library: Any, operator: dict[str, Any], warmup: int, marked: Marker)
     import numpy as np
 
     inputs = operator["inputs"]
-    arrays = [np.load(one["path"], allow_pickle=False) for one in inputs]
-    shapes, dtypes = [one["shape"] for one in inputs], [one["dtype"] for one in inputs]
+    arrays = [np.load(entry["path"], allow_pickle=False) for entry in inputs]
+    shapes, dtypes = [entry["shape"] for entry in inputs], [entry["dtype"] for entry in inputs]
     # The library reads Python objects after giving up the interpreter lock. So nothing else may run
     # meanwhile: no collector, no Python thread, and the arrays outlive the call.
     gc.disable()
@@ -140,7 +140,7 @@ def _note(journal: TextIO, **entry: object) -> None:
 
 
 def run(job: dict[str, Any]) -> None:
-    """The journal gets a line as each operator starts and ends, so that a crash names its operator."""
+    """Replay the operators. The journal notes each start and end, so that a crash names its operator."""
     session = _under_torch_npu if job["revision"] == "26.0" else _under_msprof
     with Path(job["log"]).open("ab") as log:
         # The library prints its failures and returns as if all were well. The caller reads them here.

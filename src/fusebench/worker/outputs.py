@@ -139,7 +139,7 @@ def stride_for(size: int, most: int) -> int:
 
 
 def plain_tensor(tensor: Any) -> Any:
-    """Dense, and in a type that NumPy has."""
+    """Make a tensor dense, and give it a type that NumPy has."""
     tensor = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach()
     tensor = tensor.to_dense().resolve_conj().resolve_neg()
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor

@@ -17,12 +17,12 @@ def unit_of(metric: str) -> str | None:
 
 
 def is_rate(metric: str) -> bool:
-    """Of a rate more is better, and of everything else less."""
+    """Tell whether a metric is a rate, of which more is better. Of everything else less is."""
     return metric.endswith(RATE)
 
 
 def checked(reading: Any) -> dict[str, float]:
-    """A user's own metrics."""
+    """Validate a user's own metrics."""
     if not isinstance(reading, Mapping):
         raise WorkloadError(f"step.last_metrics() must return a dict, not {type(reading).__name__}")
     values = {}

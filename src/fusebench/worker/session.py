@@ -99,7 +99,7 @@ class Session:
             "other_shapes": workload.inputs.other_shapes,
             "has_stepped": self._arms[name].has_stepped,
             "prepare_s": prepare_s,
-            "recipe_calls": [call for one in self._arms[name].optimizations for call in one.steps],
+            "recipe_calls": [call for entry in self._arms[name].optimizations for call in entry.steps],
         }
 
     def unload(self, name: str) -> None:
@@ -142,23 +142,23 @@ class Session:
         return seconds
 
     def readings(self, name: str, turns: int) -> list[dict[str, float]]:
-        """The workload's own metrics in the last `turns` turns."""
+        """Return the workload's own metrics in the last `turns` turns."""
         return self._readings.pop(name, [])[-turns:]
 
     def metric_names(self, name: str) -> list[str]:
-        """After a call."""
+        """Name the workload's own metrics. It must have made a call."""
         metrics = self._arms[name].workload.metrics
         return list(metrics()) if metrics else []
 
     def arrivals(self, name: str, watch: bool) -> list[list[float]]:
-        """For each rank, when it reached each collective of one step, and its end."""
+        """Return for each rank when it reached each collective of one step, and the step's end."""
         arm = self._arms[name]
         with arm.active():
             self._rank.wait_for_all()
             return [ranks.arrivals(arm.step, arm.backend.synchronize, watch)]
 
     def threads(self, name: str, given: int = 1) -> int:
-        """The cores that the workload uses beyond the `given` threads, so that pinning takes none away."""
+        """Count the cores that the workload uses beyond `given` threads, so that pinning takes none away."""
         torch, pools = sys.modules.get("torch"), sys.modules.get("multiprocessing")
         chosen: int = torch.get_num_threads() if torch else 1
         # A pool seldom keeps all its cores busy, so any sign of one counts for all there are.
@@ -202,13 +202,13 @@ class Session:
         return self._examiners[name].examine({**call, "folder": folder, "media": media})
 
     def summaries(self, name: str) -> list[OutputSummary]:
-        """What was seen of the outputs of the timed steps, since this was last asked."""
+        """Return the summaries of the timed steps' outputs, since this was last asked."""
         return self._monitors[name].report() if name in self._monitors else []
 
     def quality(
         self, name: str, function: str, params: dict[str, Any], reference: str, actual: str
     ) -> float | None:
-        """It needs no loaded side."""
+        """Call a quality function on two saved outputs. It needs no loaded side."""
         return score(function, params, Path(reference), Path(actual))
 
     def evaluate(self, name: str, function: str, params: dict[str, Any]) -> list[float | None]:
@@ -237,9 +237,9 @@ class Session:
         return {"peak_bytes": peak, "held_bytes": held, "free_bytes": free}
 
     def precisions(self, name: str) -> list[str]:
-        """The floating-point types that this side holds, or that its optimisations declare."""
+        """Return the floating-point types that this side holds, or that its optimisations declare."""
         arm = self._arms[name]
-        declared = {one.precision for one in arm.optimizations if one.precision}
+        declared = {entry.precision for entry in arm.optimizations if entry.precision}
         return sorted(precision.of_parameters(arm.workload.module) | declared)
 
     def products(self, name: str) -> Products:
@@ -255,7 +255,7 @@ class Session:
         targets: list[dict[str, Any]],
         modules: bool = False,
     ) -> None:
-        """The modules that the optimisations in `targets` change, or would change, get a range.
+        """Profile the side. The modules that the optimisations in `targets` would change get a range.
 
         With `modules` every module gets one, which costs time between the operators.
         """

@@ -22,7 +22,7 @@ _MOST_INLINE_FLOATS = 1
 
 
 def build(device: str, folder: str, on: str, model: dict[str, Any]) -> Callable[[], None]:
-    """A factory whose step is the capture, so that it runs under a worker's limits."""
+    """Build a step that is the capture, so that it runs under a worker's limits."""
     return lambda: capture(tensorflow_on(on), model, on, Path(folder))
 
 
@@ -41,7 +41,7 @@ def capture(tf: Any, model: dict[str, Any], device: str, folder: Path) -> None:
     _save(
         folder / WHOLE,
         frozen.graph.as_graph_def(),
-        {one.name: one for one in frozen.inputs},
+        {placeholder.name: placeholder for placeholder in frozen.inputs},
         frozen.outputs,
         values,
     )
@@ -101,7 +101,7 @@ def _example(name: str, spec: Any, path: str | None) -> Any:
 
 
 def _freeze(tf: Any, function: Callable[..., Any], examples: Any) -> tuple[Any, dict[str, Any]]:
-    """One flat graph, with these shapes and with its weights as constants; and a value for each input."""
+    """Make one flat graph with these shapes and constant weights, and a value for each input."""
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
     leaves = tf.nest.flatten(examples)
@@ -119,7 +119,10 @@ def _freeze(tf: Any, function: Callable[..., Any], examples: Any) -> tuple[Any, 
     concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
     _refuse_what_cannot_be_frozen(concrete.graph.as_graph_def())
     frozen = convert_variables_to_constants_v2(concrete, lower_control_flow=False, aggressive_inlining=True)
-    return frozen, {one.name: tensor.numpy() for one, tensor in zip(frozen.inputs, fed.values(), strict=True)}
+    return frozen, {
+        placeholder.name: tensor.numpy()
+        for placeholder, tensor in zip(frozen.inputs, fed.values(), strict=True)
+    }
 
 
 def _refuse_what_cannot_be_frozen(graph: Any) -> None:
@@ -149,14 +152,14 @@ def _is_random(op: Any) -> bool:
 
 
 def _source(tensor: Any) -> Any:
-    """The tensor behind the identities that inlining leaves."""
+    """Return the tensor behind the identities that inlining leaves."""
     while tensor.op.type in _PASSES_ON:
         tensor = tensor.op.inputs[tensor.value_index]
     return tensor
 
 
 def _nodes(graph: Any) -> list[xla_groups.XlaNode]:
-    """In topological order, which is the order in which an imported graph creates its operations."""
+    """List the nodes in topological order, in which an imported graph creates its operations."""
     nodes: dict[str, xla_groups.XlaNode] = {}
     for op in graph.get_operations():
         if op.type in _PASSES_ON or not op.outputs:
@@ -188,7 +191,7 @@ class _Cut:
         self.ops = [graph.get_operation_by_name(node.name) for node in group]
         inside = {node.name for node in group}
         read = (_source(tensor) for op in self.ops for tensor in op.inputs)
-        self.sources = list({one.name: one for one in read if one.op.name not in inside}.values())
+        self.sources = list({tensor.name: tensor for tensor in read if tensor.op.name not in inside}.values())
         used = {name for node in nodes if node.varies and node.name not in inside for name in node.producers}
         used |= {tensor.op.name for tensor in results}
         self.outputs = [op.outputs[0] for op in self.ops if op.name in used] or [self.ops[-1].outputs[0]]
@@ -230,7 +233,11 @@ class _Cut:
         return [
             *(port(tensor, "input", tensor.name, []) for tensor in inputs),
             *(
-                {"name": op.name, "type": op.type, "producers": [known[one] for one in names if one in known]}
+                {
+                    "name": op.name,
+                    "type": op.type,
+                    "producers": [known[name] for name in names if name in known],
+                }
                 for op, names in zip(self.ops, read, strict=True)
             ),
             *(port(tensor, "output", tensor.name, [tensor.op.name]) for tensor in self.outputs),
@@ -240,7 +247,7 @@ class _Cut:
 def _save(
     folder: Path, graph: Any, inputs: dict[str, Any], outputs: Sequence[Any], values: dict[str, Any]
 ) -> None:
-    """`inputs` maps each placeholder of `graph` to the model's tensor that feeds it."""
+    """Save a graph. `inputs` maps each of its placeholders to the model's tensor that feeds it."""
     folder.mkdir(parents=True)
     (folder / GRAPH).write_bytes(graph.SerializeToString())
     for kind, tensors in (("input", inputs.values()), ("output", outputs)):

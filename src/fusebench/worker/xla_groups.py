@@ -30,7 +30,7 @@ class XlaNode:
 
 
 def find_groups(nodes: Sequence[XlaNode]) -> list[list[XlaNode]]:
-    """Connected runs of at least two pointwise or reducing operators. `nodes` is in topological order.
+    """Find connected runs of two or more pointwise or reducing operators in topologically sorted `nodes`.
 
     A node's level is the most unfusable operators on any path to it. Only nodes of one level are joined,
     so no path leaves a group and comes back, and each group can run as one operator.
@@ -62,7 +62,7 @@ def find_groups(nodes: Sequence[XlaNode]) -> list[list[XlaNode]]:
 
 
 def group_name(number: int, group: Sequence[XlaNode]) -> str:
-    """In the form of Ascend's names, such as autofuse_pointwise_0_Abs_Add."""
+    """Name a group as Ascend does, such as autofuse_pointwise_0_Abs_Add."""
     kind = "reduce" if any(node.type in REDUCTIONS for node in group) else "pointwise"
     types = dict.fromkeys(node.type for node in group if node.type not in VIEWS)
     return f"autofuse_{kind}_{number}_{'_'.join(types)}"[:_MAX_NAME_CHARS]

@@ -14,7 +14,7 @@ SIGNATURE = "signature.json"
 
 @cache
 def tensorflow_on(device: str) -> Any:
-    """TensorFlow, seeing no GPU but the one that `device` names."""
+    """Import TensorFlow so that it sees no GPU but the one that `device` names."""
     try:
         import tensorflow as tf
     except ImportError as error:
@@ -33,11 +33,11 @@ def tensorflow_on(device: str) -> Any:
 
 
 def build(device: str, folder: str, on: str, jit: bool, hlo: str | None = None) -> Callable[[], object]:
-    """`on` is the real device: the worker's own backend for a GPU would need torch."""
+    """Build a replay. `on` is the real device, since the worker's own backend for a GPU would need torch."""
     tf = tensorflow_on(on)
     signature = json.loads((Path(folder) / SIGNATURE).read_text())
     graph = tf.compat.v1.GraphDef.FromString((Path(folder) / GRAPH).read_bytes())
-    names = [one["name"] for one in signature["inputs"]]
+    names = [entry["name"] for entry in signature["inputs"]]
 
     def call(*values: Any) -> Any:
         feeds = dict(zip(names, values, strict=True))
@@ -61,12 +61,12 @@ def build(device: str, folder: str, on: str, jit: bool, hlo: str | None = None) 
 
 @cache
 def _inputs(folder: str, on: str) -> list[Any]:
-    """Shared by both sides, so that neither has better-placed memory."""
+    """Load the inputs once for both sides, so that neither has better-placed memory."""
     import numpy as np
 
     tf = tensorflow_on(on)
     values = []
-    for index, one in enumerate(json.loads((Path(folder) / SIGNATURE).read_text())["inputs"]):
+    for index, entry in enumerate(json.loads((Path(folder) / SIGNATURE).read_text())["inputs"]):
         array = np.load(Path(folder) / f"input.{index}.npy", allow_pickle=False)
-        values.append(tf.identity(array.astype(tf.as_dtype(one["dtype"]).as_numpy_dtype)))
+        values.append(tf.identity(array.astype(tf.as_dtype(entry["dtype"]).as_numpy_dtype)))
     return values

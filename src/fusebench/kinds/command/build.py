@@ -68,7 +68,7 @@ class _Written:
                 self._contents[path] = size, zlib.crc32(path.read_bytes())
 
     def new_text(self, path: Path) -> str:
-        """All of a file, or only its end if the run appended to it."""
+        """Read all of a file, or only its end if the run appended to it."""
         size, checksum = self._contents.get(path, (0, 0))
         with path.open("rb") as file:
             old, following = file.read(size), file.read(1)

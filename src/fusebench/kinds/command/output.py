@@ -12,7 +12,7 @@ _NUMERIC_SUFFIXES = (".npy", ".npz", ".json")
 
 
 def read_output(path: Path, dtype: str | None) -> Any:
-    """An array, or a mapping of arrays and texts. Any other file gives its checksum, to match exactly."""
+    """Read an array, or a mapping of arrays and texts. Any other file gives a checksum, to match exactly."""
     if dtype is None and path.suffix.lower() not in _NUMERIC_SUFFIXES:
         return checksum(blocks_of(path))
     import numpy as np

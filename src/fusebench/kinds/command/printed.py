@@ -23,7 +23,7 @@ class Printed(NamedTuple):
 
     @contextmanager
     def limited(self) -> Iterator[list[subprocess.Popen[bytes]]]:
-        """The programs put in the list are killed before they can fill the disk."""
+        """Kill the programs that are put in the list before they can fill the disk."""
         programs: list[subprocess.Popen[bytes]] = []
         ended = threading.Event()
 
@@ -60,6 +60,6 @@ class Printed(NamedTuple):
 
 @contextmanager
 def unnamed_files(folder: Path) -> Iterator[Printed]:
-    """The text is not masked yet, so it has no name on the disk, and is gone even after a kill."""
+    """Open files that have no name, and so are gone even after a kill, since their text is not masked yet."""
     with tempfile.TemporaryFile(dir=folder) as stdout, tempfile.TemporaryFile(dir=folder) as stderr:
         yield Printed(Path(f"/dev/fd/{stdout.fileno()}"), Path(f"/dev/fd/{stderr.fileno()}"))

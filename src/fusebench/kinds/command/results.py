@@ -42,7 +42,7 @@ def metric_values(text: str, metric: dict[str, Any]) -> list[float]:
 
 
 def metric_seconds(values: list[float], metric: dict[str, Any]) -> float:
-    """One time from a run's values. A rate becomes the time for one item."""
+    """Make one time of a run's values. A rate becomes the time for one item."""
     counted = values[-1:] if metric["pick"] == "last" else values
     for value in counted:
         if not math.isfinite(value) or value <= 0:
@@ -54,7 +54,7 @@ def metric_seconds(values: list[float], metric: dict[str, Any]) -> float:
 
 
 def json_keys(text: str) -> list[str]:
-    """The top-level keys in `text`, for a message about one that is absent."""
+    """Return the top-level keys in `text`, for a message about one that is absent."""
     documents = (document for document in _documents(text) if isinstance(document, dict))
     return list(dict.fromkeys(key for document in documents for key in document))
 
@@ -97,7 +97,7 @@ def _number(value: object) -> float:
 
 
 def _documents(text: str) -> Iterator[Any]:
-    """Each JSON object in `text`, which may hold other lines too."""
+    """Yield each JSON object in `text`, which may hold other lines too."""
     decoder, at, broken = json.JSONDecoder(), 0, 0
     while start := _JSON_START.search(text, at):
         try:
@@ -114,7 +114,7 @@ def _documents(text: str) -> Iterator[Any]:
 
 
 def _values_at(value: Any, parts: list[str]) -> list[Any]:
-    """A list stands for all its items, unless the next part of the key is a position in it."""
+    """Follow a dotted key. A list stands for all its items, unless the key's next part is a position."""
     if isinstance(value, list):
         if parts and re.fullmatch(r"-?\d+", parts[0]):
             at = int(parts[0])

@@ -43,7 +43,7 @@ def psnr(expected: Array, actual: Array) -> float:
 
 
 def ssim(expected: Array, actual: Array) -> float:
-    """Of height x width x channels, as the mean over the channels and over the windows that fit inside."""
+    """Return the SSIM of height x width x channels: the mean over the channels and the windows that fit."""
 
     def local(values: Array) -> Array:
         means: Array = gaussian_filter(values, (_SIGMA, _SIGMA, 0), radius=(_RADIUS, _RADIUS, 0))

@@ -25,7 +25,7 @@ def build(request: Request) -> Workload:
         )
     if module is None:
         handed = (getattr(step, "module", None), getattr(step, "__self__", None))
-        module = next((one for one in (step, *handed) if _is_module(one)), None)
+        module = next((value for value in (step, *handed) if _is_module(value)), None)
     elif not _is_module(module):
         raise WorkloadError(f"the second value from the factory must be an nn.Module, not {type(module)}")
     further = _declared(step, _FURTHER, ())

@@ -22,13 +22,13 @@ def write(
     if not config.variants:
         return
     assert comparison.baseline_latency_s is not None and comparison.variant_latency_s is not None
-    baseline = _summary(comparison.baseline_latency_s, [one for one, _ in rounds_s], steps, run_dir)
-    variant = _summary(comparison.variant_latency_s, [one for _, one in rounds_s], steps, run_dir) | {
+    baseline = _summary(comparison.baseline_latency_s, [step_s for step_s, _ in rounds_s], steps, run_dir)
+    variant = _summary(comparison.variant_latency_s, [step_s for _, step_s in rounds_s], steps, run_dir) | {
         "performance_improvement_pct": comparison.improvement_pct,
         "variant": comparison.variant,
         "verdict": comparison.verdict,
     }
-    leading = next((one for one in config.variants if not one.is_control), config.variants[0])
+    leading = next((own for own in config.variants if not own.is_control), config.variants[0])
     prefix = "" if comparison.variant == leading.name else f"{safe_name(comparison.variant)}_"
     for side, summary in (("baseline", baseline), ("optimized", variant)):
         tag = f"{prefix}{side}_benchmark"

@@ -16,7 +16,7 @@ def fetch(params: dict[str, Any], model: None, python: str | None) -> tuple[dict
 
 
 def _prompts(params: dict[str, Any]) -> list[str]:
-    """A user's file is read here, where every encoding that people save in is understood."""
+    # A user's file is read here, where every encoding that people save in is understood.
     if params["prompts"] or params["prompts_file"].startswith(SOURCE_PREFIX):
         return list(params["prompts"])
     lines = [line.strip() for line in read_text(Path(params["prompts_file"])).split("\n") if line.strip()]
@@ -26,7 +26,7 @@ def _prompts(params: dict[str, Any]) -> list[str]:
 
 
 def _local_path(address: str) -> str:
-    """`hf://owner/name[@revision]` is a whole model, and with `/path` after it one file."""
+    """Fetch `hf://owner/name[@revision]`, a whole model, or with `/path` after it one file."""
     if not address.startswith(HUB_PREFIX):
         return address
     owner, name, *file = address.removeprefix(HUB_PREFIX).split("/", 2)

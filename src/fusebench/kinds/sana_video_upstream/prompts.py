@@ -81,7 +81,7 @@ def _spelled_out(negative: str) -> str:
 
 
 def seeded_embeddings(prompts: Prompts, width: int, seed: int) -> Embeddings:
-    """Masks of different lengths, so that a variant which ignores them is caught."""
+    """Draw embeddings with masks of different lengths, so that a variant which ignores them is caught."""
     texts = [prompts.negative, *prompts.texts]
     values = torch.stack([seeded(seed, text, (prompts.tokens, width)) for text in texts])
     lengths = torch.tensor([prompts.tokens // 2] + [3 * prompts.tokens // 4] * len(prompts.texts))
