@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import transformers
 
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.optimizations.runtime.patch import Patch, ThreadState
 from fusebench.worker.workloads.base import Workload
 
@@ -68,7 +68,7 @@ def indirection_s() -> float:
 
 def measure(workload: Workload, method: str, x: torch.Tensor, entry: str, steps: int) -> tuple[float, float]:
     """Return the median seconds of the guards and of a step."""
-    arm, inside_s, outside_s = Arm(workload, create_backend("cpu"), [{"name": entry}]), [], []
+    arm, inside_s, outside_s = LoadedSide(workload, create_backend("cpu"), [{"name": entry}]), [], []
     with arm.active():
         gate = getattr(workload.module, method)
         patches = sum(isinstance(vars(layer).get("forward"), Patch) for layer in workload.module.modules())

@@ -31,9 +31,9 @@ inspect = as_task(inspection.inspect, "inspect {side.name}")
 STAGES = Stages(
     recall=as_task(PLAIN.recall, "resume {side.name}"),
     inspect=inspect,
-    check_accuracy=as_task(PLAIN.check_accuracy, "check accuracy of {seen.side.name}"),
-    measure=as_task(PLAIN.measure, "measure {seen.side.name}"),
-    parse_takes=as_task(PLAIN.parse_takes, "parse the profiles of {side.name}", retries=2),
-    explain=as_task(PLAIN.explain, "explain {seen.side.name}"),
-    conclude=as_task(PLAIN.conclude, "conclude {seen.side.name}"),
+    check_accuracy=as_task(PLAIN.check_accuracy, "check accuracy of {actual.side.name}"),
+    measure=as_task(PLAIN.measure, "measure {actual.side.name}"),
+    parse_recordings=as_task(PLAIN.parse_recordings, "parse the profiles of {side.name}", retries=2),
+    explain=as_task(PLAIN.explain, "explain {actual.side.name}"),
+    conclude=as_task(PLAIN.conclude, "conclude {actual.side.name}"),
 )

@@ -7,9 +7,9 @@ from fusebench.accuracy.gate import judge
 from fusebench.accuracy.limits import lowest_precision
 from fusebench.accuracy.outputs import SavedCall, read_outputs
 from fusebench.config.gate import Accuracy
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.examining import Examiner
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.optimizations.plans import PlanStore
 from fusebench.worker.outputs import save
 
@@ -47,8 +47,8 @@ def judge_workloads(folder, reference, actual, precision, calls=3, optimizations
         plans = PlanStore(folder / name / "plans", {})
         if options:
             # Finding their places moves a step with state on.
-            Arm(actual(), create_backend("cpu"), options, plans)
-        examiner, saved = Examiner(Arm(workload, create_backend("cpu"), options, plans)), []
+            LoadedSide(actual(), create_backend("cpu"), options, plans)
+        examiner, saved = Examiner(LoadedSide(workload, create_backend("cpu"), options, plans)), []
         plan = [(at + 1, 0, False) for at in range(calls)] + [(1, 0, True)] * bool(workload.final)
         plan[2:2] = [(2, which, False) for which in range(1, len(workload.inputs.choices))]
         for at, (number, which, final) in enumerate(plan):

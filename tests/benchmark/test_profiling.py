@@ -2,12 +2,12 @@ from contextlib import nullcontext
 from unittest.mock import MagicMock, Mock
 
 from fusebench.benchmark import profiling, trial
-from fusebench.benchmark.profiling import Take, takes_folder
+from fusebench.benchmark.profiling import Recording, recordings_folder
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault
 
 TAKES = [
-    Take(side, number, f"{takes_folder('fused')}/{side}-{number}", raw=True)
+    Recording(side, number, f"{recordings_folder('fused')}/{side}-{number}", raw=True)
     for side in ("baseline", "fused")
     for number in range(3)
 ]
@@ -18,7 +18,9 @@ def test_one_process_parses_the_profiles_of_both_sides_and_all_ranks(tmp_path, m
     monkeypatch.setattr(
         profiling, "start_worker", lambda side, *_: started.append(side) or nullcontext(worker)
     )
-    parsed = profiling.parse_takes(Mock(run_dir=tmp_path), Side("fused", "python", tmp_path, ranks=2), *TAKES)
+    parsed = profiling.parse_recordings(
+        Mock(run_dir=tmp_path), Side("fused", "python", tmp_path, ranks=2), *TAKES
+    )
     assert [side.ranks for side in started] == [None]
     assert [call.args[2] for call in worker.ask.call_args_list] == [
         str(tmp_path / take.folder) for take in TAKES
@@ -31,7 +33,7 @@ def test_raw_profiles_that_could_not_be_parsed_are_kept(tmp_path, monkeypatch):
     bench, stages = MagicMock(run_dir=tmp_path), MagicMock()
     bench.config.resume = False
     stages.measure.return_value.takes = TAKES
-    stages.parse_takes.side_effect = SideFault("fused", "The raw data is kept.")
+    stages.parse_recordings.side_effect = SideFault("fused", "The raw data is kept.")
     side = Side("fused", "python", tmp_path)
     trial.trial(bench, MagicMock(side=side), side, stages)
     assert "raw data is kept" in stages.conclude.call_args.args[4].warnings[0]

@@ -12,7 +12,7 @@ from fusebench.benchmark import timing
 from fusebench.benchmark.bench import open_bench
 from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.inspection import inspect
-from fusebench.benchmark.profiling import takes_folder
+from fusebench.benchmark.profiling import recordings_folder
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import PLAIN, trial
 from fusebench.config.benchmark import UNCHANGED
@@ -90,7 +90,7 @@ def test_resuming_keeps_a_finished_trial_with_its_samples_and_the_devices_warnin
 
 def test_resuming_goes_on_from_the_last_finished_stage(config, opened):
     def killed(bench, *arguments):
-        (bench.run_dir / takes_folder("quick") / "0").mkdir(parents=True)
+        (bench.run_dir / recordings_folder("quick") / "0").mkdir(parents=True)
         raise KeyboardInterrupt
 
     bench, baseline, reference = opened(config)
@@ -99,7 +99,7 @@ def test_resuming_goes_on_from_the_last_finished_stage(config, opened):
     bench, baseline, reference = opened(rerun_config(bench.run_dir, resume=True))
 
     def measure(bench, *arguments):
-        assert not (bench.run_dir / takes_folder("quick")).exists()
+        assert not (bench.run_dir / recordings_folder("quick")).exists()
         return PLAIN.measure(bench, *arguments)
 
     stages = replace(PLAIN, inspect=None, check_accuracy=None, measure=measure)

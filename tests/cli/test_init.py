@@ -9,8 +9,8 @@ from fusebench.config.loading import load_config
 from fusebench.config.presets import presets
 from fusebench.config.schema import benchmark_schema
 from fusebench.config.yaml import parse_yaml
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request
 
@@ -24,7 +24,7 @@ def test_the_example_runs_as_written_and_with_every_variant_switched_on(tmp_path
     schema = json.loads((tmp_path / "fusebench.schema.json").read_text())
     jsonschema.validate(parse_yaml(path.read_text(), "").data, schema)
     request = Request("cpu", config.workload.params, {"factory": config.workload.factory}, None, tmp_path)
-    arm = Arm(build_workload("python", request), create_backend("cpu"), [{"name": "fused_rms_norm"}])
+    arm = LoadedSide(build_workload("python", request), create_backend("cpu"), [{"name": "fused_rms_norm"}])
     assert arm.prove()[0]["calls_per_step"] == 4
 
 

@@ -6,9 +6,9 @@ import pytest
 from fusebench.config.validation import validate
 from fusebench.config.variant import Variant
 from fusebench.errors import InputError
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.optimizations.traits import catalogue
 from fusebench.worker.workloads.base import Workload
 
@@ -48,4 +48,4 @@ def test_conflicts_and_unsuited_devices_are_refused(monkeypatch):
     with pytest.raises(InputError, match="autocast cannot be combined with torch_compile"):
         validate(Variant, {"name": "v", "optimizations": ["torch_compile", "autocast"]})
     with pytest.raises(NotApplied, match="it is for npu"):
-        Arm(Workload(lambda: int, int), create_backend("cpu"), [{"name": "autocast"}])
+        LoadedSide(Workload(lambda: int, int), create_backend("cpu"), [{"name": "autocast"}])

@@ -5,9 +5,9 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.optimizations.fused_rms_norm import cpu_kernel as cpu_rms_norm
 from fusebench.worker.optimizations.fused_rms_norm.cpu_kernel import cpu_rms_norm as kernel
 from fusebench.worker.optimizations.runtime.unsupported import Unsupported
@@ -30,7 +30,7 @@ LAYERS = {
 def fused(layer, x):
     draw_parameters(layer, 0)
     workload = Workload(lambda: lambda: layer(x), lambda: layer(x), layer)
-    return Arm(workload, create_backend("cpu"), [{"name": "fused_rms_norm"}])
+    return LoadedSide(workload, create_backend("cpu"), [{"name": "fused_rms_norm"}])
 
 
 @pytest.mark.parametrize("scale", [1, 1e-3], ids=["usual", "near epsilon"])

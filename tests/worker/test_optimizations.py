@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from fusebench.config.kind import kind_of
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request, Workload
 from tests.accuracy.judging import judge_outputs
@@ -35,7 +35,7 @@ def arm_with(*options, dtype=torch.float32):
     model[0].spare = torch.nn.Linear(2, 2)
     x = torch.randn(4, 8, dtype=dtype)
     step = torch.no_grad()(lambda: model(x))
-    return Arm(Workload(lambda: step, step, model), create_backend("cpu"), options)
+    return LoadedSide(Workload(lambda: step, step, model), create_backend("cpu"), options)
 
 
 def calls(arm):
@@ -114,7 +114,7 @@ def test_each_side_of_sana_goes_through_the_same_denoising_steps(tmp_path):
 def test_at_depth_20_in_bf16_reordered_rounding_passes_and_a_dropped_weight_fails(tmp_path):
     workload = sana(tmp_path, depth=20, dtype="bf16", frames=2, height=8, width=8)
     reference = [workload.probe()]
-    arm = Arm(workload, create_backend("cpu"), [{"name": "fused_rms_norm"}])
+    arm = LoadedSide(workload, create_backend("cpu"), [{"name": "fused_rms_norm"}])
     assert calls(arm) == [4 * 20 + 1]
     with arm.active():
         rounded = judge_outputs(tmp_path / "fused", reference, [workload.probe()])
@@ -132,7 +132,7 @@ def test_autocast_carries_no_cast_weight_from_one_step_to_the_next():
         layer.weight.data += 1
         return output
 
-    arm = Arm(Workload(lambda: step, step, layer), create_backend("cpu"), [{"name": "autocast"}])
+    arm = LoadedSide(Workload(lambda: step, step, layer), create_backend("cpu"), [{"name": "autocast"}])
     with arm.active():
         assert (arm.step() < arm.step()).all()
 
@@ -140,7 +140,9 @@ def test_autocast_carries_no_cast_weight_from_one_step_to_the_next():
 def test_a_step_without_a_module_can_be_autocast_and_compiled():
     x = torch.ones(2, 2)
     options = [{"name": "autocast"}, {"name": "torch_compile", "backend": "eager"}]
-    assert calls(Arm(Workload(lambda: lambda: x @ x, lambda: x @ x), create_backend("cpu"), options)) == [
+    assert calls(
+        LoadedSide(Workload(lambda: lambda: x @ x, lambda: x @ x), create_backend("cpu"), options)
+    ) == [
         1,
         1,
     ]

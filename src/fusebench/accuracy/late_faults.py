@@ -35,16 +35,19 @@ def first_flaw(side: SideOutputs, reference: SideOutputs, ignore: Sequence[str])
     """Finds NaN or Inf. A mask of -Inf is no flaw in an output where the reference has one."""
     summaries = (reference.first, *reference.summaries)
     masks = {
-        name for summary in summaries for name, seen in summary["outputs"].items() if seen["flaw"] == "-Inf"
+        name
+        for summary in summaries
+        for name, tensor in summary["outputs"].items()
+        if tensor["flaw"] == "-Inf"
     }
     for summary in side.summaries:
-        for name, seen in summary["outputs"].items():
+        for name, tensor in summary["outputs"].items():
             if (
-                seen["flaw"]
-                and not (seen["flaw"] == "-Inf" and name in masks)
+                tensor["flaw"]
+                and not (tensor["flaw"] == "-Inf" and name in masks)
                 and not is_ignored(name, ignore)
             ):
-                return f"{name} has {seen['flaw']} in call {summary['call']:,}"
+                return f"{name} has {tensor['flaw']} in call {summary['call']:,}"
     return None
 
 

@@ -17,7 +17,7 @@ from fusebench.files import safe_name
 from fusebench.measure.ranks import ON_RANK, join_outputs
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
-from fusebench.worker.protocol import Abilities, CallSpec, Examined, OutputSummary, Rounding
+from fusebench.worker.protocol import CallSpec, Examined, OutputSummary, Rounding, SideInfo
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
@@ -68,20 +68,22 @@ def outputs_folder(bench: Bench, side: Side) -> Path:
     return bench.work / "outputs" / safe_name(side.name)
 
 
-def make_calls(bench: Bench, side: Side, worker: Worker, able: Abilities) -> Calls:
+def make_calls(bench: Bench, side: Side, worker: Worker, info: SideInfo) -> Calls:
     """Makes the checked calls. They must be the process's first, so that state is alike on both sides."""
     settings, caller = bench.config.accuracy, _Caller(worker, side, outputs_folder(bench, side))
-    final = able["has_final"] and settings.final_output
-    most = settings.calls or side.launcher.most_calls(able, final)
+    final = info["has_final"] and settings.final_output
+    most = settings.calls or side.launcher.most_calls(info, final)
     least = settings.calls or side.definition.least_calls
     folder = Path("media", safe_name(side.name))
-    first_s = caller.call(1, media=None if able["has_final"] else bench.run_dir / folder)["seconds"]
+    first_s = caller.call(1, media=None if info["has_final"] else bench.run_dir / folder)["seconds"]
     start = time.monotonic()
 
     def go_on(number: int) -> bool:
         # A command has no first call that is slower than the rest.
         spent_s = time.monotonic() - start + (0 if side.launcher.has_first_call else first_s)
-        affordable = spent_s < _BUDGET_S and sum(seen["added_bytes"] for seen in caller.seen) < _BUDGET_BYTES
+        affordable = (
+            spent_s < _BUDGET_S and sum(reply["added_bytes"] for reply in caller.replies) < _BUDGET_BYTES
+        )
         return number <= least or (number <= most and affordable)
 
     # The further inputs come at a fixed place, since the number of calls after them depends on the time.
@@ -90,20 +92,20 @@ def make_calls(bench: Bench, side: Side, worker: Worker, able: Abilities) -> Cal
         caller.call(number)
         number += 1
     compiles = any(traits.get("compiles") for traits in side.traits)
-    warnings = _further_inputs(caller, able, compiles)
+    warnings = _further_inputs(caller, info, compiles)
     while number > 2 and go_on(number):
         caller.call(number)
         number += 1
     if final:
         caller.call(1, final=True, media=bench.run_dir / folder)
-    media = [str(folder / file) for seen in caller.seen for file in seen["media"]]
-    return _summary(caller, able, settings.ignore or (), compiles, media, warnings)
+    media = [str(folder / file) for reply in caller.replies for file in reply["media"]]
+    return _summary(caller, info, settings.ignore or (), compiles, media, warnings)
 
 
-def _further_inputs(caller: "_Caller", able: Abilities, compiles: bool) -> list[str]:
-    count, warnings = able["further_inputs"], []
+def _further_inputs(caller: "_Caller", info: SideInfo, compiles: bool) -> list[str]:
+    count, warnings = info["further_inputs"], []
     for which in range(1, count + 1):
-        optional = which > count - able["other_shapes"]
+        optional = which > count - info["other_shapes"]
         # Another shape would be compiled anew, which takes long and changes the code that is timed.
         if optional and compiles:
             continue
@@ -119,38 +121,38 @@ def _further_inputs(caller: "_Caller", able: Abilities, compiles: bool) -> list[
 
 def _summary(
     caller: "_Caller",
-    able: Abilities,
+    info: SideInfo,
     ignore: Sequence[str],
     compiles: bool,
     media: list[str],
     warnings: list[str],
 ) -> Calls:
-    made = list(zip(caller.saved, caller.seen, strict=True))
+    made = list(zip(caller.saved, caller.replies, strict=True))
     outputs = {call.label: read_outputs(call.folder, ignore) for call, _ in made if not call.final}
     plain = [outputs[call.label] for call, _ in made if call.plain]
     constant = len(plain) > 1 and all(later == plain[0] for later in plain) and largest(plain[0]) is not None
-    slow_s = max(_COMPILING_S, _COMPILING_RATIO * min(seen["seconds"] for seen in caller.seen))
+    slow_s = max(_COMPILING_S, _COMPILING_RATIO * min(reply["seconds"] for reply in caller.replies))
     # Watching its operators, or another shape, may undo what a step compiles by itself.
-    compiled = any(seen["seconds"] > slow_s for call, seen in made[compiles:] if not call.final)
-    has_side_effects = compiled or any(seen["lingers"] or seen["trains"] for seen in caller.seen)
-    reused = [set(seen["reused"]) for call, seen in made[1:] if not call.final]
+    compiled = any(reply["seconds"] > slow_s for call, reply in made[compiles:] if not call.final)
+    has_side_effects = compiled or any(reply["lingers"] or reply["trains"] for reply in caller.replies)
+    reused = [set(reply["reused"]) for call, reply in made[1:] if not call.final]
     return Calls(
         saved=caller.saved,
-        first=caller.seen[0]["summary"],
+        first=caller.replies[0]["summary"],
         constant=constant,
-        steady=constant and able["steps_by_probe"],
+        steady=constant and info["steps_by_probe"],
         reusable=constant and not has_side_effects and not warnings,
         distinct=len({largest(values) for values in outputs.values()}),
-        lingers=any(seen["lingers"] for seen in caller.seen),
-        unfinished=next((call.label for call, seen in made if seen["unfinished"]), None),
+        lingers=any(reply["lingers"] for reply in caller.replies),
+        unfinished=next((call.label for call, reply in made if reply["unfinished"]), None),
         media=media,
         warnings=warnings,
-        step_s=min(seen["seconds"] for call, seen in made if call.plain),
-        overwritten=sorted({name for seen in caller.seen for name in seen["overwritten"]}),
+        step_s=min(reply["seconds"] for call, reply in made if call.plain),
+        overwritten=sorted({name for reply in caller.replies for name in reply["overwritten"]}),
         reused=sorted(set.intersection(*reused)) if reused else [],
-        weight_dtypes=caller.seen[0]["weight_dtypes"],
-        required_inputs=able["further_inputs"] - able["other_shapes"],
-        losses=_losses([seen for call, seen in made if call.plain]),
+        weight_dtypes=caller.replies[0]["weight_dtypes"],
+        required_inputs=info["further_inputs"] - info["other_shapes"],
+        losses=_losses([reply for call, reply in made if call.plain]),
     )
 
 
@@ -158,11 +160,11 @@ def _losses(calls: Sequence[Examined]) -> list[float]:
     """Returns each call's loss, as the mean over the ranks."""
     found = [
         [
-            seen["samples"][0]
-            for name, seen in call["summary"]["outputs"].items()
+            tensor["samples"][0]
+            for name, tensor in call["summary"]["outputs"].items()
             if name.partition(ON_RANK)[0] in ("output", "output.loss")
-            and seen["size"] == 1
-            and not seen["flaw"]
+            and tensor["size"] == 1
+            and not tensor["flaw"]
         ]
         for call in calls
     ]
@@ -194,7 +196,7 @@ class _Caller:
     folder: Path
     rounding: Rounding | None = None
     saved: list[SavedCall] = field(default_factory=list)
-    seen: list[Examined] = field(default_factory=list)
+    replies: list[Examined] = field(default_factory=list)
 
     def call(self, number: int, which: int = 0, final: bool = False, media: Path | None = None) -> Examined:
         name = "final" if final else f"input-{which}" if which else f"call-{number}" if number > 1 else "call"
@@ -207,13 +209,15 @@ class _Caller:
             "rounding": self.rounding,
         }
         if not self.saved:
-            seen = self.worker.first_call(Session.examine, self.side.name, spec)
+            reply = self.worker.first_call(Session.examine, self.side.name, spec)
         elif final or which or self.rounding:
-            seen = self.worker.ask(Session.examine, self.side.name, spec)
+            reply = self.worker.ask(Session.examine, self.side.name, spec)
         else:
-            seen = self.worker.later_call(Session.examine, self.side.name, spec)
+            reply = self.worker.later_call(Session.examine, self.side.name, spec)
         if self.side.worker_ranks > 1:
             join_outputs(self.folder / name)
-        self.saved.append(SavedCall(number, which, final, self.folder / name, seen["draws"], seen["passes"]))
-        self.seen.append(seen)
-        return seen
+        self.saved.append(
+            SavedCall(number, which, final, self.folder / name, reply["draws"], reply["passes"])
+        )
+        self.replies.append(reply)
+        return reply

@@ -41,31 +41,31 @@ class Checked:
 
 
 @faults_of("check accuracy")
-def check_accuracy(bench: Bench, reference: Inspection, seen: Inspection) -> Checked:
+def check_accuracy(bench: Bench, reference: Inspection, actual: Inspection) -> Checked:
     """Checks the variant, and deletes its outputs. Those of a wrong call are kept, if they are small."""
     try:
-        gate, evaluation, settings = _check(bench, reference, seen), None, settings_of(bench, seen)
-        if settings.evaluate and gate.status != "failed" and seen.side.variant.accuracy != "skip":
-            gate, evaluation = with_evaluation(bench, reference, seen, settings.evaluate, gate)
+        gate, evaluation, settings = _check(bench, reference, actual), None, settings_of(bench, actual)
+        if settings.evaluate and gate.status != "failed" and actual.side.variant.accuracy != "skip":
+            gate, evaluation = with_evaluation(bench, reference, actual, settings.evaluate, gate)
         detail = gate.detail
         if gate.at:
-            _keep(bench, dict(zip((reference.side.name, seen.side.name), gate.at, strict=True)))
+            _keep(bench, dict(zip((reference.side.name, actual.side.name), gate.at, strict=True)))
         traceable = detail.call == "call 1" and detail.output and not is_trained(detail.output)
-        traceable = traceable and (seen.side.ranks or 1) == 1 and not seen.side.definition.forced_tokens
+        traceable = traceable and (actual.side.ranks or 1) == 1 and not actual.side.definition.forced_tokens
         if traceable and reference.has_module and settings.find_module:
             # The output's own drift says nothing of how far rounding moves an inner module's.
-            usual = usual_limit(detail.precision or "float32", settings, seen.side.device != "cpu")
-            module = _trace(bench, reference.side, seen.side, max(detail.tolerance or 0, usual))
+            usual = usual_limit(detail.precision or "float32", settings, actual.side.device != "cpu")
+            module = _trace(bench, reference.side, actual.side, max(detail.tolerance or 0, usual))
             detail = detail.model_copy(update={"first_wrong_module": module})
-        return Checked(gate.status, detail, [*gate.warnings, *seen.calls.warnings], evaluation)
+        return Checked(gate.status, detail, [*gate.warnings, *actual.calls.warnings], evaluation)
     finally:
-        if seen.side.name != reference.side.name:
-            for folder in (outputs_folder(bench, seen.side), _modules_folder(bench, seen.side)):
+        if actual.side.name != reference.side.name:
+            for folder in (outputs_folder(bench, actual.side), _modules_folder(bench, actual.side)):
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def settings_of(bench: Bench, seen: Inspection) -> Accuracy:
-    return bench.config.accuracy.of_variant(seen.side.variant.accuracy)
+def settings_of(bench: Bench, actual: Inspection) -> Accuracy:
+    return bench.config.accuracy.of_variant(actual.side.variant.accuracy)
 
 
 def wants_timing(bench: Bench) -> bool:
@@ -73,45 +73,47 @@ def wants_timing(bench: Bench) -> bool:
     return not (bench.config.accuracy.only and bench.config.flow == "benchmark")
 
 
-def _check(bench: Bench, reference: Inspection, seen: Inspection) -> Gate:
-    settings, skip = settings_of(bench, seen), seen.side.variant.accuracy == "skip"
-    precision = lowest_precision(reference.precisions | seen.precisions)
-    kind, rerun = seen.side.definition, partial(replay, bench, reference, seen)
+def _check(bench: Bench, reference: Inspection, actual: Inspection) -> Gate:
+    settings, skip = settings_of(bench, actual), actual.side.variant.accuracy == "skip"
+    precision = lowest_precision(reference.precisions | actual.precisions)
+    kind, rerun = actual.side.definition, partial(replay, bench, reference, actual)
     if skip:
         gate = Gate("not_checked", AccuracyDetail(reason=ACCURACY_SKIPPED))
-    elif not (reference.has_output and seen.has_output):
+    elif not (reference.has_output and actual.has_output):
         gate = Gate("not_checked", AccuracyDetail(reason="The workload gives no output to compare."))
-    elif kind.batch_changes_data and seen.items != reference.items:
+    elif kind.batch_changes_data and actual.items != reference.items:
         gate = _not_checked("with another batch, the factory trains on other data.")
-    elif seen.calls.unfinished and not reference.calls.unfinished:
-        reason = f"The output of {seen.calls.unfinished} was still being written after the step had returned."
-        return Gate("failed", AccuracyDetail(reason=reason, call=seen.calls.unfinished))
+    elif actual.calls.unfinished and not reference.calls.unfinished:
+        reason = (
+            f"The output of {actual.calls.unfinished} was still being written after the step had returned."
+        )
+        return Gate("failed", AccuracyDetail(reason=reason, call=actual.calls.unfinished))
     elif not settings.by_closeness(kind):
         gate = _by_quality_alone(reference, precision, settings)
     else:
         # The text that a side writes by itself may fork at a near-tie.
-        calls = [call for call in seen.calls.saved if not (call.final and kind.forced_tokens)]
-        on_accelerator, lowered = seen.side.device != "cpu", is_lowered(reference, seen)
+        calls = [call for call in actual.calls.saved if not (call.final and kind.forced_tokens)]
+        on_accelerator, lowered = actual.side.device != "cpu", is_lowered(reference, actual)
         gate = judge(reference.calls.saved, calls, precision, settings, rerun, on_accelerator, lowered)
     # Nobody changes an output into NaN on purpose, and the variant may have made more calls.
-    if fault := not_finite(seen.calls.saved, settings.ignore or ()):
+    if fault := not_finite(actual.calls.saved, settings.ignore or ()):
         return gate if gate.status == "failed" else Gate("failed", AccuracyDetail(reason=f"Its {fault}."))
     if skip or not reference.has_output:
         return gate
-    gate = with_scores(reference, seen, settings, precision, gate, rerun)
+    gate = with_scores(reference, actual, settings, precision, gate, rerun)
     if settings.quality and gate.status != "failed":
-        gate = with_functions(bench, reference, seen, settings.quality, gate)
-    return gate if gate.status == "failed" else _with_doubts(reference, seen, settings, gate)
+        gate = with_functions(bench, reference, actual, settings.quality, gate)
+    return gate if gate.status == "failed" else _with_doubts(reference, actual, settings, gate)
 
 
-def _with_doubts(reference: Inspection, seen: Inspection, settings: Accuracy, gate: Gate) -> Gate:
+def _with_doubts(reference: Inspection, actual: Inspection, settings: Accuracy, gate: Gate) -> Gate:
     """Takes a pass back if the variant reuses its output's memory, or was not given all inputs."""
 
     def in_the_variant_alone(names: list[str], in_the_reference: list[str]) -> str | None:
         own = [name for name in names if name not in in_the_reference]
         return next((name for name in own if not is_ignored(name, settings.ignore or ())), None)
 
-    ours, theirs = reference.calls, seen.calls
+    ours, theirs = reference.calls, actual.calls
     if name := in_the_variant_alone(theirs.overwritten, [*ours.overwritten, *ours.reused]):
         reason = f"A later call overwrites {name}, and the reference's does not. Return a copy."
         return gate.revised("failed", reason)
@@ -123,7 +125,7 @@ def _with_doubts(reference: Inspection, seen: Inspection, settings: Accuracy, ga
             f"{name} is the same buffer in every call, unlike the reference's. Return a copy, or give the "
         )
         return _not_checked(doubt + "step further_inputs, to show that no call overwrites it.", gate)
-    if theirs.required_inputs < ours.required_inputs and not seen.side.holds_out:
+    if theirs.required_inputs < ours.required_inputs and not actual.side.holds_out:
         return _not_checked("the variant's step lacks some of the reference's further_inputs.", gate)
     return gate
 

@@ -12,7 +12,7 @@ from fusebench.worker.readings import PEAK_MEMORY
 
 def conclude(
     reference: Inspection,
-    seen: Inspection,
+    actual: Inspection,
     checked: Checked,
     timed: Timed,
     explained: Explained,
@@ -21,11 +21,11 @@ def conclude(
     checked = timed.revised or checked
     verdict, reason = _verdict(checked, timed, least_pct)
     decided = timed.gains[timed.deciding]
-    metrics = metrics_of(timed.gains, reference, seen, least_pct, wrong=verdict == "wrong")
+    metrics = metrics_of(timed.gains, reference, actual, least_pct, wrong=verdict == "wrong")
     peak = metrics.get(PEAK_MEMORY)
-    stragglers = _stragglers(reference, seen)
+    stragglers = _stragglers(reference, actual)
     return Comparison(
-        variant=seen.side.name,
+        variant=actual.side.name,
         verdict=verdict,
         reason=reason,
         accuracy=checked.status,
@@ -37,8 +37,8 @@ def conclude(
         baseline_latency_s=timed.gain.baseline_s,
         variant_latency_s=timed.gain.variant_s,
         baseline_peak_memory_bytes=round(peak.baseline) if peak else reference.peak_bytes,
-        variant_peak_memory_bytes=round(peak.variant) if peak else seen.peak_bytes,
-        proofs=seen.proofs,
+        variant_peak_memory_bytes=round(peak.variant) if peak else actual.peak_bytes,
+        proofs=actual.proofs,
         measurement=timed.measurement,
         accuracy_detail=checked.detail,
         evaluation=checked.evaluation,
@@ -46,19 +46,19 @@ def conclude(
         operators=explained.operators,
         explanation=explained.explanation,
         explanation_report=explained.page,
-        media=seen.calls.media,
-        losses={"baseline": reference.calls.losses, "variant": seen.calls.losses}
-        if seen.calls.losses
+        media=actual.calls.media,
+        losses={"baseline": reference.calls.losses, "variant": actual.calls.losses}
+        if actual.calls.losses
         else {},
         stragglers=stragglers,
         warnings=[*checked.warnings, *timed.warnings, *explained.warnings, *map(_waiting_for, stragglers)],
     )
 
 
-def _stragglers(reference: Inspection, seen: Inspection) -> list[Straggler]:
+def _stragglers(reference: Inspection, actual: Inspection) -> list[Straggler]:
     return [
         Straggler(side=role, rank=side.straggler[0], late_s=side.straggler[1])
-        for role, side in (("baseline", reference), ("variant", seen))
+        for role, side in (("baseline", reference), ("variant", actual))
         if side.straggler
     ]
 
@@ -67,16 +67,16 @@ def _waiting_for(late: Straggler) -> str:
     return f"In the {late.side}, rank {late.rank} is a straggler: {1e3 * late.late_s:,.1f} ms late in a step."
 
 
-def untimed(seen: Inspection, checked: Checked) -> Comparison:
+def untimed(actual: Inspection, checked: Checked) -> Comparison:
     """Returns the comparison of a variant that was checked and not timed."""
     return Comparison(
-        variant=seen.side.name,
+        variant=actual.side.name,
         verdict="wrong" if checked.status == "failed" else "not_timed",
         reason=_accuracy_reason(checked.detail),
         accuracy=checked.status,
         accuracy_detail=checked.detail,
         evaluation=checked.evaluation,
-        proofs=seen.proofs,
+        proofs=actual.proofs,
         warnings=checked.warnings,
     )
 

@@ -19,22 +19,22 @@ logger = logging.getLogger(__name__)
 
 
 def with_evaluation(
-    bench: Bench, reference: Inspection, seen: Inspection, wanted: Evaluate, gate: Gate
+    bench: Bench, reference: Inspection, actual: Inspection, wanted: Evaluate, gate: Gate
 ) -> tuple[Gate, Evaluation | None]:
     """Adds the scores to the gate's answer."""
     name = wanted.function.rpartition(":")[2]
     before, after = (
         _reference_scores(bench, reference.side, wanted),
-        _scores(bench, seen.side, wanted),
+        _scores(bench, actual.side, wanted),
     )
     if len(before) != len(after):
         reason = f"{name}() gave {len(after):,} scores, and {len(before):,} for the reference"
-        raise SideFault(seen.side.name, reason)
+        raise SideFault(actual.side.name, reason)
     if None in after:
         reason = f"{name}() gives NaN or Inf for example {after.index(None) + 1:,}."
         return gate.revised("failed", reason), None
     # Every second one, since examples are often sorted by their class.
-    stride = 2 if seen.side.holds_out else 1
+    stride = 2 if actual.side.holds_out else 1
     found = compare_scores(before[::stride], [score or 0.0 for score in after[::stride]], wanted.max_drop)
     status, reason = gate.status, f"{gate.detail.reason} {describe(found)}"
     if not found.met:

@@ -13,7 +13,7 @@ import msgspec
 from fusebench import runs
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
-from fusebench.benchmark.profiling import Take
+from fusebench.benchmark.profiling import Recording
 from fusebench.benchmark.timing import Timed
 from fusebench.errors import FusebenchError
 from fusebench.files import safe_name
@@ -41,10 +41,10 @@ class Explained:
 
 
 def explain(
-    bench: Bench, reference: Inspection, seen: Inspection, timed: Timed, takes: Sequence[Take]
+    bench: Bench, reference: Inspection, actual: Inspection, timed: Timed, recordings: Sequence[Recording]
 ) -> Explained:
-    sides = (reference.side, seen.side)
-    own = [[take for take in takes if take.side == side.name] for side in sides]
+    sides = (reference.side, actual.side)
+    own = [[recording for recording in recordings if recording.side == side.name] for side in sides]
     if not all(own):
         return Explained()
     page, firsts = None, [bench.run_dir / first.folder for first, *_ in own]
@@ -85,13 +85,13 @@ def _compare_in_full(bench: Bench, sides: Sequence[Side], folders: Sequence[Path
 
 
 def _by_round(
-    bench: Bench, side: Side, takes: Sequence[Take], loop_us: float | None
+    bench: Bench, side: Side, recordings: Sequence[Recording], loop_us: float | None
 ) -> dict[int, list[Recorded]]:
     rounds: dict[int, list[Recorded]] = {}
-    for take in takes:
-        rounds.setdefault(take.round, []).append(
+    for recording in recordings:
+        rounds.setdefault(recording.round, []).append(
             read_take(
-                bench.run_dir / take.folder, side.launcher.profiled_steps(bench.config.profile), loop_us
+                bench.run_dir / recording.folder, side.launcher.profiled_steps(bench.config.profile), loop_us
             )
         )
     return rounds
@@ -101,7 +101,7 @@ def _explanation(
     rounds: Sequence[Sides], timed: Timed, cyclic: bool
 ) -> tuple[list[OperatorSaving], dict[str, Any]]:
     found, gain = savings(rounds, timed.gain.uneven), timed.gain
-    baseline, variant = ([take for sides in rounds for take in sides[at]] for at in (0, 1))
+    baseline, variant = ([recording for sides in rounds for recording in sides[at]] for at in (0, 1))
     baseline_us, variant_us = 1e6 * gain.baseline_s, 1e6 * gain.variant_s
     named = [operator for operator in found.operators if operator.resolved]
     rest_us = baseline_us - variant_us - sum(operator.saving_us for operator in named)
@@ -110,7 +110,7 @@ def _explanation(
         "kind": baseline[0].kind,
         "complete": True,
         "processes": len(rounds),
-        "steps": sum(take.step_count for take in baseline),
+        "steps": sum(recording.step_count for recording in baseline),
         "ops": [
             {
                 "op_type": operator.op_type,
@@ -138,19 +138,24 @@ def _explanation(
         "rest_us": rest_us,
         "phases": {name: _phase(rounds, name, gain.uneven) for name in baseline[0].phases},
     }
-    for role, takes in (("baseline", baseline), ("variant", variant)):
+    for role, recordings in (("baseline", baseline), ("variant", variant)):
         # Ranges round every module would lengthen both.
-        plain = [take for take in takes if take.calls["module"].isna().all()] or takes
-        explanation[f"{role}_step_us"] = _median([take.step_us for take in plain])
-        explanation[f"{role}_target_us"] = _median([take.target_us for take in plain])
+        plain = [
+            recording for recording in recordings if recording.calls["module"].isna().all()
+        ] or recordings
+        explanation[f"{role}_step_us"] = _median([recording.step_us for recording in plain])
+        explanation[f"{role}_target_us"] = _median([recording.target_us for recording in plain])
     return found.operators, explanation
 
 
 def _phase(rounds: Sequence[Sides], name: str, uneven: bool) -> dict[str, Any]:
     """Explain one part of a step, such as its backward pass, by its operators."""
 
-    def within(takes: Sequence[Recorded]) -> list[Recorded]:
-        return [replace(take, operators=take.phases.get(name, take.operators[:0])) for take in takes]
+    def within(recordings: Sequence[Recorded]) -> list[Recorded]:
+        return [
+            replace(recording, operators=recording.phases.get(name, recording.operators[:0]))
+            for recording in recordings
+        ]
 
     found = savings([(within(before), within(after)) for before, after in rounds], uneven)
     operators = [
@@ -168,7 +173,9 @@ def _ceiling(rounds: Sequence[Sides], explanation: dict[str, Any]) -> Ceiling | 
     target_us, step_us = explanation["baseline_target_us"], explanation["baseline_step_us"]
     if not (target_us and step_us):
         return None
-    backward_us = statistics.median(take.backward_us for takes, _ in rounds for take in takes)
+    backward_us = statistics.median(
+        recording.backward_us for recordings, _ in rounds for recording in recordings
+    )
     return Ceiling(
         baseline_us=target_us,
         variant_us=explanation["variant_target_us"],

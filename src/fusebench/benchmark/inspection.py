@@ -20,7 +20,7 @@ from fusebench.measure.ranks import straggler
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
 from fusebench.result import BenchmarkResult, Proof
-from fusebench.worker.protocol import Abilities, Products, RecipeCall
+from fusebench.worker.protocol import Products, RecipeCall, SideInfo
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE
 from fusebench.worker.session import Session
 
@@ -80,14 +80,14 @@ def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> In
         bench.tell(side.name, 0, "loading it, and taking its output")
     try:
         with own_files_only(bench, side, reference):
-            seen = _inspect(bench, side, reference) or _inspect(bench, side, reference)
-        assert seen
+            inspection = _inspect(bench, side, reference) or _inspect(bench, side, reference)
+        assert inspection
         if reference is None:
-            _describe_run(bench, seen)
-            if flaw := not_finite(seen.calls.saved, bench.config.accuracy.ignore or ()):
+            _describe_run(bench, inspection)
+            if flaw := not_finite(inspection.calls.saved, bench.config.accuracy.ignore or ()):
                 raise SideFault(side.name, f"its {flaw}")
         else:
-            refuse_shared_copies(reference, seen)
+            refuse_shared_copies(reference, inspection)
     except SideFault as fault:
         shutil.rmtree(outputs_folder(bench, side), ignore_errors=True)
         bench.pool.release(side.name)
@@ -96,7 +96,7 @@ def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> In
         if fault.bad_input and reference is None:
             raise InputError(fault.reason) from None
         raise
-    return seen
+    return inspection
 
 
 def _inspect(bench: Bench, side: Side, reference: Inspection | None) -> Inspection | None:
@@ -105,25 +105,25 @@ def _inspect(bench: Bench, side: Side, reference: Inspection | None) -> Inspecti
     with bench.pool.for_inspection(side) as worker:
         if worker.loaded[side.name]["has_stepped"] and not (reference and reference.repeats):
             return None
-        seen = _observe(bench, side, worker)
-        bench.pool.offer(side, seen.footprint, (reference or seen).footprint)
-    return seen
+        inspection = _observe(bench, side, worker)
+        bench.pool.offer(side, inspection.footprint, (reference or inspection).footprint)
+    return inspection
 
 
 def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
-    name, able = side.name, worker.loaded[side.name]
+    name, info = side.name, worker.loaded[side.name]
     # A process that other sides have used has their peak of memory too.
     has_own_memory = len(worker.loaded) == 1
-    calls = make_calls(bench, side, worker, able)
-    _require_deciding_metric(bench, side, worker, able)
+    calls = make_calls(bench, side, worker, info)
+    _require_deciding_metric(bench, side, worker, info)
     returned = read_outputs(calls.saved[0].folder).values()
-    seen = Inspection(
+    inspection = Inspection(
         side=side,
-        notes=able["notes"],
-        steps_per_sample=able["steps_per_sample"],
-        has_module=able["has_module"],
-        can_profile=able["can_profile"],
-        has_output=able["has_output"],
+        notes=info["notes"],
+        steps_per_sample=info["steps_per_sample"],
+        has_module=info["has_module"],
+        can_profile=info["can_profile"],
+        has_output=info["has_output"],
         calls=calls,
         products=None,
         proofs=[Proof(**proof) for proof in worker.ask(Session.prove, name)],
@@ -136,20 +136,24 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         software=worker.ask(Session.software, name),
         repeats=calls.reusable,
         startup_s=worker.startup_s(name),
-        recipe_calls=able["recipe_calls"],
-        items=able["items"],
-        layers=able["layers"],
+        recipe_calls=info["recipe_calls"],
+        items=info["items"],
+        layers=info["layers"],
     )
     if side.worker_ranks > 1:
-        seen = replace(seen, straggler=_straggler(bench, side, worker, calls.step_s, not side.compiles))
+        inspection = replace(
+            inspection, straggler=_straggler(bench, side, worker, calls.step_s, not side.compiles)
+        )
     # Last, since watching every operator can upset a compiler. A user's code may autocast inside.
-    if able["can_profile"] and not side.compiles:
+    if info["can_profile"] and not side.compiles:
         try:
             products = worker.ask(Session.products, name)
         except SideFault:
-            return replace(seen, repeats=False)
-        return replace(seen, products=products, precisions={*seen.precisions, *products["dtypes"]})
-    return seen
+            return replace(inspection, repeats=False)
+        return replace(
+            inspection, products=products, precisions={*inspection.precisions, *products["dtypes"]}
+        )
+    return inspection
 
 
 def _straggler(
@@ -167,28 +171,28 @@ def _straggler(
     return straggler(steps[1:], max(step_s, watched_s))
 
 
-def _require_deciding_metric(bench: Bench, side: Side, worker: Worker, able: Abilities) -> None:
+def _require_deciding_metric(bench: Bench, side: Side, worker: Worker, info: SideInfo) -> None:
     if wanted := bench.config.measure.metric:
         own = worker.ask(Session.metric_names, side.name)
-        known = dict.fromkeys([LATENCY, *own, *(item + RATE for item in able["items"]), PEAK_MEMORY])
+        known = dict.fromkeys([LATENCY, *own, *(item + RATE for item in info["items"]), PEAK_MEMORY])
         if wanted not in known:
             reason = f"measure.metric: the workload has no '{wanted}'. {suggest(wanted, known)}"
             raise SideFault(side.name, reason, bad_input=True)
 
 
-def _describe_run(bench: Bench, seen: Inspection) -> None:
-    device, notes = bench.device, seen.notes
+def _describe_run(bench: Bench, inspection: Inspection) -> None:
+    device, notes = bench.device, inspection.notes
     # torch_npu names an NPU in full, and npu-smi does not always.
     own = (
-        {"device_name"} & seen.fingerprint.keys()
-        if device.kind == "npu" and seen.side.launcher.in_process
+        {"device_name"} & inspection.fingerprint.keys()
+        if device.kind == "npu" and inspection.side.launcher.in_process
         else ()
     )
     known = {key: value for key, value in device.fingerprint.items() if value is not None and key not in own}
-    host = {"os": platform.platform(), **describe_conditions(seen.side, bench.config.measure)}
-    if bench.config.profile.enabled and not seen.side.launcher.can_profile(seen.can_profile):
+    host = {"os": platform.platform(), **describe_conditions(inspection.side, bench.config.measure)}
+    if bench.config.profile.enabled and not inspection.side.launcher.can_profile(inspection.can_profile):
         notes = [*notes, "The workload runs no torch operator, so there is no operator profile."]
     with runs.edit_result(bench.run_dir, BenchmarkResult) as result:
         assert result.workload
-        result.workload = result.workload.model_copy(update={"notes": notes, "media": seen.calls.media})
-        result.fingerprint = device.fingerprint | seen.fingerprint | known | host
+        result.workload = result.workload.model_copy(update={"notes": notes, "media": inspection.calls.media})
+        result.fingerprint = device.fingerprint | inspection.fingerprint | known | host

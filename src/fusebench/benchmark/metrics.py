@@ -12,35 +12,35 @@ from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE, is_rate, unit_
 _BATCH_PARAMS = ("batch", "batch_size")
 
 
-def rate_that_compares(reference: Inspection, seen: Inspection) -> str | None:
+def rate_that_compares(reference: Inspection, actual: Inspection) -> str | None:
     """Name the rate to compare, if the two sides' steps get different amounts done."""
-    unequal = (item for item, count in reference.items.items() if seen.items.get(item, count) != count)
+    unequal = (item for item, count in reference.items.items() if actual.items.get(item, count) != count)
     return next((item + RATE for item in unequal), None)
 
 
-def deciding_metric(settings: Measure, reference: Inspection, seen: Inspection) -> tuple[str, list[str]]:
+def deciding_metric(settings: Measure, reference: Inspection, actual: Inspection) -> tuple[str, list[str]]:
     """Choose the metric that decides, and return it with what the reader must know of the choice."""
-    if rate := rate_that_compares(reference, seen):
+    if rate := rate_that_compares(reference, actual):
         item, deciding = rate.removesuffix(RATE), settings.metric or rate
-        sizes = f"A step has {seen.items[item]:g} {item}, and the baseline's has {reference.items[item]:g}"
-        rows = seen.side.settings.get("rows")
+        sizes = f"A step has {actual.items[item]:g} {item}, and the baseline's has {reference.items[item]:g}"
+        rows = actual.side.settings.get("rows")
         inputs = f" Both fill their batches with the same {rows} input(s), which are checked." if rows else ""
         if deciding == rate:
             return rate, [f"{sizes}, so throughput is compared ({rate}), and not a step's time.{inputs}"]
         return deciding, [
             f"{sizes}. measure.metric lets {deciding} decide; {rate} is the throughput.{inputs}"
         ]
-    changed = [key for key in _BATCH_PARAMS if reference.side.params.get(key) != seen.side.params.get(key)]
-    if changed and not (settings.metric or seen.items) and (advice := seen.side.definition.items_advice):
+    changed = [key for key in _BATCH_PARAMS if reference.side.params.get(key) != actual.side.params.get(key)]
+    if changed and not (settings.metric or actual.items) and (advice := actual.side.definition.items_advice):
         remedy = f"If a step then does another amount of work, {advice} to compare throughput."
         return LATENCY, [f"The variant changes {changed[0]}, and a step's time is compared. {remedy}"]
     return settings.metric or LATENCY, []
 
 
 def metrics_of(
-    gains: Mapping[str, Estimate], reference: Inspection, seen: Inspection, least_pct: float, wrong: bool
+    gains: Mapping[str, Estimate], reference: Inspection, actual: Inspection, least_pct: float, wrong: bool
 ) -> dict[str, MetricGain]:
-    before, after = reference.peak_bytes, seen.peak_bytes
+    before, after = reference.peak_bytes, actual.peak_bytes
     if PEAK_MEMORY not in gains and before and after:
         # The sides shared their timed processes, so there is only the one in which each was inspected.
         gains = {**gains, PEAK_MEMORY: Estimate(100 * (1 - after / before), None, None, 1, before, after)}

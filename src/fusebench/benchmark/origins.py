@@ -119,13 +119,13 @@ def _files_of(root: Path) -> list[Path]:
     return [path for path in paths if not path.is_symlink()]
 
 
-def refuse_shared_copies(reference: "Inspection", seen: "Inspection") -> None:
+def refuse_shared_copies(reference: "Inspection", actual: "Inspection") -> None:
     """Raise SideFault if both sides read the same copy of a file that differs between their revisions."""
-    ours, theirs = reference.side.workspace, seen.side.workspace
-    if not (ours and theirs) or reference.side.tree == seen.side.tree:
+    ours, theirs = reference.side.workspace, actual.side.workspace
+    if not (ours and theirs) or reference.side.tree == actual.side.tree:
         return
     shared: dict[str, list[str]] = {}
-    for path in reference.software.keys() & seen.software.keys():
+    for path in reference.software.keys() & actual.software.keys():
         shared.setdefault(Path(path).name, []).append(path)
     names = {
         path.relative_to(root) for root in (ours, theirs) for path in _files_of(root) if path.name in shared
@@ -133,9 +133,9 @@ def refuse_shared_copies(reference: "Inspection", seen: "Inspection") -> None:
     for name in sorted(names):
         versions = {stamp(root / name) for root in (ours, theirs)}
         for path in shared[name.name] if len(versions - {None}) == 2 else ():
-            if seen.software[path] in versions and Path(path).stat().st_size:
+            if actual.software[path] in versions and Path(path).stat().st_size:
                 raise SideFault(
-                    seen.side.name,
+                    actual.side.name,
                     f"{name} differs between the sides, but both took it from {path}. Remove that copy, "
                     "or have the workload use the one in its checkout",
                     verdict="not_applied",

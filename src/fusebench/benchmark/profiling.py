@@ -26,7 +26,7 @@ _SLOW_TURN_S = 5.0
 
 
 @dataclass(frozen=True)
-class Take:
+class Recording:
     """One recording of one side."""
 
     side: str
@@ -37,7 +37,7 @@ class Take:
     """It must be parsed before it can be read."""
 
 
-def takes_folder(variant: str) -> Path:
+def recordings_folder(variant: str) -> Path:
     return Path("profiles", ".takes", safe_name(variant))
 
 
@@ -46,9 +46,9 @@ class Recorder:
     """A profiler that fails costs the explanation, never the verdict."""
 
     bench: Bench
-    seen: Inspection
+    actual: Inspection
     wanted: bool
-    takes: list[Take] = field(default_factory=list)
+    recordings: list[Recording] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     _rounds: Counter[str] = field(default_factory=Counter)
     _spent_s: float = 0
@@ -57,18 +57,18 @@ class Recorder:
         """Record the sides in turns, as ABBA. A device's kernels are steady, so there one turn is enough."""
         if not self._wants(self._rounds[live[0][1].name]):
             return
-        on_host = self.bench.device.kind == "cpu" and self.seen.side.launcher.in_process
+        on_host = self.bench.device.kind == "cpu" and self.actual.side.launcher.in_process
         start = time.monotonic()
         try:
             for turn in range(_MOST_TURNS if on_host and len(live) > 1 else 1):
                 if turn and not turn % 2 and time.monotonic() - start > _ROUND_S:
                     break
-                for worker, side in live[:: -1 if (turn + self._rounds[self.seen.side.name]) % 2 else 1]:
-                    self._take(worker, side, turn)
+                for worker, side in live[:: -1 if (turn + self._rounds[self.actual.side.name]) % 2 else 1]:
+                    self._record(worker, side, turn)
                 if not turn and time.monotonic() - start > _SLOW_TURN_S:
                     break
         except FusebenchError as error:
-            self.takes.clear()
+            self.recordings.clear()
             self.warnings.append(lost(error))
         for worker, side in live:
             self._rounds[side.name] += 1
@@ -79,22 +79,24 @@ class Recorder:
 
     def _wants(self, done: int) -> bool:
         config = self.bench.config
-        possible = self.seen.side.launcher.can_profile(self.seen.can_profile)
+        possible = self.actual.side.launcher.can_profile(self.actual.can_profile)
         cheap = self.bench.device.kind == "cpu" and self._spent_s < config.measure.budget_s / 4
         needed = done < MIN_ROUNDS or (cheap and done < _MOST_ROUNDS)
         return config.profile.enabled and self.wanted and possible and needed and not self.warnings
 
-    def _take(self, worker: Worker, side: Side, turn: int) -> None:
-        config, variant, number = self.bench.config, self.seen.side, self._rounds[side.name]
-        name = takes_folder(variant.name) / str(len(self.takes))
+    def _record(self, worker: Worker, side: Side, turn: int) -> None:
+        config, variant, number = self.bench.config, self.actual.side, self._rounds[side.name]
+        name = recordings_folder(variant.name) / str(len(self.recordings))
         # The modules that a user's function will change cannot be foreseen.
         targets = [] if any(traits.get("permanent") for traits in variant.traits) else variant.optimizations
         options = config.profile.model_copy(update={"warmup_steps": 1} if turn else {})
         # Each side's first profile is kept for the user, and has no ranges round its modules.
-        modules = sum(take.side == side.name for take in self.takes) == 1 and not variant.compiles
+        modules = (
+            sum(recording.side == side.name for recording in self.recordings) == 1 and not variant.compiles
+        )
         if side.launcher.profile(worker, side, self.bench.run_dir / name, config, options, targets, modules):
             raw = side.launcher.in_process and self.bench.device.kind == "npu"
-            self.takes.append(Take(side.name, number, str(name), raw))
+            self.recordings.append(Recording(side.name, number, str(name), raw))
         else:
             self.wanted = False
 
@@ -105,10 +107,10 @@ def lost(error: FusebenchError) -> str:
     return warning
 
 
-def parse_takes(bench: Bench, side: Side, *takes: Take) -> list[Take]:
+def parse_recordings(bench: Bench, side: Side, *recordings: Recording) -> list[Recording]:
     """Turns a trial's raw NPU profiles, of both sides and all ranks, into tables in one new process."""
     with start_worker(replace(side, ranks=None), bench.log_of(side.name), bench.config.limits) as worker:
         # One request each, since the time limit is for one profile.
-        for take in takes:
-            worker.ask(Session.parse_profiles, side.name, str(bench.run_dir / take.folder))
-    return [replace(take, raw=False) for take in takes]
+        for recording in recordings:
+            worker.ask(Session.parse_profiles, side.name, str(bench.run_dir / recording.folder))
+    return [replace(recording, raw=False) for recording in recordings]

@@ -37,12 +37,12 @@ def _outputs(calls: Iterable[_Pair]) -> Pairs:
 
 
 def with_scores(
-    reference: Inspection, seen: Inspection, settings: Accuracy, precision: str, gate: Gate, replay: Replay
+    reference: Inspection, actual: Inspection, settings: Accuracy, precision: str, gate: Gate, replay: Replay
 ) -> Gate:
     """Adds the figures of the workload's kind. A wrong variant gets them too, and keeps its first reason."""
-    if not (scorer := seen.side.definition.part("scores")):
+    if not (scorer := actual.side.definition.part("scores")):
         return gate
-    calls = [pair for pair in paired(reference.calls.saved, seen.calls.saved) if not pair[0].final]
+    calls = [pair for pair in paired(reference.calls.saved, actual.calls.saved) if not pair[0].final]
     pairs = _outputs(calls)
     compared = [(label, compare_outputs(ours, theirs)) for label, ours, theirs in pairs]
     for label, parts in compared:
@@ -72,14 +72,14 @@ def with_scores(
 
 
 def with_functions(
-    bench: Bench, reference: Inspection, seen: Inspection, wanted: list[Quality], gate: Gate
+    bench: Bench, reference: Inspection, actual: Inspection, wanted: list[Quality], gate: Gate
 ) -> Gate:
     """Adds each function's score of the worst call, or of the whole job if there is one."""
-    pairs = list(paired(reference.calls.saved, seen.calls.saved))
+    pairs = list(paired(reference.calls.saved, actual.calls.saved))
     pairs = [pair for pair in pairs if pair[0].final] or pairs
-    if reference.calls.constant and seen.calls.constant:
+    if reference.calls.constant and actual.calls.constant:
         pairs = [pair for pair in pairs if not pair[0].plain or pair[0].number == 1]
-    side = replace(seen.side, ranks=None)
+    side = replace(actual.side, ranks=None)
     with start_worker(side, bench.log_of(side.name), bench.config.limits) as worker:
         worst = [_worst(worker, side.name, quality, pairs) for quality in wanted]
     return _judged(gate, [(score, score.sentence(f"{score.name}() gives"), pair) for score, pair in worst])

@@ -25,13 +25,15 @@ def cache_path(bench: Bench, side: Side, *conditions: object) -> Path:
     return bench.work / "replays" / safe_name(side.name) / digest
 
 
-def is_lowered(reference: Inspection, seen: Inspection) -> bool:
+def is_lowered(reference: Inspection, actual: Inspection) -> bool:
     """Tells whether the variant computes in a lower precision than its reference."""
-    return lowest_precision(reference.precisions | seen.precisions) != lowest_precision(reference.precisions)
+    return lowest_precision(reference.precisions | actual.precisions) != lowest_precision(
+        reference.precisions
+    )
 
 
-def replay(bench: Bench, reference: Inspection, seen: Inspection, rerun: Rerun) -> list[SavedCall]:
-    """Returns the reference's calls made again. With `bits` they are rounded as `seen` would be."""
+def replay(bench: Bench, reference: Inspection, actual: Inspection, rerun: Rerun) -> list[SavedCall]:
+    """Returns the reference's calls made again. With `bits` they are rounded as `actual` would be."""
     side, bits, rounded_calls = reference.side, rerun.bits, rerun.rounded_calls
     low = bits in [BITS[precision] for precision in LOW_PRECISIONS]
     # A lower precision will need the whole job's drift too. Generated text is not compared.
@@ -45,7 +47,7 @@ def replay(bench: Bench, reference: Inspection, seen: Inspection, rerun: Rerun) 
         rounding = {
             "bits": bits,
             "grid": rerun.grid,
-            "low_weights": low and _has_low_weights(reference, seen),
+            "low_weights": low and _has_low_weights(reference, actual),
         }
     # The first call of a constant step stands for its others.
     same_again = {call for call in calls[1:] if call.plain and bits and reference.calls.constant}
@@ -62,14 +64,14 @@ def replay(bench: Bench, reference: Inspection, seen: Inspection, rerun: Rerun) 
     ]
 
 
-def _has_low_weights(reference: Inspection, seen: Inspection) -> bool:
+def _has_low_weights(reference: Inspection, actual: Inspection) -> bool:
     """Tells whether to round more than autocast does. That is assumed unless autocast is known to be all."""
-    precision, side = lowest_precision(seen.precisions), seen.side
+    precision, side = lowest_precision(actual.precisions), actual.side
     entries = zip((*side.optimizations, *side.within), side.traits, strict=True)
     lowering = {entry["name"] for entry, traits in entries if traits.get("precision") == "lower"}
-    by_hand = seen.has_module and seen.products is not None and precision in seen.products["dtypes"]
+    by_hand = actual.has_module and actual.products is not None and precision in actual.products["dtypes"]
     only_autocast = lowering == {"autocast"} or (by_hand and not lowering)
-    return is_lowered(reference, seen) and (precision in seen.calls.weight_dtypes or not only_autocast)
+    return is_lowered(reference, actual) and (precision in actual.calls.weight_dtypes or not only_autocast)
 
 
 def _replay(

@@ -14,7 +14,7 @@ from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.explanation import Explained
 from fusebench.benchmark.inspection import Inspection
-from fusebench.benchmark.profiling import takes_folder
+from fusebench.benchmark.profiling import recordings_folder
 from fusebench.benchmark.timing import Timed, samples_file
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, safe_name, write_json
@@ -29,6 +29,7 @@ class Progress:
     """An inspection is kept only with its check, since the outputs between the two are not."""
 
     seen: Inspection | None = None
+    """The variant's inspection. The fields' names are the keys in stages/."""
     checked: Checked | None = None
     timed: Timed | None = None
     explained: Explained | None = None
@@ -122,7 +123,7 @@ def _copy_files(earlier: Path, run_dir: Path, side: Side, reference: Side, progr
     name, other = safe_name(side.name), safe_name(reference.name)
     folders = [f"{kind}/{own}" for kind in ("profiles", "outputs") for own in (name, other)]
     # The profiles of a timing that was cut short would be read as further ranks of the new ones.
-    folders += [str(takes_folder(side.name))] * bool(progress.timed)
+    folders += [str(recordings_folder(side.name))] * bool(progress.timed)
     for path in (*folders, f"media/{name}", f"operators/{name}"):
         if (earlier / path).is_dir() and not (run_dir / path).exists():
             shutil.copytree(earlier / path, run_dir / path)

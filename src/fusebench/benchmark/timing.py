@@ -12,7 +12,7 @@ from fusebench.benchmark.faults import faults_of
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.metrics import deciding_metric, rate_that_compares
 from fusebench.benchmark.origins import record_commit
-from fusebench.benchmark.profiling import Recorder, Take
+from fusebench.benchmark.profiling import Recorder, Recording
 from fusebench.benchmark.watching import TimingWatch
 from fusebench.files import safe_name, write_json
 from fusebench.measure.pair import Live, measure_pair
@@ -39,7 +39,7 @@ class Timed:
     measurement: Measurement
     rounds_s: list[tuple[float, float]]
     """The step's time on each side, by round."""
-    takes: list[Take]
+    takes: list[Recording]
     warnings: list[str]
     revised: Checked | None = None
     """The accuracy check, with what the timing has added to it."""
@@ -58,18 +58,18 @@ def samples_file(variant: str) -> str:
 
 @faults_of("measure")
 def measure(
-    bench: Bench, reference: Inspection, seen: Inspection, checked: Checked, until: float = math.inf
+    bench: Bench, reference: Inspection, actual: Inspection, checked: Checked, until: float = math.inf
 ) -> Timed:
     """Time the variant against its reference. No round starts after the monotonic time `until`."""
-    name, settings = seen.side.name, bench.config.measure
+    name, settings = actual.side.name, bench.config.measure
     record_commit(bench, reference)
-    deciding, remarks = deciding_metric(settings, reference, seen)
+    deciding, remarks = deciding_metric(settings, reference, actual)
     wrong = checked.status == "failed"
     if wrong:
         settings = settings.model_copy(update=_SHORT | {"budget_s": min(settings.budget_s, _SHORT_BUDGET_S)})
-    layout = bench.pool.plan(reference.side, seen.side, settings, (reference.footprint, seen.footprint))
-    recorder = Recorder(bench, seen, wanted=not wrong)
-    watch = TimingWatch(bench, reference, seen, checked)
+    layout = bench.pool.plan(reference.side, actual.side, settings, (reference.footprint, actual.footprint))
+    recorder = Recorder(bench, actual, wanted=not wrong)
+    watch = TimingWatch(bench, reference, actual, checked)
 
     starts_s: dict[str, list[float]] = {reference.side.name: [], name: []}
 
@@ -80,56 +80,56 @@ def measure(
         if not watch.wrong:
             recorder.after_round(live)
 
-    def on_round(tally: Tally) -> None:
-        if wrong or watch.wrong or (not tally.done and time.monotonic() >= until):
-            tally.stop()
-        samples = {"schema_version": runs.SCHEMA_VERSION, "layout": layout, "rounds": tally.rounds}
+    def on_round(test: Tally) -> None:
+        if wrong or watch.wrong or (not test.done and time.monotonic() >= until):
+            test.stop()
+        samples = {"schema_version": runs.SCHEMA_VERSION, "layout": layout, "rounds": test.rounds}
         write_json(bench.run_dir / samples_file(name), samples)
         message = (
-            f"process {len(tally.rounds)}, {len(tally.rounds[-1].at_s)} turns, "
-            f"gain {_gains_pct(tally)[-1]:+.1f}% "
-            f"({tally.spent_s:.0f} of at most {round(settings.budget_s, 2):g} s)"
+            f"process {len(test.rounds)}, {len(test.rounds[-1].at_s)} turns, "
+            f"gain {_gains_pct(test)[-1]:+.1f}% "
+            f"({test.spent_s:.0f} of at most {round(settings.budget_s, 2):g} s)"
         )
-        bench.tell(name, 0.2 + 0.7 * min(1, tally.spent_s / settings.budget_s), message)
+        bench.tell(name, 0.2 + 0.7 * min(1, test.spent_s / settings.budget_s), message)
 
     bench.tell(name, 0.2, f"taking turns with {reference.side.name}")
-    tally = measure_pair(
+    test = measure_pair(
         reference.side,
-        seen.side,
+        actual.side,
         settings,
         bench.pool,
         layout=layout,
         deciding=deciding,
         # A search only ranks its candidates. Its confirmation gives the figure.
-        whole_jobs=not (wrong or seen.side.holds_out),
+        whole_jobs=not (wrong or actual.side.holds_out),
         after_round=after_round,
         on_round=on_round,
     )
-    gain = tally.gains[LATENCY]
+    gain = test.gains[LATENCY]
     measurement = Measurement(
         layout=layout,
-        processes=len(tally.rounds),
-        turns=sum(len(taken.at_s) for taken in tally.rounds),
-        spent_s=tally.spent_s,
+        processes=len(test.rounds),
+        turns=sum(len(taken.at_s) for taken in test.rounds),
+        spent_s=test.spent_s,
         uneven=gain.uneven,
         samples=samples_file(name),
-        process_gains_pct=_gains_pct(tally),
+        process_gains_pct=_gains_pct(test),
         restart_s=_restart_s(*starts_s.values()) if layout != "shared" else None,
     )
-    remedy = tally.what_would_settle() if tally.verdict == "inconclusive" else ""
-    rounds_s = [(ratio.baseline_s, ratio.variant_s) for ratio in tally.ratios_of(LATENCY)]
-    revised = watch.revised(tally.gains[rate_that_compares(reference, seen) or LATENCY])
+    remedy = test.what_would_settle() if test.verdict == "inconclusive" else ""
+    rounds_s = [(ratio.baseline_s, ratio.variant_s) for ratio in test.ratios_of(LATENCY)]
+    revised = watch.revised(test.gains[rate_that_compares(reference, actual) or LATENCY])
     return Timed(
         gain,
-        tally.verdict,
+        test.verdict,
         remedy,
         measurement,
         rounds_s,
-        recorder.takes,
+        recorder.recordings,
         remarks + recorder.warnings,
         revised,
         deciding,
-        {name: estimate for name, estimate in tally.gains.items() if name != LATENCY},
+        {name: estimate for name, estimate in test.gains.items() if name != LATENCY},
     )
 
 
@@ -138,5 +138,5 @@ def _restart_s(baseline_s: list[float], variant_s: list[float]) -> float | None:
     return max(0.0, median(variant_s[1:]) - median(baseline_s[1:])) if variant_s[1:] else None
 
 
-def _gains_pct(tally: Tally) -> list[float]:
-    return [-100 * math.expm1(ratio.log_ratio) for ratio in tally.ratios]
+def _gains_pct(test: Tally) -> list[float]:
+    return [-100 * math.expm1(ratio.log_ratio) for ratio in test.ratios]

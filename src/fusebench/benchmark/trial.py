@@ -21,7 +21,7 @@ from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.explanation import Explained
 from fusebench.benchmark.faults import faulted
 from fusebench.benchmark.inspection import Inspection
-from fusebench.benchmark.profiling import Take
+from fusebench.benchmark.profiling import Recording
 from fusebench.benchmark.resuming import Progress, keep
 from fusebench.benchmark.sides import on_common_rows
 from fusebench.benchmark.timing import Timed
@@ -34,23 +34,28 @@ logger = logging.getLogger(__name__)
 
 
 # Each stage stores its value before it returns, since a flow can be paused between two of them.
-def check_accuracy(bench: Bench, reference: Inspection, seen: Inspection) -> Checked:
-    checked = checking.check_accuracy(bench, reference, seen)
-    keep(bench, reference, seen.side, Progress(seen, checked))
+def check_accuracy(bench: Bench, reference: Inspection, actual: Inspection) -> Checked:
+    checked = checking.check_accuracy(bench, reference, actual)
+    keep(bench, reference, actual.side, Progress(actual, checked))
     return checked
 
 
-def measure(bench: Bench, reference: Inspection, seen: Inspection, checked: Checked) -> Timed:
-    timed = timing.measure(bench, reference, seen, checked)
-    keep(bench, reference, seen.side, Progress(seen, checked, timed))
+def measure(bench: Bench, reference: Inspection, actual: Inspection, checked: Checked) -> Timed:
+    timed = timing.measure(bench, reference, actual, checked)
+    keep(bench, reference, actual.side, Progress(actual, checked, timed))
     return timed
 
 
 def explain(
-    bench: Bench, reference: Inspection, seen: Inspection, checked: Checked, timed: Timed, *takes: Take
+    bench: Bench,
+    reference: Inspection,
+    actual: Inspection,
+    checked: Checked,
+    timed: Timed,
+    *recordings: Recording,
 ) -> Explained:
-    explained = explanation.explain(bench, reference, seen, timed, takes)
-    keep(bench, reference, seen.side, Progress(seen, checked, timed, explained))
+    explained = explanation.explain(bench, reference, actual, timed, recordings)
+    keep(bench, reference, actual.side, Progress(actual, checked, timed, explained))
     return explained
 
 
@@ -62,7 +67,7 @@ class Stages:
     inspect: Callable[[Bench, Side, Inspection], Inspection] = inspection.inspect
     check_accuracy: Callable[[Bench, Inspection, Inspection], Checked] = check_accuracy
     measure: Callable[[Bench, Inspection, Inspection, Checked], Timed] = measure
-    parse_takes: Callable[..., list[Take]] = profiling.parse_takes
+    parse_recordings: Callable[..., list[Recording]] = profiling.parse_recordings
     explain: Callable[..., Explained] = explain
     conclude: Callable[[Inspection, Inspection, Checked, Timed, Explained, float], Comparison] = (
         conclusion.conclude
@@ -93,36 +98,36 @@ def trial(
 def _trial(bench: Bench, reference: Inspection, side: Side, stages: Stages, time_wrong: bool) -> Comparison:
     done = stages.recall(bench, reference, side) if bench.config.resume else Progress()
     try:
-        seen = done.seen or stages.inspect(bench, side, reference)
-        checked = done.checked or stages.check_accuracy(bench, reference, seen)
+        actual = done.seen or stages.inspect(bench, side, reference)
+        checked = done.checked or stages.check_accuracy(bench, reference, actual)
         if (checked.status == "failed" and not time_wrong) or not checking.wants_timing(bench):
-            return conclusion.untimed(seen, checked)
-        timed = done.timed or stages.measure(bench, reference, seen, checked)
+            return conclusion.untimed(actual, checked)
+        timed = done.timed or stages.measure(bench, reference, actual, checked)
     except SideFault as fault:
-        _discard_takes(bench, side)
+        _discard_recordings(bench, side)
         return faulted(side.name, fault, bench.run_dir)
     finally:
         bench.pool.release(side.name)
     try:
-        takes = [] if done.explained else timed.takes
-        if any(take.raw for take in takes):
-            takes = stages.parse_takes(bench, side, *takes)
-        explained = done.explained or stages.explain(bench, reference, seen, checked, timed, *takes)
+        recordings = [] if done.explained else timed.takes
+        if any(recording.raw for recording in recordings):
+            recordings = stages.parse_recordings(bench, side, *recordings)
+        explained = done.explained or stages.explain(bench, reference, actual, checked, timed, *recordings)
     except SideFault as fault:
         # The raw profiles stay, as the warning says.
         explained = Explained(warnings=[profiling.lost(fault)])
     else:
-        _discard_takes(bench, side)
+        _discard_recordings(bench, side)
     comparison = stages.conclude(
-        reference, seen, checked, timed, explained, bench.config.measure.min_effect_pct
+        reference, actual, checked, timed, explained, bench.config.measure.min_effect_pct
     )
     if export := side.definition.part("export"):
         export.write(bench.config, comparison, timed.rounds_s, reference.steps_per_sample, bench.run_dir)
     return comparison
 
 
-def _discard_takes(bench: Bench, side: Side) -> None:
-    folder = bench.run_dir / profiling.takes_folder(side.name)
+def _discard_recordings(bench: Bench, side: Side) -> None:
+    folder = bench.run_dir / profiling.recordings_folder(side.name)
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
         folder.parent.rmdir()

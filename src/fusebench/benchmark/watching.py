@@ -23,13 +23,13 @@ _HOW_TO_PROVE = "Give the step further_inputs, so that its result can be checked
 
 
 class TimingWatch:
-    def __init__(self, bench: Bench, reference: Inspection, seen: Inspection, checked: Checked) -> None:
-        self._reference, self._seen, self._checked = reference, seen, checked
-        settings = settings_of(bench, seen)
+    def __init__(self, bench: Bench, reference: Inspection, actual: Inspection, checked: Checked) -> None:
+        self._reference, self._seen, self._checked = reference, actual, checked
+        settings = settings_of(bench, actual)
         self._ignore = settings.ignore or ()
         self._compares = checked.status == "passed" and settings.closeness is not False
         # A limit that was loosened for one call does not hold for the others.
-        usual = usual_limit(checked.detail.precision or "float32", settings, seen.side.device != "cpu")
+        usual = usual_limit(checked.detail.precision or "float32", settings, actual.side.device != "cpu")
         tolerance = checked.detail.tolerance and min(checked.detail.tolerance, usual)
         self._detail = checked.detail.model_copy(update={"tolerance": tolerance})
         self._round: dict[str, list[OutputSummary]] = {}

@@ -16,7 +16,7 @@ from fusebench.benchmark.calls import outputs_folder
 from fusebench.benchmark.checking import check_accuracy
 from fusebench.benchmark.faults import faulted
 from fusebench.benchmark.inspection import Inspection
-from fusebench.benchmark.profiling import takes_folder
+from fusebench.benchmark.profiling import recordings_folder
 from fusebench.benchmark.trial import PLAIN, trial
 from fusebench.bisect import findings
 from fusebench.bisect.findings import Bisection, ProbeRecord, short
@@ -227,7 +227,7 @@ class Prober:
             return _by_output(bench, reference, side)
         stages = replace(PLAIN, measure=partial(timing.measure, until=self._deadline))
         # Those of a probe that was killed or failed would be read as further ranks of the new profiles.
-        shutil.rmtree(bench.run_dir / takes_folder(side.name), ignore_errors=True)
+        shutil.rmtree(bench.run_dir / recordings_folder(side.name), ignore_errors=True)
         comparison = trial(bench, reference, side, stages, time_wrong=False)
         # A search is resumed by its probes, not by a trial's stages.
         shutil.rmtree(bench.run_dir / "stages", ignore_errors=True)

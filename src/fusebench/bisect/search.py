@@ -71,9 +71,9 @@ def search(
 ) -> None:
     """Search for the culprits, and fill `clues`. `least_pct` is the smallest slowdown that counts."""
     timed = settings.find == "slower"
-    hunt = _Hunt(ancestry, ask, clues, timed, settings.attempts, as_loss(least_pct) if timed else 0.5)
+    bisector = _Bisector(ancestry, ask, clues, timed, settings.attempts, as_loss(least_pct) if timed else 0.5)
     try:
-        hunt.between(good, bad)
+        bisector.between(good, bad)
     except OutOfTime:
         clues.out_of_time = True
 
@@ -106,7 +106,7 @@ def _next_probe(line: Sequence[str], low: int, high: int, broken: Collection[str
 
 
 @dataclass
-class _Hunt:
+class _Bisector:
     ancestry: Ancestry
     ask: Callable[[Question], Probe]
     clues: Clues

@@ -8,7 +8,7 @@ from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.device import Profiling
 from fusebench.config.kind import Kind
 from fusebench.config.measure import Measure
-from fusebench.worker.protocol import Abilities, MemoryUse
+from fusebench.worker.protocol import MemoryUse, SideInfo
 from fusebench.worker.session import Session
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Launcher:
         """Tell whether a checkout may hold links to the user's own files."""
         return True
 
-    def most_calls(self, abilities: Abilities, final: bool) -> int:
+    def most_calls(self, info: SideInfo, final: bool) -> int:
         """Return how many calls are checked at most. The whole job is a sequence of calls already."""
         return 2 if final else _MOST_CALLS
 

@@ -41,9 +41,9 @@ def measure_pair(
     deciding: str = LATENCY,
     whole_jobs: bool = True,
     after_round: Callable[[Live], None] = lambda live: None,
-    on_round: Callable[[Tally], None] = lambda tally: None,
+    on_round: Callable[[Tally], None] = lambda test: None,
 ) -> Tally:
-    """Returns a finished tally, or raises SideFault.
+    """Returns a finished test, or raises SideFault.
 
     `after_round` gets the workers once their turns are over: both sides, or with `in_turn` one at a time.
     `on_round` may end the measurement, with `Tally.stop`.
@@ -54,10 +54,10 @@ def measure_pair(
     one_round = {"shared": pair.in_one_process, "separate": pair.in_two_processes, "in_turn": pair.in_turn}[
         layout or pool.plan(baseline, variant, settings)
     ]
-    tally = Tally(settings, deciding)
-    for _ in take_rounds({variant.name: tally}, lambda _, *plan: one_round(*plan), pair.rng):
-        on_round(tally)
-    return tally
+    test = Tally(settings, deciding)
+    for _ in take_rounds({variant.name: test}, lambda _, *plan: one_round(*plan), pair.rng):
+        on_round(test)
+    return test
 
 
 @dataclass(eq=False)
@@ -190,12 +190,12 @@ class _Block(NamedTuple):
 
 def _metrics(worker: Worker, side: Side, steps_s: list[float], alone: bool) -> _Values:
     """Return the further metrics of the last turns. With `alone`, no other side is in the process."""
-    able = worker.loaded[side.name]
-    turns = worker.ask(Session.readings, side.name, len(steps_s)) if able["has_metrics"] else [{}]
+    info = worker.loaded[side.name]
+    turns = worker.ask(Session.readings, side.name, len(steps_s)) if info["has_metrics"] else [{}]
     values = {
         name: [turn[name] for turn in turns] for name in turns[0] if all(turn.get(name) for turn in turns)
     }
-    values |= {item + RATE: [count / step_s for step_s in steps_s] for item, count in able["items"].items()}
+    values |= {item + RATE: [count / step_s for step_s in steps_s] for item, count in info["items"].items()}
     if alone and (peak_bytes := side.launcher.memory(worker, side)["peak_bytes"]):
         values[PEAK_MEMORY] = [peak_bytes]
     return values

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusebench.files import read_json, write_json
 from fusebench.worker.outputs import INDEX
-from fusebench.worker.protocol import Abilities, Examined, MemoryUse, OutputSummary
+from fusebench.worker.protocol import Examined, MemoryUse, OutputSummary, SideInfo
 from fusebench.worker.ranks import FOLDER, RENDEZVOUS
 from fusebench.worker.readings import is_rate
 
@@ -53,7 +53,7 @@ def joined(request: str, replies: Sequence[Any], device: str) -> Any:
     return _JOINS[request](replies) if request in _JOINS else replies[0]
 
 
-def _abilities(replies: Sequence[Abilities]) -> Abilities:
+def _abilities(replies: Sequence[SideInfo]) -> SideInfo:
     items = {name: sum(reply["items"].get(name, 0) for reply in replies) for name in replies[0]["items"]}
     return {
         **replies[0],
@@ -83,9 +83,9 @@ def _examined(replies: Sequence[Examined]) -> Examined:
 
 def _summary(by_rank: dict[int, OutputSummary]) -> OutputSummary:
     outputs = {
-        f"{name}{ON_RANK}{rank}": seen
+        f"{name}{ON_RANK}{rank}": tensor
         for rank, summary in by_rank.items()
-        for name, seen in summary["outputs"].items()
+        for name, tensor in summary["outputs"].items()
     }
     return {"call": next(iter(by_rank.values()))["call"], "outputs": outputs}
 
@@ -98,9 +98,9 @@ def _summaries(replies: Sequence[Sequence[OutputSummary]]) -> list[OutputSummary
             by_call.setdefault(summary["call"], {})[rank] = summary
     return [
         summary
-        for _, seen in sorted(by_call.items())
-        for summary in [_summary(seen)]
-        if len(seen) == len(replies)
+        for _, by_rank in sorted(by_call.items())
+        for summary in [_summary(by_rank)]
+        if len(by_rank) == len(replies)
         or {"NaN", "Inf"} & {output["flaw"] for output in summary["outputs"].values()}
     ]
 

@@ -214,15 +214,15 @@ class Tally:
 
 
 def take_rounds(
-    tallies: Mapping[str, Tally],
+    tests: Mapping[str, Tally],
     one_round: Callable[[str, Allowance, bool], Round | None],
     rng: random.Random,
 ) -> Iterator[None]:
-    """Give each open tally a round, in a drawn order, and yield; again until none is open.
+    """Give each open test a round, in a drawn order, and yield; again until none is open.
 
-    `one_round` also gets a flag that alternates, for which side starts first. None gives a tally up.
+    `one_round` also gets a flag that alternates, for which side starts first. None gives a test up.
     """
-    left, swapped = dict(tallies), rng.random() < 0.5
+    left, swapped = dict(tests), rng.random() < 0.5
     while left:
         swapped = not swapped
         for name in rng.sample(list(left), len(left)):
@@ -231,4 +231,4 @@ def take_rounds(
             else:
                 del left[name]
         yield
-        left = {name: tally for name, tally in left.items() if not tally.done}
+        left = {name: test for name, test in left.items() if not test.done}

@@ -20,7 +20,7 @@ from fusebench.logs import log_tail
 from fusebench.measure.link import WorkerLink, linked
 from fusebench.measure.ranks import environment, joined
 from fusebench.measure.side import Side
-from fusebench.worker.protocol import Abilities, MemoryUse
+from fusebench.worker.protocol import MemoryUse, SideInfo
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class Worker:
 
     def __init__(self, links: Sequence[WorkerLink], device: str, limits: Limits) -> None:
         self.log = links[0].log
-        self.loaded: dict[str, Abilities] = {}
+        self.loaded: dict[str, SideInfo] = {}
         self._links = links
         self._device = device
         self._limits = limits
@@ -173,11 +173,11 @@ class Worker:
     def start_loading(self, side: Side, reuse: str | None = None) -> None:
         self._send(Session.load, side.name, side.spec, reuse)
 
-    def finish_loading(self, side: str) -> Abilities:
+    def finish_loading(self, side: str) -> SideInfo:
         self.loaded[side] = self._receive(side, self._limits.load_s, "while loading (limits.load_s)")
         return self.loaded[side]
 
-    def load(self, side: Side, reuse: str | None = None) -> Abilities:
+    def load(self, side: Side, reuse: str | None = None) -> SideInfo:
         self.start_loading(side, reuse)
         return self.finish_loading(side.name)
 

@@ -77,7 +77,7 @@ class Commits:
         return listed.split()[1:]
 
     def line(self, old: str, new: str) -> list[str]:
-        """List the commits from `old` to its descendant `new`, by first parents wherever they lead to `old`."""
+        """List the commits from `old` to its descendant `new`, by first parents where they can."""
         listed = self._git.rev_list("--parents", "--ancestry-path", f"{old}..{new}", "--").splitlines()
         parents = {commit: own for commit, *own in map(str.split, listed)}
         line = [new]

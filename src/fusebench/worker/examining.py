@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from . import outputs, precision, seeds
-from .arm import Arm
 from .errors import WorkloadError
 from .leaves import leaves, name_of
+from .loaded_side import LoadedSide
 from .output_summaries import summarise
 from .protocol import CallSpec, Examined, OutputSummary
 from .rounding import Rounder
@@ -27,41 +27,41 @@ _MOST_BUFFERS = 1024
 class Examiner:
     """Makes a side's checked calls. It must exist before the side's first call."""
 
-    def __init__(self, arm: Arm) -> None:
-        self._arm = arm
+    def __init__(self, side: LoadedSide) -> None:
+        self._side = side
         self._known: dict[str, Path] = {}
         # The first call's output and the latest, kept as a caller might keep them.
         self._kept: list[tuple[object, OutputSummary]] = []
-        may_train = arm.workload.may_train and "torch" in sys.modules
-        self._training = Training(arm.workload.module) if may_train else None
+        may_train = side.workload.may_train and "torch" in sys.modules
+        self._training = Training(side.workload.module) if may_train else None
 
     def examine(self, spec: CallSpec) -> Examined:
-        arm, workload, number = self._arm, self._arm.workload, spec["number"]
+        side, workload, number = self._side, self._side.workload, spec["number"]
         call = workload.final if spec["final"] else workload.probe
         assert call is not None
         # Calls 1, 2, 4, 8 and so on.
         training = self._training if number.bit_count() == 1 and not spec["input"] else None
         seeds.seed_now(number - 1 + 1000 * spec["input"])
-        undrawn = seeds.state(arm.backend.device)
+        undrawn = seeds.state(side.backend.device)
         rounder = Rounder(spec["rounding"]) if spec["rounding"] else None
         with ExitStack() as stack:
             stack.enter_context(workload.inputs.using(spec["input"]))
-            stack.enter_context(arm.active())
+            stack.enter_context(side.active())
             if training:
                 stack.enter_context(training.watching())
             if rounder:
                 stack.enter_context(precision.around_operators(rounder))
             start = time.perf_counter()
-            output = arm.wrap(call)()
+            output = side.wrap(call)()
             threads = _other_threads()
-            arm.backend.synchronize()
+            side.backend.synchronize()
             seconds = time.perf_counter() - start
         _refuse_unfinished(output)
         summary = summarise(output, number)
         overwritten = sorted({name for kept in self._kept for name in _changed_outputs(*kept)})
         reused = _addresses(output) & _addresses(self._kept[-1][0]) if self._kept else set()
         self._kept[1:] = [(output, summary)]
-        drawn = seeds.state(arm.backend.device)
+        drawn = seeds.state(side.backend.device)
         trained = training.taken() if training else []
         if training and not trained and number >= _LAST_FIRST_UPDATE:
             self._training = None

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from .arm import Arm, in_order
+from .loaded_side import LoadedSide, in_order
 from .optimizations.finding.site import outermost
 from .optimizations.finding.swapping import watched_forwards
 from .optimizations.runtime.handle import observer
@@ -19,10 +19,10 @@ _CPU_KERNEL = re.compile(r"cpp_fused\w*_\d+")
 
 
 @contextmanager
-def labelled(arm: Arm, targets: list[dict[str, Any]], modules: bool) -> Iterator[None]:
+def labelled(side: LoadedSide, targets: list[dict[str, Any]], modules: bool) -> Iterator[None]:
     """`targets` are the optimisations whose modules are marked, whether or not this side has them on."""
     ordered = in_order(targets)
-    changed = outermost([layer for at in range(len(ordered)) for layer in _targets(arm, ordered[: at + 1])])
+    changed = outermost([layer for at in range(len(ordered)) for layer in _targets(side, ordered[: at + 1])])
     compiled = _generated_code()
     with ExitStack() as stack:
         stack.enter_context(watched_forwards((layer, partial(_in_range, TARGET)) for layer in changed))
@@ -33,7 +33,7 @@ def labelled(arm: Arm, targets: list[dict[str, Any]], modules: bool) -> Iterator
             stack.callback(names.update, kernels)
         # A hook would make the compiler start again.
         if modules and not compiled:
-            stack.enter_context(_module_ranges(arm.workload.module))
+            stack.enter_context(_module_ranges(side.workload.module))
         yield
 
 
@@ -72,17 +72,17 @@ def _module_ranges(root: Any) -> Iterator[None]:
         yield
 
 
-def _targets(arm: Arm, so_far: list[dict[str, Any]]) -> list[Any]:
+def _targets(side: LoadedSide, so_far: list[dict[str, Any]]) -> list[Any]:
     options = so_far[-1]
     plan: Any
-    if options in arm.options:
-        plan = arm.optimizations[arm.options.index(options)].plan
+    if options in side.options:
+        plan = side.optimizations[side.options.index(options)].plan
     else:
         # The reference has only the variant's plan to go by.
-        plan = arm.plans.get(so_far) if arm.plans else None
+        plan = side.plans.get(so_far) if side.plans else None
     names = [*plan["targets"], *plan.get("also_affects", ())] if plan else []
     # A derived layer exists only during a call, within that of the layer which holds it.
-    return [arm.workload.module.get_submodule(name.removesuffix(".derived")) for name in names]
+    return [side.workload.module.get_submodule(name.removesuffix(".derived")) for name in names]
 
 
 def _in_range(label: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -37,9 +37,9 @@ class OutputMonitor:
         if not agreed and self._allowed_s < 0:
             return
         start = time.perf_counter()
-        seen = summarise(output, call)
-        if self._turns <= _KEPT_TURNS or agreed or _stands_out(seen, self._kept):
-            self._kept.append(seen)
+        latest = summarise(output, call)
+        if self._turns <= _KEPT_TURNS or agreed or _stands_out(latest, self._kept):
+            self._kept.append(latest)
         self._allowed_s -= time.perf_counter() - start
 
     def report(self) -> list[OutputSummary]:
@@ -47,12 +47,12 @@ class OutputMonitor:
         return kept
 
 
-def _stands_out(seen: OutputSummary, kept: list[OutputSummary]) -> bool:
+def _stands_out(latest: OutputSummary, kept: list[OutputSummary]) -> bool:
     """Tells a new flaw, or a change after a stretch of equal outputs."""
     last = [summary["outputs"] for summary in kept[-2:]]
-    if len(last) < 2 or last[0] == last[1] != seen["outputs"]:
+    if len(last) < 2 or last[0] == last[1] != latest["outputs"]:
         return True
-    return [tensor["flaw"] for tensor in seen["outputs"].values()] != [
+    return [tensor["flaw"] for tensor in latest["outputs"].values()] != [
         tensor["flaw"] for tensor in last[1].values()
     ]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from .arm import Arm
+from .loaded_side import LoadedSide
 from .precision import around_products
 
 _REPEATS = 3
@@ -14,15 +14,15 @@ _MOST_SHAPES = 4
 _ENOUGH_S = 0.3
 
 
-def _timed(arm: Arm, call: Callable[[], object]) -> tuple[Any, float]:
-    arm.backend.synchronize()
+def _timed(side: LoadedSide, call: Callable[[], object]) -> tuple[Any, float]:
+    side.backend.synchronize()
     start = time.perf_counter()
     output = call()
-    arm.backend.synchronize()
+    side.backend.synchronize()
     return output, time.perf_counter() - start
 
 
-def product_costs(arm: Arm, dtypes: Sequence[str]) -> dict[str, float]:
+def product_costs(side: LoadedSide, dtypes: Sequence[str]) -> dict[str, float]:
     """Return those products' time in each type, as a multiple of their time now. It is empty without any."""
     import torch
 
@@ -30,7 +30,7 @@ def product_costs(arm: Arm, dtypes: Sequence[str]) -> dict[str, float]:
     examples: dict[object, tuple[Callable[..., Any], Sequence[Any]]] = {}
 
     def note(product: Callable[..., Any], args: Sequence[Any]) -> Any:
-        output, seconds = _timed(arm, partial(product, *args))
+        output, seconds = _timed(side, partial(product, *args))
         if torch.is_tensor(output) and output.dtype == torch.float32:
             shapes = tuple(arg.shape for arg in args if torch.is_tensor(arg))
             spent_s[shapes] += seconds
@@ -41,23 +41,23 @@ def product_costs(arm: Arm, dtypes: Sequence[str]) -> dict[str, float]:
         return output
 
     with around_products(note, in_place=False):
-        arm.step()
+        side.step()
     costs: defaultdict[str, float] = defaultdict(float)
     total_s = sum(map(spent_s.__getitem__, examples))
     for shapes, (product, args) in examples.items():
-        now_s = _least_s(arm, partial(product, *args))
+        now_s = _least_s(side, partial(product, *args))
         for dtype in dtypes:
             lower = torch.float16 if dtype == "fp16" else torch.bfloat16
             cast = [
                 arg.to(lower) if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args
             ]
-            costs[dtype] += _least_s(arm, partial(product, *cast)) / now_s * spent_s[shapes] / total_s
+            costs[dtype] += _least_s(side, partial(product, *cast)) / now_s * spent_s[shapes] / total_s
     return dict(costs)
 
 
-def _least_s(arm: Arm, call: Callable[[], object]) -> float:
+def _least_s(side: LoadedSide, call: Callable[[], object]) -> float:
     # The first call may build a kernel.
-    times_s = [_timed(arm, call)[1] for _ in range(2)]
+    times_s = [_timed(side, call)[1] for _ in range(2)]
     while len(times_s) <= _REPEATS and sum(times_s) < _ENOUGH_S:
-        times_s.append(_timed(arm, call)[1])
+        times_s.append(_timed(side, call)[1])
     return min(times_s)

@@ -16,7 +16,7 @@ class SideSpec(TypedDict):
     scratch: str
 
 
-class Abilities(TypedDict):
+class SideInfo(TypedDict):
     notes: list[str]
     has_output: bool
     has_module: bool

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from . import seeds
-from .arm import Arm
 from .errors import WorkloadError
+from .loaded_side import LoadedSide
 from .outputs import INDEX
 from .references import load_function
 
@@ -35,14 +35,14 @@ def score(function: str, params: dict[str, Any], reference: Path, actual: Path) 
     return None if math.isnan(value) else max(-sys.float_info.max, min(value, sys.float_info.max))
 
 
-def evaluate(arm: Arm, function: str, params: dict[str, Any]) -> list[float | None]:
+def evaluate(side: LoadedSide, function: str, params: dict[str, Any]) -> list[float | None]:
     """Returns the score of each example, with None for NaN and Inf."""
-    module, scorer = arm.workload.module, load_function(function)
+    module, scorer = side.workload.module, load_function(function)
     if module is None:
         raise WorkloadError("the workload hands over no module. Return (step, module) from the factory")
     seeds.seed_now()
-    with arm.active():
-        found: Any = arm.wrap(lambda: scorer(module, **params))()
+    with side.active():
+        found: Any = side.wrap(lambda: scorer(module, **params))()
     try:
         if isinstance(found, Mapping | str):
             raise TypeError

@@ -11,24 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from . import fingerprint, outputs, precision, ranks, seeds
-from .arm import Arm
 from .backends import create_backend
 from .children import cpu_time_s, watched_children
 from .completion import Completion
 from .errors import WorkloadError
 from .examining import Examiner
 from .labels import labelled
+from .loaded_side import LoadedSide
 from .optimizations.plans import PlanStore
 from .output_summaries import OutputMonitor
 from .product_costs import product_costs
 from .protocol import (
-    Abilities,
     CallSpec,
     Examined,
     MemoryUse,
     OutputSummary,
     Products,
     Proved,
+    SideInfo,
     SideSpec,
 )
 from .provenance import Provenance
@@ -43,7 +43,7 @@ _SAMPLE_EVERY_S = 0.005
 
 class Session:
     def __init__(self) -> None:
-        self._arms: dict[str, Arm] = {}
+        self._sides: dict[str, LoadedSide] = {}
         self._provenance = Provenance()
         self._completions: defaultdict[str, Completion] = defaultdict(Completion)
         self._busy_cores = 1.0
@@ -54,30 +54,30 @@ class Session:
         self._readings: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
         self._rank = ranks.Rank.of_this_process()
 
-    def load(self, name: str, side: SideSpec, reuse: str | None = None) -> Abilities:
+    def load(self, name: str, spec: SideSpec, reuse: str | None = None) -> SideInfo:
         """Make a side ready under its name: built anew, or on the model of the side named by `reuse`."""
         if reuse is None:
             seeds.seed_now_and_on_import()
-            own = self._provenance.enter(side)
+            own = self._provenance.enter(spec)
             # A program that opens the device itself must find none of its memory taken by us.
-            device = self._rank.device(side["device"])
-            backend = create_backend(device if side["in_process"] else "cpu")
+            device = self._rank.device(spec["device"])
+            backend = create_backend(device if spec["in_process"] else "cpu")
             self._rank.join(device)
-            places = self._provenance.workspace, Path(side["scratch"])
+            places = self._provenance.workspace, Path(spec["scratch"])
             request = Request(device, own["params"], own["settings"], *places, self._rank)
-            workload = build_workload(side["kind"], request)
-            if side["holds_out"]:
+            workload = build_workload(spec["kind"], request)
+            if spec["holds_out"]:
                 workload.inputs.hold_out()
         else:
-            workload, backend = self._arms[reuse].workload, self._arms[reuse].backend
+            workload, backend = self._sides[reuse].workload, self._sides[reuse].backend
         # A rank that took another's plan would skip the step that finds it, and its collectives.
         plans = PlanStore(
-            self._rank.folder(side["scratch"]) / "plans", {**side, "optimizations": None, "watched": None}
+            self._rank.folder(spec["scratch"]) / "plans", {**spec, "optimizations": None, "watched": None}
         )
         start = time.perf_counter()
-        self._arms[name] = Arm(workload, backend, side["optimizations"], plans)
+        self._sides[name] = LoadedSide(workload, backend, spec["optimizations"], plans)
         prepare_s = time.perf_counter() - start
-        if side["watched"]:
+        if spec["watched"]:
             self._monitors[name] = OutputMonitor()
         # A side that drew more while it was built still draws the same in its steps.
         seeds.seed_now()
@@ -94,51 +94,51 @@ class Session:
             if workload.module is not None
             else 0,
             "steps_per_sample": workload.steps_per_sample,
-            "steps_by_probe": self._arms[name].stepper is workload.probe,
+            "steps_by_probe": self._sides[name].stepper is workload.probe,
             "further_inputs": len(workload.inputs.choices) - 1,
             "other_shapes": workload.inputs.other_shapes,
-            "has_stepped": self._arms[name].has_stepped,
+            "has_stepped": self._sides[name].has_stepped,
             "prepare_s": prepare_s,
-            "recipe_calls": [call for entry in self._arms[name].optimizations for call in entry.steps],
+            "recipe_calls": [call for entry in self._sides[name].optimizations for call in entry.steps],
         }
 
     def unload(self, name: str) -> None:
         """Forget a side that was loaded on another's model."""
         # Timing has put all that the side holds out of the collector's reach.
         gc.unfreeze()
-        self._calls.pop(id(self._arms[name].stepper), None)
-        self._arms[name].close()
-        for known in (self._arms, self._examiners, self._monitors, self._readings, self._completions):
+        self._calls.pop(id(self._sides[name].stepper), None)
+        self._sides[name].close()
+        for known in (self._sides, self._examiners, self._monitors, self._readings, self._completions):
             known.pop(name, None)
 
     def time(self, name: str, loops: int = 1) -> float:
         """Returns the mean seconds of `loops` steps. The device is idle before and after each."""
-        arm, wait = self._arms[name], self._completions[name].wait
+        side, wait = self._sides[name], self._completions[name].wait
         self._provenance.stop_noting()
-        with arm.active():
+        with side.active():
             self._rank.wait_for_all()
-            arm.backend.synchronize()
+            side.backend.synchronize()
             start_cpu, start = cpu_time_s(), time.perf_counter()
             for _ in range(loops):
                 # The last output is dropped first, or it would add to this step's memory.
                 output = None
-                output = arm.step()
+                output = side.step()
                 wait(output)
                 # After each step, or the next would overlap it and the time would not be a latency.
-                arm.backend.synchronize()
+                side.backend.synchronize()
             wall_s = time.perf_counter() - start
             busy_cores = (cpu_time_s() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
         self._busy_cores = max(self._busy_cores, busy_cores)
-        self._calls[id(arm.stepper)] += loops
+        self._calls[id(side.stepper)] += loops
         if name in self._monitors:
-            self._monitors[name].observe(output, self._calls[id(arm.stepper)], wall_s)
+            self._monitors[name].observe(output, self._calls[id(side.stepper)], wall_s)
         seconds = wall_s / loops
-        if arm.workload.reported_s:
-            seconds = arm.workload.reported_s()
+        if side.workload.reported_s:
+            seconds = side.workload.reported_s()
         if not 0 < seconds < float("inf"):
             raise WorkloadError(f"a step's time must be a positive number, and was {seconds}")
-        if arm.workload.metrics:
-            self._readings[name].append(arm.workload.metrics())
+        if side.workload.metrics:
+            self._readings[name].append(side.workload.metrics())
         return seconds
 
     def readings(self, name: str, turns: int) -> list[dict[str, float]]:
@@ -147,15 +147,15 @@ class Session:
 
     def metric_names(self, name: str) -> list[str]:
         """Name the workload's own metrics. It must have made a call."""
-        metrics = self._arms[name].workload.metrics
+        metrics = self._sides[name].workload.metrics
         return list(metrics()) if metrics else []
 
     def arrivals(self, name: str, watch: bool) -> list[list[float]]:
         """Return for each rank when it reached each collective of one step, and the step's end."""
-        arm = self._arms[name]
-        with arm.active():
+        side = self._sides[name]
+        with side.active():
             self._rank.wait_for_all()
-            return [ranks.arrivals(arm.step, arm.backend.synchronize, watch)]
+            return [ranks.arrivals(side.step, side.backend.synchronize, watch)]
 
     def threads(self, name: str, given: int = 1) -> int:
         """Count the cores that the workload uses beyond `given` threads, so that pinning takes none away."""
@@ -167,10 +167,10 @@ class Session:
 
     def settle(self, name: str, cores: list[int] | None) -> None:
         """Prepare for timing, once loading is over."""
-        arm = self._arms[name]
+        side = self._sides[name]
         # Then a worker that has been used before is at the same step as a fresh one.
-        if arm.rewind():
-            self._calls[id(arm.stepper)] = 0
+        if side.rewind():
+            self._calls[id(side.stepper)] = 0
             self.summaries(name)
         # Otherwise a full collection walks all that was imported, inside some unlucky step.
         gc.freeze()
@@ -180,23 +180,23 @@ class Session:
                     os.sched_setaffinity(int(thread.name), self._rank.cores(cores))
 
     def prove(self, name: str) -> list[Proved]:
-        return self._arms[name].prove()
+        return self._sides[name].prove()
 
     def product_costs(self, name: str, dtypes: list[str]) -> dict[str, float]:
-        return product_costs(self._arms[name], dtypes)
+        return product_costs(self._sides[name], dtypes)
 
     def save_output(self, name: str, folder: str) -> None:
-        arm = self._arms[name]
+        side = self._sides[name]
         seeds.seed_now()
-        with arm.active():
-            outputs.save(arm.wrap(arm.workload.probe)(), Path(folder))
+        with side.active():
+            outputs.save(side.wrap(side.workload.probe)(), Path(folder))
 
     def examine(self, name: str, call: CallSpec) -> Examined:
         """Make one call, and save its output for the accuracy check."""
-        arm = self._arms[name]
+        side = self._sides[name]
         if name not in self._examiners:
-            self._examiners[name] = Examiner(arm)
-        self._calls[id(arm.stepper)] += arm.stepper is arm.workload.probe and not call["input"]
+            self._examiners[name] = Examiner(side)
+        self._calls[id(side.stepper)] += side.stepper is side.workload.probe and not call["input"]
         media = None if self._rank.number else call["media"]
         folder = str(self._rank.folder(call["folder"]))
         return self._examiners[name].examine({**call, "folder": folder, "media": media})
@@ -213,22 +213,22 @@ class Session:
 
     def evaluate(self, name: str, function: str, params: dict[str, Any]) -> list[float | None]:
         """Score the side's module on the user's examples."""
-        return evaluate(self._arms[name], function, params)
+        return evaluate(self._sides[name], function, params)
 
     def save_module_outputs(self, name: str, folder: str) -> None:
         from .module_outputs import record
 
-        arm = self._arms[name]
+        side = self._sides[name]
         seeds.seed_now()
-        with arm.active():
-            record(arm.workload.module, arm.wrap(arm.workload.probe), Path(folder))
+        with side.active():
+            record(side.workload.module, side.wrap(side.workload.probe), Path(folder))
 
     def memory(self, name: str) -> MemoryUse:
-        arm, backend = self._arms[name], self._arms[name].backend
+        side, backend = self._sides[name], self._sides[name].backend
         self._examiners.pop(name, None)
         backend.reset_peak_memory()
-        with arm.active(), watched_children(_SAMPLE_EVERY_S) as children:
-            self._completions[name].wait(arm.step())
+        with side.active(), watched_children(_SAMPLE_EVERY_S) as children:
+            self._completions[name].wait(side.step())
             backend.synchronize()
         peak = backend.peak_memory_bytes()
         if peak and backend.device == "cpu":
@@ -238,14 +238,14 @@ class Session:
 
     def precisions(self, name: str) -> list[str]:
         """Return the floating-point types that this side holds, or that its optimisations declare."""
-        arm = self._arms[name]
-        declared = {entry.precision for entry in arm.optimizations if entry.precision}
-        return sorted(precision.of_parameters(arm.workload.module) | declared)
+        side = self._sides[name]
+        declared = {entry.precision for entry in side.optimizations if entry.precision}
+        return sorted(precision.of_parameters(side.workload.module) | declared)
 
     def products(self, name: str) -> Products:
-        arm = self._arms[name]
-        with arm.active():
-            return precision.products_of(arm.step)
+        side = self._sides[name]
+        with side.active():
+            return precision.products_of(side.step)
 
     def profile(
         self,
@@ -259,11 +259,11 @@ class Session:
 
         With `modules` every module gets one, which costs time between the operators.
         """
-        arm = self._arms[name]
+        side = self._sides[name]
         own = self._rank.folder(folder)
         own.mkdir(parents=True, exist_ok=True)
-        with arm.active(), labelled(arm, targets, modules):
-            arm.backend.profile(arm.step, own, options)
+        with side.active(), labelled(side, targets, modules):
+            side.backend.profile(side.step, own, options)
 
     def parse_profiles(self, name: str, folder: str) -> None:
         """Turns the NPU's raw profiler data below `folder` into tables. It needs no loaded side."""
@@ -272,8 +272,8 @@ class Session:
         parse_profiles(Path(folder))
 
     def fingerprint(self, name: str) -> dict[str, str | None]:
-        described = self._arms[name].backend.describe()
+        described = self._sides[name].backend.describe()
         return {"python": platform.python_version(), **fingerprint.loaded_packages(), **described}
 
     def software(self, name: str) -> dict[str, str | None]:
-        return self._provenance.software(self._arms[name].workload.files)
+        return self._provenance.software(self._sides[name].workload.files)

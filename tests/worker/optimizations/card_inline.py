@@ -5,9 +5,9 @@ import torch
 from diffusers.models import normalization
 from torch import nn
 
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.loaded_side import LoadedSide
 from tests.worker.optimizations import inline_models as models
 from tests.worker.optimizations import rotations
 from tests.worker.optimizations.inline_models import (
@@ -64,7 +64,7 @@ def test_all_go_together_and_beside_the_fused_norm():
     workload = models.llama(device=DEVICE)
     names = ["fused_rms_norm", "fused_add_rms_norm", "fused_attention", "fused_rotary"]
     expected = models.first(workload.probe())
-    arm = Arm(workload, create_backend(DEVICE), [{"name": name} for name in names])
+    arm = LoadedSide(workload, create_backend(DEVICE), [{"name": name} for name in names])
     assert [one["calls_per_step"] for one in arm.prove()] == [7, 6, 3, 6]
     with arm.active():
         torch.testing.assert_close(models.first(arm.step()), expected, atol=3e-2, rtol=3e-2)

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from fusebench.config.kind import kind_of
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.optimizations.finding.inline_trials import count_fused
 from fusebench.worker.optimizations.finding.outlining import outline_of
 from fusebench.worker.optimizations.runtime.stack import Stack
@@ -77,7 +77,7 @@ def arm_with(workload, *entries):
     before = [vars(layer).get("forward") for layer in workload.module.modules()]
     try:
         device = device or ("npu:1" if hasattr(torch, "npu") else "cpu")
-        return Arm(workload, create_backend(device), [{"name": entry} for entry in entries])
+        return LoadedSide(workload, create_backend(device), [{"name": entry} for entry in entries])
     finally:
         assert [vars(layer).get("forward") for layer in workload.module.modules()] == before
 
@@ -129,7 +129,7 @@ def check_five_changes(workload, device, tolerance=1e-5):
         "fused_attention": 2,
     }
     expected = first(workload.probe()).float()
-    arm = Arm(workload, create_backend(device), [{"name": name} for name in calls])
+    arm = LoadedSide(workload, create_backend(device), [{"name": name} for name in calls])
     proved = {one["name"]: (one["calls_per_step"], one["refused"]) for one in arm.prove()}
     assert proved == {name: (count, []) for name, count in calls.items()}, proved
     with arm.active():

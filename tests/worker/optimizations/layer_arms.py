@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.workloads.base import Workload
 from fusebench.worker.workloads.weights import draw_parameters
 
@@ -16,7 +16,7 @@ def arm_for(model, inputs, *optimizations, device="cpu", gradients=False):
             return model(*inputs)
 
     options = [one if isinstance(one, dict) else {"name": one} for one in optimizations]
-    return Arm(Workload(lambda: step, step, model), create_backend(device), options)
+    return LoadedSide(Workload(lambda: step, step, model), create_backend(device), options)
 
 
 def drawn(model):

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from torch import nn
 from diffusers.models.resnet import ResnetBlock2D
+from torch import nn
 from torch.nn.functional import silu
 
 from fusebench.worker.labels import TARGET, labelled

@@ -10,8 +10,8 @@ import torch
 from fusebench.config.kind import kind_of
 from fusebench.config.variant import Variant
 from fusebench.tune.recipe import MODULE, write_recipe
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request, Workload
 
@@ -21,7 +21,7 @@ _RECIPES = tempfile.TemporaryDirectory()
 def arm_of(workload, *optimizations, device="cpu"):
     """The optimisations are written as in a config."""
     variant = Variant(name="v", optimizations=list(optimizations))
-    return Arm(workload, create_backend(device), [one.model_dump() for one in variant.optimizations])
+    return LoadedSide(workload, create_backend(device), [one.model_dump() for one in variant.optimizations])
 
 
 def inference(model, *inputs):

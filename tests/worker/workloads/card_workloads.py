@@ -94,7 +94,7 @@ def stepped(side):
     folder = side.scratch / f"{side.device}-{len(side.optimizations)}"
     session.save_output("side", str(folder))
     session.time("side")
-    arm = session._arms["side"]
+    arm = session._sides["side"]
     with arm.active(), launched() as names:
         arm.step()
     return session, np.load(folder / "0.npy"), names
@@ -124,7 +124,7 @@ def test_the_variant_alone_launches_its_kernel_and_both_sides_give_the_cpus_outp
 def test_every_further_input_is_put_on_the_card(side_of, case):
     session = Session()
     session.load("side", side_of(case.kind, case.params).spec)
-    workload = session._arms["side"].workload
+    workload = session._sides["side"].workload
     for number in range(len(workload.inputs.choices)):
         with workload.inputs.using(number), launched() as names:
             workload.probe()
@@ -153,7 +153,7 @@ def test_upstream_sana_encodes_its_prompts_and_decodes_its_video_on_the_card(sid
             "side",
             side_of("sana-video-upstream", UPSTREAM | files | {"text_dim": 32, "save_video": True}).spec,
         )
-    workload = session._arms["side"].workload
+    workload = session._sides["side"].workload
     latents = workload.final().cpu().numpy()
     with launched() as decoding:
         assert workload.save_media(latents, tmp_path / "media") == ["sample-000.mp4"]

@@ -12,9 +12,9 @@ from fusebench.config.kind import kind_of
 from fusebench.config.presets import presets_folder
 from fusebench.kinds.pipeline.scores import psnr, scores, ssim
 from fusebench.worker import outputs
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import BadInput
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.precision import products_by_dtype
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request
@@ -103,7 +103,7 @@ def test_a_negative_prompt_is_one_text_for_any_batch(tmp_path):
 
 
 def test_autocast_lowers_the_chosen_component_alone(tmp_path):
-    arm = Arm(small(tmp_path, component="vae.decoder"), create_backend("cpu"), [{"name": "autocast"}])
+    arm = LoadedSide(small(tmp_path, component="vae.decoder"), create_backend("cpu"), [{"name": "autocast"}])
     with arm.active():
         found = products_by_dtype(arm.step)
     assert found["float32"] > found["bfloat16"] == arm.prove()[0]["calls_per_step"]

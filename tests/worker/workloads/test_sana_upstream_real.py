@@ -18,8 +18,8 @@ from fusebench.kinds.sana_video_upstream.imports import import_upstream
 from fusebench.kinds.sana_video_upstream.model import empty_model, read_config
 from fusebench.kinds.sana_video_upstream.prompts import word_prompts
 from fusebench.sources.workspace import prepare_workspace
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.workloads import Request, build_workload
 from tests.sources.repositories import SANA_REPO, needs_sana, sana_ref, tiny_gemma
 from tests.worker.optimizations.inline_models import check_five_changes
@@ -148,7 +148,7 @@ def test_the_npu_fixes_change_only_the_rounding_and_allow_any_attention_layout(t
 def test_the_layers_of_both_blocks_are_found(tree, tmp_path, name, places, dtype, tolerance):
     workload = build(tree, tmp_path, preset("sana-video-upstream-small", dtype=dtype))
     expected = workload.probe()
-    arm = Arm(workload, create_backend("cpu"), [{"name": name}])
+    arm = LoadedSide(workload, create_backend("cpu"), [{"name": name}])
     assert arm.prove()[0]["calls_per_step"] == places
     with arm.active():
         assert (workload.probe() - expected).norm() / expected.norm() < tolerance

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from fusebench.config.presets import presets_folder
-from fusebench.worker.arm import Arm
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import BadInput, NotApplied, WorkloadError
+from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request, Workload
 from tests.worker.workloads import tiny_models
@@ -31,7 +31,7 @@ def losses(step, count=9):
 
 
 def changed(workload, name):
-    return Arm(workload, create_backend("cpu"), [{"name": name}])
+    return LoadedSide(workload, create_backend("cpu"), [{"name": name}])
 
 
 @pytest.mark.parametrize("model", ["llama", "t5", "bert"])

@@ -12,7 +12,7 @@ from fusebench.config.measure import Measure
 from fusebench.measure.launcher import UNKNOWN_MEMORY, Launcher
 from fusebench.measure.side import Side
 from fusebench.measure.worker import Worker
-from fusebench.worker.protocol import Abilities, MemoryUse
+from fusebench.worker.protocol import MemoryUse, SideInfo
 
 
 class CommandLauncher(Launcher):
@@ -36,9 +36,9 @@ class CommandLauncher(Launcher):
         # A command that starts in a clean checkout must not write into the user's files through a link.
         return not (params.get("cwd") or "{source}").startswith(("{source}", "{output}"))
 
-    def most_calls(self, abilities: Abilities, final: bool) -> int:
+    def most_calls(self, info: SideInfo, final: bool) -> int:
         # Each run starts afresh, so two show all that more would.
-        return 2 if abilities["has_output"] else 1
+        return 2 if info["has_output"] else 1
 
     def memory(self, worker: Worker, side: Side) -> MemoryUse:
         # Each step reports the program's own, as a metric.

@@ -56,7 +56,7 @@ def in_order(options: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(options, key=rank)
 
 
-class Arm:
+class LoadedSide:
     """Several can share one model. Outside `active`, only a permanent change shows on it."""
 
     def __init__(
