@@ -8,8 +8,8 @@ import typer
 
 from fusebench.cli.app import build_app
 from fusebench.config.history import HistorySettings
+from fusebench.config.jobs import JOBS
 from fusebench.config.kind import kinds
-from fusebench.config.loading import CONFIGS
 from fusebench.config.schedule import DeploymentFile
 from fusebench.config.schema import benchmark_schema
 from fusebench.files import write_json
@@ -76,7 +76,7 @@ def _keys(title, schema, without=()):
 
 
 def settings():
-    files = {f"flow: {flow}": model for flow, model in CONFIGS.items()}
+    files = {f"flow: {flow}": job.config for flow, job in JOBS.items()}
     files |= {"A deployment file": DeploymentFile, "The history's settings": HistorySettings}
     params = {f"kind: {name}": kind.params for name, kind in kinds().items() if kind.params}
     parts, groups = [], {}
@@ -87,9 +87,9 @@ def settings():
             groups |= schema.get("$defs", {})
             if title == "flow: benchmark":
                 schema["properties"]["sweep"] = benchmark_schema()["properties"]["sweep"]
-            extends = title != "flow: benchmark" and issubclass(model, CONFIGS["benchmark"])
+            extends = title != "flow: benchmark" and issubclass(model, JOBS["benchmark"].config)
             inherited = (
-                CONFIGS["benchmark"].model_fields.keys() - model.__annotations__.keys() if extends else ()
+                JOBS["benchmark"].config.model_fields.keys() - model.__annotations__.keys() if extends else ()
             )
             parts.append(
                 _keys(title, schema, inherited) + "\n\nIt also takes every key of a benchmark." * extends

@@ -8,7 +8,8 @@ import pytest
 from prefect.exceptions import PrefectHTTPStatusError
 from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
 
-from fusebench import runs
+from fusebench import direct, runs
+from fusebench.config.analyze import AnalyzeConfig
 from fusebench.errors import FusebenchError
 from fusebench.render.document import Column, Table
 from fusebench.render.xlsx import add_sheet, workbook
@@ -50,11 +51,17 @@ def test_a_run_is_not_left_running_on_a_full_disk(tmp_path, monkeypatch, notes):
     def write_text(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with pytest.raises(OSError, match="No space"), runs.direct_run("analyze", "a", {}, tmp_path) as run_dir:
+    def work(folder):
+        nonlocal run_dir, size
+        run_dir = folder
         runs.update_result(run_dir, notes=notes)
         size = (run_dir / runs.RESULT).stat().st_size
         monkeypatch.setattr(Path, "write_text", write_text)
-        runs.update_result(run_dir, complete=True)
+        runs.update_result(run_dir, device="cpu")
+
+    run_dir = size = None
+    with pytest.raises(OSError, match="No space"):
+        direct.run(AnalyzeConfig(name="a", profile=str(tmp_path)), tmp_path, work)
     result = runs.load_result(run_dir)
     assert (result.status, result.notes, (run_dir / runs.RESULT).stat().st_size) == ("failed", notes, size)
     assert ("No space" if notes else "disk is full") in result.error

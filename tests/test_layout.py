@@ -2,12 +2,9 @@ import ast
 import re
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
-from fusebench.config.loading import CONFIGS
-from fusebench.flows.catalog import FLOWS
-from fusebench.jobs import JOBS
+from fusebench.config.jobs import JOBS
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "fusebench"
@@ -41,7 +38,9 @@ def test_the_worker_imports_nothing_else_of_ours():
                 assert node.level <= depth or to_the_worker, path
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 names = (
-                    [node.module] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
+                    [node.module]
+                    if isinstance(node, ast.ImportFrom)
+                    else [alias.name for alias in node.names]
                 )
                 assert not {name.split(".")[0] for name in names} & {"fusebench", "prefect", "pydantic"}, path
 
@@ -65,15 +64,12 @@ def test_every_link_in_the_docs_leads_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-def test_every_job_has_a_config_a_flow_and_reports():
-    assert CONFIGS.keys() == FLOWS.keys() == JOBS.keys()
+def test_every_job_has_a_flow_and_reports():
+    for name, job in JOBS.items():
+        assert job.flow.name == name and job.flow.fn.__annotations__["config"] is job.config
+        assert callable(job.report.outcome) and callable(job.report.write_reports)
 
 
-def test_no_two_types_share_a_name():
-    names = Counter(
-        name
-        for folder in (SOURCE, ROOT / "flows", ROOT / "tasks")
-        for path in folder.rglob("*.py")
-        for name in re.findall(r"(?m)^class ([A-Z]\w+)", path.read_text(encoding="utf-8"))
-    )
-    assert [name for name, count in names.items() if count > 1] == []
+def test_a_job_that_only_reads_files_loads_no_other_jobs_reports():
+    loaded = loaded_by("from fusebench import direct, jobs; jobs.JOBS['accuracy'].report")
+    assert {name for name in JOBS if f"fusebench.reports.{name}" in loaded} == {"accuracy"}

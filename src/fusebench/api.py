@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fusebench.config.analyze import AnalyzeConfig
 from fusebench.config.base import JobConfig
 from fusebench.config.compare import CompareConfig
+from fusebench.config.jobs import job_of
 from fusebench.config.loading import config_from_data, load_config, override_of
 from fusebench.config.validation import validate
 from fusebench.errors import InputError
@@ -46,7 +47,7 @@ def run(
 
 
 def result_tables(run: str | Path | Mapping[str, Any]) -> dict[str, "DataFrame"]:
-    """A run's `comparisons`, `metrics` and `operators` as DataFrames. Bad input raises InputError.
+    """Return a run's `comparisons`, `metrics` and `operators` as DataFrames. Bad input raises InputError.
 
     `run` is what `fusebench.run` returned, or a run's folder or id.
     """
@@ -63,7 +64,7 @@ def result_tables(run: str | Path | Mapping[str, Any]) -> dict[str, "DataFrame"]
 def profile_tables(
     profile: str | Path, *, capture: str | None = None, steps: Sequence[int] = (), ranks: Sequence[int] = ()
 ) -> dict[str, "DataFrame"]:
-    """What `fusebench analyze` finds, as DataFrames by name. Bad input raises InputError."""
+    """Return what `fusebench analyze` finds, as DataFrames by name. Bad input raises InputError."""
     from fusebench.profiles.analysis import analyze
     from fusebench.profiles.frames import analysis_frames
 
@@ -84,7 +85,7 @@ def comparison_tables(
     variant_steps: Sequence[int] = (),
     ranks: Sequence[int] = (),
 ) -> dict[str, "DataFrame"]:
-    """What `fusebench compare` finds, as DataFrames by name. Bad input raises InputError."""
+    """Return what `fusebench compare` finds, as DataFrames by name. Bad input raises InputError."""
     from fusebench.profiles.comparison import compare_analyses
     from fusebench.profiles.frames import comparison_frames
     from fusebench.profiles.sides import read_side, sides_of
@@ -101,9 +102,8 @@ def run_flow(config: JobConfig, out: str | Path | None) -> Path:
     if bad := re.search('"[^"]*[\ud800-\udfff][^"]*"', to_json([config, out])):
         raise InputError(f"{printable(bad[0])} is not UTF-8, so Prefect cannot record the run. Rename it.")
     configure_prefect()
-    from fusebench.flows.catalog import FLOWS
     from fusebench.service.connection import connected, server_faults
     from fusebench.service.tracking import folder_of
 
     with server_faults(), connected():
-        return folder_of(FLOWS[config.model_dump()["flow"]], config, out)
+        return folder_of(job_of(config).flow, config, out)

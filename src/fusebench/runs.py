@@ -203,7 +203,7 @@ def finish_run(run_dir: Path, status: RunStatus = "finished", error: str | None 
 
 
 def _finish_in_place(run_dir: Path, ending: dict[str, Any]) -> None:
-    """A full disk has no room for a new copy. Without its indents, the result fits in the old one."""
+    """Overwrite result.json on a full disk. Without its indents, the new result fits in the old file."""
     result, path = read_result(run_dir), run_dir / RESULT
     size, status = path.stat().st_size, {"status": ending["status"]}
     for fields in (ending, status | {"error": "The disk is full."}, status):
@@ -214,20 +214,3 @@ def _finish_in_place(run_dir: Path, ending: dict[str, Any]) -> None:
             with path.open("r+b") as file:
                 file.write(data.ljust(size))
             return
-
-
-@contextmanager
-def direct_run(flow: str, name: str, config: object, out: Path | None) -> Iterator[Path]:
-    """A run without Prefect: yield its folder and record how the block ends. Bad input leaves no folder."""
-    run_dir = start_run(flow, name, config, out)
-    try:
-        yield run_dir
-    except InputError:
-        shutil.rmtree(run_dir, ignore_errors=True)
-        release(run_dir)
-        raise
-    except BaseException as error:
-        status: RunStatus = "failed" if isinstance(error, Exception) else "interrupted"
-        finish_run(run_dir, status, str(error) or type(error).__name__)
-        raise
-    finish_run(run_dir)

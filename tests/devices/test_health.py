@@ -189,8 +189,7 @@ def test_a_busy_descendant_and_prefects_server_are_ours_and_another_program_is_n
 
 def test_the_report_charts_each_measure_that_was_reported(watcher):
     watcher.sees(3, pids=[STRANGER])
-    warning, table, chart = health_blocks(watcher.summary())
-    assert (type(warning), type(table), type(chart)) == (Text, Table, Chart)
+    table, chart = health_blocks(watcher.summary())
+    assert (type(table), type(chart)) == (Table, Chart)
     assert table.rows == [[88, 3100, 45, 93.5, 1]]
     assert [trace["y"] for trace in chart.traces] == [[value] * 3 for value in table.rows[0]]
-    assert health_blocks(watcher.summary(), warnings=False) == [table, chart]

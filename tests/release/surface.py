@@ -8,8 +8,8 @@ import typer
 import fusebench
 from fusebench.cli.app import build_app
 from fusebench.config.history import HistorySettings
+from fusebench.config.jobs import JOBS
 from fusebench.config.kind import kinds
-from fusebench.config.loading import CONFIGS
 from fusebench.config.presets import presets
 from fusebench.config.schedule import DeploymentFile
 
@@ -28,27 +28,29 @@ def python_names():
 
 def _signature(name, function):
     yield f"python {name}"
-    for at, one in enumerate(inspect.signature(function).parameters.values() if callable(function) else ()):
-        place = "keyword" if one.kind == one.KEYWORD_ONLY else f"position {at}"
-        yield f"python {name} {place} {one.name}"
-        if one.default is not one.empty:
-            yield f"python {name} optional {one.name}"
+    for at, parameter in enumerate(
+        inspect.signature(function).parameters.values() if callable(function) else ()
+    ):
+        place = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else f"position {at}"
+        yield f"python {name} {place} {parameter.name}"
+        if parameter.default is not parameter.empty:
+            yield f"python {name} optional {parameter.name}"
 
 
 def command_line(command=None, path="fusebench"):
     command = command or typer.main.get_command(build_app())
     yield f"command {path}"
-    arguments = [one for one in command.params if one.param_type_name == "argument"]
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
     yield from (f"command {path} ARGUMENT{at}" for at in range(1, len(arguments) + 1))
-    for one in command.params:
-        if one not in arguments:
-            yield from (f"command {path} {flag}" for flag in (*one.opts, *one.secondary_opts))
+    for parameter in command.params:
+        if parameter not in arguments:
+            yield from (f"command {path} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
     for name, inner in getattr(command, "commands", {}).items():
         yield from command_line(inner, f"{path} {name}")
 
 
 def config_keys():
-    models = CONFIGS | {
+    models = {name: job.config for name, job in JOBS.items()} | {
         f"params({kind})": model
         for kind, model in [(name, kind.params) for name, kind in kinds().items() if kind.params]
     }

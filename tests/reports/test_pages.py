@@ -23,8 +23,9 @@ def pages(tmp_path_factory, corpus):
     home = tmp_path_factory.mktemp("pages")
     with patch.dict(os.environ, FUSEBENCH_HOME=str(home)):
         found = stored_pages(home)
-        with runs.direct_run("analyze", "ascend", {}, None) as run_dir:
-            analyze_into(corpus / "torch_npu" / "text-level1-2rank" / "rank0_ascend_pt", run_dir)
+        run_dir = runs.start_run("analyze", "ascend", {})
+        analyze_into(corpus / "torch_npu" / "text-level1-2rank" / "rank0_ascend_pt", run_dir)
+        runs.finish_run(run_dir)
         jobs.write_reports(run_dir)
     return found | {"analyze": run_dir / runs.HTML}
 

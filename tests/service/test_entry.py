@@ -12,6 +12,7 @@ from prefect.flow_engine import run_flow
 from prefect.states import Cancelling, Crashed, Scheduled
 
 from fusebench import runs
+from fusebench.config.jobs import Job
 from fusebench.config.loading import load_config
 from fusebench.service import recording
 from fusebench.service.deploying import entry
@@ -39,11 +40,8 @@ def told(monkeypatch):
     return alerts
 
 
-def entry_point(real):
-    flows = {"benchmark": real}
-    return entry.as_configured_flow(flows)(
-        lambda *, config=None, set=None, **fields: entry.run_configured(flows)
-    )
+def entry_point():
+    return entry.as_configured_flow(lambda *, config=None, set=None, **fields: entry.run_configured())
 
 
 @pytest.fixture
@@ -60,7 +58,8 @@ def execute(client, monkeypatch):
     def run(real, flow_run):
         with monkeypatch.context() as patch:
             patch.setenv("PREFECT__FLOW_RUN_ID", str(flow_run.id))
-            run_flow(entry_point(real), flow_run=flow_run, return_type="state")
+            patch.setattr(Job, "flow", staticmethod(real))
+            run_flow(entry_point(), flow_run=flow_run, return_type="state")
         return client.read_flow_run(flow_run.id)
 
     return run
@@ -88,13 +87,14 @@ def test_a_deployed_run_has_the_retries_time_limit_and_hooks_of_its_flow(submit,
     ]
 
 
-def test_a_worker_calls_the_last_hooks_of_the_runs_own_flow(submit, told):
+def test_a_worker_calls_the_last_hooks_of_the_runs_own_flow(submit, told, monkeypatch):
     hooks = []
 
     @flow(on_crashed=[lambda *_: hooks.append("crash")], on_cancellation=[lambda *_: hooks.append("cancel")])
     def real(config, out): ...
 
-    loaded, flow_run = entry_point(real), submit({})
+    monkeypatch.setattr(Job, "flow", staticmethod(real))
+    loaded, flow_run = entry_point(), submit({})
     loaded.on_cancellation_hooks[0](loaded, flow_run, Cancelling())
     loaded.on_crashed_hooks[0](loaded, flow_run, Crashed())
     assert (hooks, told) == (["cancel", "crash"], ["crashed"])

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from fusebench.cli.output import JsonOption, OutOption, finish
+from fusebench.cli.output import JsonOption, OutOption, finish, settings_in
 from fusebench.config.accuracy import AccuracyConfig
-from fusebench.config.loading import config_from_data
+from fusebench.config.loading import config_of_command
 from fusebench.direct import compare_tensors
-from fusebench.errors import InputError
 from fusebench.jobs import outcome_of
 
 
 def accuracy(
+    context: typer.Context,
     reference: Annotated[Path, typer.Argument(help="The tensors taken as right: npy files or raw dumps.")],
     actual: Annotated[Path, typer.Argument(help="The tensors to check, in either form.")],
     graph: Annotated[
@@ -31,9 +31,5 @@ def accuracy(
     as_json: JsonOption = False,
 ) -> None:
     """Compare two folders of tensors, and name the operator where they part. Exits with 3 on a FAIL."""
-    paths = {"reference": reference, "actual": actual, "graph": graph, "reference_graph": reference_graph}
-    data = {"flow": "accuracy", "name": "accuracy", **{key: str(path) for key, path in paths.items() if path}}
-    config = config_from_data(data, overrides or (), origin="fusebench accuracy")
-    if not isinstance(config, AccuracyConfig):
-        raise InputError("--set flow: this command runs only the accuracy job.")
+    config = config_of_command(AccuracyConfig, settings_in(context, AccuracyConfig), overrides)
     finish(outcome_of(compare_tensors(config, out)), as_json)

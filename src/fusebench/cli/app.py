@@ -47,7 +47,7 @@ def _root(
 
 
 def build_app(asked: str | None = None) -> typer.Typer:
-    """If `asked` names a command, only that one is loaded, since loading them all takes over a second."""
+    """Build the app. If `asked` names a command, load only that one: loading all takes over a second."""
     app = typer.Typer(
         no_args_is_help=True,
         pretty_exceptions_enable=False,

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from fusebench.autofuse.ge_plan import given_material, survey
-from fusebench.cli.output import FailOnOption, JsonOption, OutOption, SetOption
+from fusebench.cli.output import FailOnOption, JsonOption, OutOption, SetOption, settings_in
 from fusebench.cli.run import run_and_finish
 from fusebench.config.autofuse import AutofuseConfig
-from fusebench.config.loading import config_from_data
+from fusebench.config.loading import config_of_command
 
 
 def autofuse(
+    context: typer.Context,
     whole_graph: Annotated[
         Path, typer.Option("-f", "--whole_graph", "--whole-graph", help="The Build graph, as txt or JSON.")
     ],
@@ -40,17 +41,8 @@ def autofuse(
     as_json: JsonOption = False,
 ) -> None:
     """Replay each fused operator of an Ascend graph with autofuse off and on."""
-    data = {
-        "flow": "autofuse",
-        "name": f"autofuse-{whole_graph.stem}"[:100],
-        "whole_graph": whole_graph,
-        "subgraph_dir": subgraph_dir,
-        "dump_path": dump_path,
-        "output_path": output_path,
-        "replay": {"library": library},
-    }
-    config = config_from_data(data, overrides or (), origin="fusebench autofuse")
-    assert isinstance(config, AutofuseConfig)
+    data = {"name": f"autofuse-{whole_graph.stem}"[:100], "replay": {"library": library}}
+    config = config_of_command(AutofuseConfig, settings_in(context, AutofuseConfig) | data, overrides)
     # Bad files are refused before a flow has to start.
     survey(given_material(config), config.operators)
     run_and_finish(config, out, as_json, fail_on or ())

@@ -7,7 +7,8 @@ import typer
 
 from fusebench import direct, jobs
 from fusebench.cli.analyze import RankOption
-from fusebench.cli.output import JsonOption, OutOption, finish
+from fusebench.cli.output import JsonOption, OutOption, finish, settings_in
+from fusebench.config.compare import CompareConfig
 
 CaptureOption = Annotated[
     str | None,
@@ -17,6 +18,7 @@ _STEP_HELP = "Only this step of that side. May be repeated."
 
 
 def compare(
+    context: typer.Context,
     baseline: Annotated[
         Path, typer.Argument(help="The profile from before: its file, or any folder above it.")
     ],
@@ -34,11 +36,6 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Compare two profiles: which operators were replaced, and where the difference in time comes from."""
-    choices = {
-        "baseline_capture": baseline_capture,
-        "variant_capture": variant_capture,
-        "baseline_steps": baseline_steps,
-        "variant_steps": variant_steps,
-        "ranks": ranks,
-    }
+    choices = settings_in(context, CompareConfig)
+    del choices["baseline"], choices["variant"]
     finish(jobs.outcome_of(direct.compare_profiles(baseline, variant, choices, out)), as_json)

@@ -18,6 +18,9 @@ def fetch(
     from fusebench.suite.prefetch import prefetch
 
     fetched = prefetch(load_config(config, overrides or ()))
-    told = [f"Source {one.url} at {one.ref}: {one.commit or 'a plain folder'}" for one in fetched.sources]
-    told += [f"Weights {one.name}: {one.path}" for one in fetched.weights]
+    told = [
+        f"Source {source.url} at {source.ref}: {source.commit or 'a plain folder'}"
+        for source in fetched.sources
+    ]
+    told += [f"Weights {weights.name}: {weights.path}" for weights in fetched.weights]
     show(fetched, [*told, "Ready to run offline." if told else "Nothing to fetch."], as_json)

@@ -47,7 +47,7 @@ def _of_example() -> dict[str, str]:
 
 
 def _of_preset(name: str) -> dict[str, str]:
-    """Its config, and the Python files that the config names."""
+    """Return a preset's config, and the Python files that the config names."""
     if name not in presets():
         raise InputError(f"--preset: '{name}' is not a preset. {suggest(name, presets())}")
     config = read_text(presets()[name])

@@ -5,16 +5,18 @@ from typing import Annotated
 
 import typer
 
-from fusebench.cli.output import JsonOption, OutOption, SetOption, finish
+from fusebench.cli.output import JsonOption, OutOption, SetOption, finish, settings_in
 from fusebench.cli.profile import name_of
 from fusebench.cli.run import run_and_finish
-from fusebench.config.loading import config_from_data
+from fusebench.config.kernel import KernelConfig
+from fusebench.config.loading import config_of_command
 from fusebench.direct import extract_prints
 from fusebench.errors import InputError
 from fusebench.jobs import outcome_of
 
 
 def kernel(
+    context: typer.Context,
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- PROGRAM [ARGUMENT]...", help="What launches the kernel.")
     ] = None,
@@ -48,15 +50,5 @@ def kernel(
     assert command
     if Path(command[0]).is_dir():
         raise InputError(f"{command[0]} is a folder. To read it, run `fusebench analyze {command[0]}`.")
-    data = {
-        "flow": "kernel",
-        "name": name_of(command[:2]),
-        "command": command,
-        "simulator": simulator,
-        "device": device,
-        "kernel_name": kernel_name,
-        "launch_count": launch_count,
-        "aic_metrics": aic_metrics,
-        "baseline": baseline,
-    }
-    run_and_finish(config_from_data(data, overrides or (), origin="kernel"), out, as_json)
+    data = settings_in(context, KernelConfig) | {"name": name_of(command[:2])}
+    run_and_finish(config_of_command(KernelConfig, data, overrides), out, as_json)

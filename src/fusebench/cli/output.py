@@ -3,9 +3,10 @@
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from pydantic import BaseModel
 
 from fusebench.files import plain, to_json
 from fusebench.render.document import Document, printable
@@ -27,6 +28,15 @@ FailOnOption = Annotated[
 ]
 
 _GATES = ("wrong", "not_applied")
+
+
+def settings_in(context: typer.Context, model: type[BaseModel]) -> dict[str, Any]:
+    """Return the command's options that have a value and are named as keys of `model`."""
+    return {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in context.params.items()
+        if key in model.model_fields and value not in (None, ())
+    }
 
 
 def exit_status(verdicts: Collection[str], fail_on: Collection[str] = ()) -> int:

@@ -6,12 +6,14 @@ from typing import Annotated
 
 import typer
 
-from fusebench.cli.output import JsonOption, OutOption, SetOption
+from fusebench.cli.output import JsonOption, OutOption, SetOption, settings_in
 from fusebench.cli.run import run_and_finish
-from fusebench.config.loading import config_from_data
+from fusebench.config.loading import config_of_command
+from fusebench.config.profile import MsprofOptions, ProfileConfig, TorchOptions
 
 
 def profile(
+    context: typer.Context,
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
     ],
@@ -45,21 +47,13 @@ def profile(
     # One quoted line is split as in a config file.
     one_line = len(command) == 1 and " " in command[0] and not os.path.exists(command[0])  # noqa: PTH110 (never raises)
     data = {
-        "flow": "profile",
         "name": name or name_of(command),
         "command": command[0] if one_line else command,
         "device": device,
-        "msprof": {
-            "aic_metrics": aic_metrics,
-            "task_time": task_time,
-            "aicpu": aicpu,
-            "hccl": hccl,
-            "runtime_api": runtime_api,
-            "dvpp": dvpp,
-        },
-        "torch": {"memory": memory, "stacks": stacks},
+        "msprof": settings_in(context, MsprofOptions),
+        "torch": settings_in(context, TorchOptions),
     }
-    run_and_finish(config_from_data(data, overrides or (), origin="profile"), out, as_json)
+    run_and_finish(config_of_command(ProfileConfig, data, overrides), out, as_json)
 
 
 def name_of(command: list[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fusebench.config.base import JobConfig
 from fusebench.config.benchmark import BenchmarkConfig
+from fusebench.config.jobs import job_of
 from fusebench.config.loading import load_config, override_of, parse_override
 from fusebench.config.presets import find_config
 from fusebench.errors import InputError
@@ -57,7 +58,7 @@ def gated_config(
     if against is not None:
         overrides = _of_working_tree(name, overrides, against)
     config = load_config(name, overrides)
-    flow = config.model_dump()["flow"]
+    flow = job_of(config).name
     if accuracy_only:
         if max_slowdown_pct is not None:
             raise InputError("--accuracy-only times nothing, so it cannot go with --max-slowdown.")

@@ -164,7 +164,7 @@ Params = Annotated[dict[str, Any], BeforeValidator(lambda value: _params(value))
 
 
 class JobConfig(Model):
-    """What every job's config has. A subclass adds `flow`, a Literal with its key in `loading.CONFIGS`."""
+    """What every job's config has. A subclass adds `flow`, a Literal with the job's name."""
 
     name: Name
     """Names the run, and its series in the history."""

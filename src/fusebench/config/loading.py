@@ -5,46 +5,27 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from fusebench.config.accuracy import AccuracyConfig
-from fusebench.config.analyze import AnalyzeConfig
-from fusebench.config.autofuse import AutofuseConfig
 from fusebench.config.base import JobConfig, not_data
 from fusebench.config.benchmark import BenchmarkConfig
-from fusebench.config.bisect import BisectConfig
-from fusebench.config.compare import CompareConfig
-from fusebench.config.kernel import KernelConfig
+from fusebench.config.jobs import JOBS
 from fusebench.config.presets import find_config
-from fusebench.config.profile import ProfileConfig
 from fusebench.config.suite import SuiteConfig
-from fusebench.config.tune import TuneConfig
 from fusebench.config.validation import validate_parsed
 from fusebench.config.yaml import Parsed, Place, parse_yaml
 from fusebench.errors import InputError, suggest
 from fusebench.files import plain, read_text, to_json
 
 MAX_CONFIG_BYTES = 1 << 20
-CONFIGS: dict[str, type[JobConfig]] = {
-    "benchmark": BenchmarkConfig,
-    "analyze": AnalyzeConfig,
-    "compare": CompareConfig,
-    "autofuse": AutofuseConfig,
-    "accuracy": AccuracyConfig,
-    "profile": ProfileConfig,
-    "kernel": KernelConfig,
-    "suite": SuiteConfig,
-    "tune": TuneConfig,
-    "bisect": BisectConfig,
-}
-"""By the value of a config's `flow` key."""
+_Config = TypeVar("_Config", bound=JobConfig)
 _KEYS_OF_A_SWEEP = SuiteConfig.model_fields.keys() - {"variants"}
 
 
 def load_config(
     config: str | Path, overrides: Sequence[str] = (), *, check_files: bool = True, flow: str | None = None
 ) -> JobConfig:
-    """Paths in the file start at its folder; paths in `overrides` (KEY=VALUE) at the working directory.
+    """Load a config. Its paths start at its folder, and those in `overrides` at the working directory.
 
     With `flow`, any benchmark's config is read as that of this job, whose model extends a benchmark's.
     """
@@ -55,7 +36,7 @@ def load_config(
     parsed.data.setdefault("name", path.stem)
     if flow:
         own = str(parsed.data.get("flow", "benchmark"))
-        if not issubclass(CONFIGS.get(own, JobConfig), BenchmarkConfig):
+        if own not in JOBS or not issubclass(JOBS[own].config, BenchmarkConfig):
             raise InputError(f"{path}: {flow} needs a benchmark's config, and this has 'flow: {own}'.")
         parsed.data["flow"] = flow
     return _build(parsed, overrides, path.parent, check_files, sweeps=not flow)
@@ -71,8 +52,21 @@ def config_from_data(
     return _build(Parsed(origin, dict(data)), overrides, Path.cwd(), check_files)
 
 
+def config_of_command(
+    model: type[_Config], data: Mapping[str, Any], overrides: Sequence[str] | None = None
+) -> _Config:
+    """Build the config of a command that runs one kind of job. By default the job's name is the run's."""
+    flow = model.model_fields["flow"].default
+    config = config_from_data(
+        {"flow": flow, "name": flow, **data}, overrides or (), origin=f"fusebench {flow}"
+    )
+    if not isinstance(config, model):
+        raise InputError(f"--set flow: this command runs only the {flow} job.")
+    return config
+
+
 def override_of(key: str, value: object) -> str:
-    """A Python value as `--set` takes it."""
+    """Write a Python value as `--set` takes it."""
     try:
         return f"{key}={to_json(value)}"
     except (TypeError, RecursionError):
@@ -127,14 +121,14 @@ def _build(
     for key, value in map(parse_override, overrides):
         overridden.append(set_value(parsed.data, key, value))
     flow = parsed.data.get("flow", "benchmark")
-    if not isinstance(flow, str) or flow not in CONFIGS:
-        raise InputError(f"{parsed.origin}: flow: '{flow}' is not a flow. {suggest(str(flow), CONFIGS)}")
+    if not isinstance(flow, str) or flow not in JOBS:
+        raise InputError(f"{parsed.origin}: flow: '{flow}' is not a flow. {suggest(str(flow), JOBS)}")
     typed = {text for override in overrides for text in _texts(parse_override(override)[1])}
     of_suite = {}
-    if issubclass(CONFIGS[flow], BenchmarkConfig) and "sweep" in parsed.data:
+    if issubclass(JOBS[flow].config, BenchmarkConfig) and "sweep" in parsed.data:
         of_suite = {key: parsed.data.pop(key) for key in ("sweep", "changes") if key in parsed.data}
     _start_at_the_first_point(parsed.data.get("workload"), of_suite.get("sweep"))
-    config = validate_parsed(CONFIGS[flow], parsed, base, check_files, overridden, typed)
+    config = validate_parsed(JOBS[flow].config, parsed, base, check_files, overridden, typed)
     if not (of_suite.get("sweep") and sweeps and type(config) is BenchmarkConfig):
         return config
     data = {"name": config.name, "description": config.description, "benchmark": plain(config), **of_suite}
@@ -144,7 +138,7 @@ def _build(
 
 
 def _start_at_the_first_point(workload: object, sweep: object) -> None:
-    """A swept parameter may be one that the factory cannot do without."""
+    """Give each swept parameter its first value, since the factory may not work without it."""
     if isinstance(workload, dict) and workload.get("factory") and isinstance(sweep, dict):
         first = {key: values[0] for key, values in sweep.items() if isinstance(values, list) and values}
         if isinstance(params := workload.get("params") or {}, dict):

@@ -9,7 +9,8 @@ from typing import Any
 from fusebench import runs
 from fusebench.config.base import JobConfig
 from fusebench.config.inputs import as_stored
-from fusebench.config.loading import CONFIGS, config_from_data, parse_override
+from fusebench.config.jobs import JOBS
+from fusebench.config.loading import config_from_data, parse_override
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json
 from fusebench.result import BenchmarkResult
@@ -45,7 +46,7 @@ def rerun_config(run_dir: Path, overrides: Sequence[str] = (), *, resume: bool =
     result, data = runs.load_result(run_dir, BenchmarkResult), read_json(run_dir / runs.CONFIG)
     if not isinstance(data, dict) or "flow" not in data:
         raise InputError(f"{run_dir}: it has no flow's config, so repeat the command that made it.")
-    resumable = [flow for flow, model in CONFIGS.items() if "resume" in model.model_fields]
+    resumable = [flow for flow, job in JOBS.items() if "resume" in job.config.model_fields]
     if data["flow"] in resumable:
         data |= {"earlier_run": str(run_dir), "resume": resume}
     elif resume:

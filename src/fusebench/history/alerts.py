@@ -48,7 +48,7 @@ class TooFast(FusebenchError):
 
 
 def alerts_of(store: Store | None, run: Run) -> list[Alert]:
-    """A run's bad ending or bad verdicts, and the regressions that it revealed, which need the index."""
+    """Find a run's bad ending or bad verdicts, and, from the index, the regressions that it revealed."""
     alerts = [
         _regression(shift, run)
         for shift in (load_shifts(store, setup=run.setup) if store else ())

@@ -36,14 +36,14 @@ class Bisected:
 
 
 def code_around(before: Run, after: Run, variant: str) -> CodeAround | None:
-    """A variant may follow a branch of its own."""
+    """Find the commits before and after a shift. A variant may follow a branch of its own."""
     good, bad = (run.facts.get(f"source.variants.{variant}") or run.commit for run in (before, after))
     uncommitted = any(_UNCOMMITTED in run.facts for run in (before, after))
     return CodeAround(good, bad, after.run_id, uncommitted) if good and bad else None
 
 
 def environment_changes(changes: Sequence[FactChange]) -> list[FactChange]:
-    """All but the code: the machine, its software, and the job's settings."""
+    """Keep the changes that are not of the code: the machine, its software, and the job's settings."""
     code = ("source.variants.", _UNCOMMITTED)
     return [change for change in changes if change.what != "commit" and not change.what.startswith(code)]
 

@@ -31,7 +31,7 @@ def changes_between(before: Run, after: Run) -> list[FactChange]:
 
 
 def changes_around(runs: Sequence[Run], at: int) -> list[FactChange]:
-    """What changed with `runs[at]`, then what else did near it or since: noise blurs where a step starts."""
+    """List what changed with `runs[at]`, then near it or since: noise blurs where a step starts."""
     exact = changes_between(runs[at - 1], runs[at])
     near = changes_between(runs[max(0, at - 3)], runs[-1])
     named = {change.what for change in exact}
@@ -41,7 +41,7 @@ def changes_around(runs: Sequence[Run], at: int) -> list[FactChange]:
 def operator_changes(
     before: Sequence[Mapping[str, OpTimes]], after: Sequence[Mapping[str, OpTimes]], side: Side
 ) -> list[OperatorChange]:
-    """The operators whose median time in a step moved most, where the two groups do not overlap."""
+    """Find the operators whose median time in a step moved most, where the two groups do not overlap."""
     old, new = _times(before, side), _times(after, side)
     if not old or not new:
         return []

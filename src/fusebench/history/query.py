@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from typing import get_args
 
-from fusebench.config.loading import CONFIGS
+from fusebench.config.jobs import JOBS
 from fusebench.errors import InputError, suggest
 from fusebench.history.records import utc_text
 from fusebench.history.store import Filter, Store
@@ -15,8 +15,8 @@ _HOURS = {"h": 1, "d": 24, "w": 168}
 
 
 def checked(wanted: Filter, store: Store) -> Filter:
-    """`wanted` with its times in the index's form. A misspelling is refused, not answered with no runs."""
-    choices = {"flow": list(CONFIGS), "status": get_args(RunStatus), "verdict": VERDICTS}
+    """Put the filter's times in the index's form. A misspelling is refused, not answered with no runs."""
+    choices = {"flow": list(JOBS), "status": get_args(RunStatus), "verdict": VERDICTS}
     for key, valid in choices.items():
         typed = getattr(wanted, key)
         if typed is not None and typed not in valid:

@@ -108,7 +108,7 @@ def read_run(run_dir: Path) -> tuple[Run, Operators]:
 
 
 def _own_model(config: Mapping[str, Any]) -> list[object]:
-    """The user's function or script and its sizes. Not its folder, which differs between installations."""
+    """Describe the user's function or script and its sizes, but not its folder, which may differ."""
     workload, model, capture = (_mapping(config.get(key)) for key in ("workload", "model", "capture"))
     code = (workload.get("factory"), model.get("factory"), capture.get("script"))
     sizes = [model.get(key) for key in ("saved_model", "signature", "inputs", "params")]
@@ -177,7 +177,7 @@ def _without_blanks(value: Any) -> Any:
 
 
 def _comparison(variant: str, item: Mapping[str, Any], check: object) -> IndexedComparison:
-    """`check` is where an autofuse run keeps an operator's error."""
+    """Read one comparison for the index. `check` is where an autofuse run keeps an operator's error."""
     figures = [
         name for name in IndexedComparison.__dataclass_fields__ if name.endswith(("_pct", "_s", "_bytes"))
     ]

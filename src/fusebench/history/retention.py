@@ -35,7 +35,7 @@ def prune(store: Store, rule: Retention, name: str | None = None) -> Reclaimed:
 
 
 def _is_here(run: Run) -> bool:
-    """The index may be shared or stale, so the folder itself must say that it is this run."""
+    """Ask the folder itself whether it holds this run, since the index may be shared or stale."""
     try:
         return runs.read_result(Path(run.run_dir)).get("run_id") == run.run_id
     except InputError:

@@ -44,7 +44,7 @@ class Point:
 
 
 def series_of(runs: Sequence[Run]) -> dict[Series, list[Point]]:
-    """The points of each series, in the order of `runs`."""
+    """Return the points of each series, in the order of `runs`."""
     points = defaultdict(list)
     for run in runs:
         values = defaultdict(list)
@@ -78,14 +78,14 @@ def _is_possible(metric: Metric, value: float) -> bool:
 
 
 def to_level(metric: Metric, value: float) -> float:
-    """The logarithm on which higher is worse. A gain is watched as the ratio of the two latencies."""
+    """Return the logarithm on which higher is worse. A gain counts as the ratio of the two latencies."""
     if metric == "improvement_pct":
         return math.log1p(-value / 100)
     return math.log(max(value, ERROR_FLOOR) if metric == "relative_l2" else value)
 
 
 def typical(metric: Metric, values: Sequence[float], level: float) -> float:
-    """The value that stands at `level`. An error under the floor is given as it was measured."""
+    """Return the value that stands at `level`. An error under the floor is given as it was measured."""
     if metric == "improvement_pct":
         return -100 * math.expm1(level)
     floored = metric == "relative_l2" and statistics.median(values) <= ERROR_FLOOR

@@ -47,7 +47,7 @@ class SeriesMove:
 
     @property
     def change_pct(self) -> float | None:
-        """For a gain, in percentage points."""
+        """Return the size of the move in percent, or in percentage points for a gain."""
         if self.series.metric == "improvement_pct":
             return self.after - self.before
         return 100 * (self.after / self.before - 1) if self.before else None
@@ -77,7 +77,7 @@ class Shift:
 
     @property
     def slowed(self) -> str | None:
-        """The variant that a bisection should run; empty for the baseline, and None if none could tell."""
+        """Name the variant to bisect: empty for the baseline, and None if no variant could tell."""
         if not (self.code and self.code.good != self.code.bad):
             return None
         slower = [move.series for move in self.moves if move.worse and move.series.metric in _TIME]
@@ -97,7 +97,7 @@ _STORED = TypeAdapter(Shift)
 
 
 def load_shifts(store: Store, *, name: str | None = None, setup: str | None = None) -> list[Shift]:
-    """Oldest first."""
+    """Load the stored shifts, oldest first."""
     table = schema.shifts
     given = [table.c[key] == value for key, value in (("name", name), ("setup", setup)) if value is not None]
     query = select(table.c.shift).where(*given).order_by(table.c.started_at, table.c.shift_id)
@@ -199,7 +199,7 @@ def _shift(store: Store, move: SeriesMove, points: Sequence[Point], at: int) -> 
 
 
 def _after(shift: Shift, move: SeriesMove, min_shift_pct: float) -> Shift:
-    """`shift`, with the regression that `move` undoes marked as recovered."""
+    """Return `shift`, with the regression that `move` undoes marked as recovered."""
 
     def undone(old: SeriesMove) -> bool:
         if move.worse or not old.worse or old.series != move.series or old.recovered_run_id:

@@ -42,7 +42,7 @@ class LevelChange:
 def newest_step(
     values: Sequence[float], min_size: float, noisy_series: int = 1, known_noise: float = 0
 ) -> LevelChange | None:
-    """The step that ends `values`, if there is one. Higher is worse.
+    """Find the step that ends `values`, if there is one. Higher is worse.
 
     `values` must start no earlier than the last step found. `noisy_series` are watched side by side and
     share one false-alarm budget. `known_noise` is from before the last step: the few values since then
@@ -77,7 +77,7 @@ def _split(values: Sequence[float], length: int) -> tuple[LevelChange, float]:
 
 
 def _tamed(values: Sequence[float]) -> Sequence[float]:
-    """Without the odd wild run, which would pass for noise and hide real steps for weeks."""
+    """Drop outliers, which would pass for noise and hide real steps for weeks."""
     centre = statistics.median(values)
     limit = _WILD_SIGMAS * _MAD_TO_SIGMA * statistics.median(abs(value - centre) for value in values)
     kept = [value for value in values if abs(value - centre) <= limit]

@@ -55,7 +55,7 @@ class Store:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """One transaction, with every other writer kept out, on this machine or another."""
+        """Open one transaction, with every other writer kept out, on this machine or another."""
         self.connection.rollback()
         if self.connection.dialect.name == "sqlite":
             self.connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -86,7 +86,7 @@ class Store:
             self.connection.execute(table.delete().where(table.c.run_id == run_id))
 
     def runs(self, wanted: Filter | None = None, limit: int | None = None) -> list[Run]:
-        """Newest first."""
+        """Return the runs that match, newest first."""
         table = schema.runs
         query = select(table).where(*_conditions(wanted or Filter()))
         query = query.order_by(table.c.started_at.desc(), table.c.run_id.desc()).limit(limit)
@@ -107,7 +107,7 @@ class Store:
         return found
 
     def operators(self, run_ids: Collection[str], variant: str) -> list[dict[str, OpTimes]]:
-        """The operators of one variant, in those of the runs that were profiled."""
+        """Return the operators of one variant, in those of the runs that were profiled."""
         table = schema.comparisons
         query = select(table.c.operators).where(table.c.run_id.in_(run_ids), table.c.variant == variant)
         stored: list[Any] = list(self.connection.scalars(query))
@@ -117,7 +117,7 @@ class Store:
         return sorted(self.connection.scalars(select(schema.runs.c.name).distinct()))
 
     def folders(self) -> list[tuple[str, str, str | None, str]]:
-        """Every run's id, folder, host and status."""
+        """List every run's id, folder, host and status."""
         columns = schema.runs.c
         query = select(columns.run_id, columns.run_dir, columns.host, columns.status)
         return [(row[0], row[1], row[2], row[3]) for row in self.connection.execute(query)]
@@ -151,7 +151,7 @@ def open_store(settings: HistorySettings | None = None) -> AbstractContextManage
 
 
 def open_outbox(path: Path | None) -> AbstractContextManager[Store]:
-    """For alerts while the index is out of reach. Without a path it is in memory."""
+    """Open a store for alerts while the index is out of reach. Without a path it is in memory."""
     return _opened(URL.create("sqlite", database=str(path or ":memory:")))
 
 

@@ -44,7 +44,7 @@ _NOT_SENT = (
 
 
 def send(target: Target, alert: Alert, load_block: Callable[[str], str] | None = None) -> None:
-    """No message of ours holds more of the address than its host: the rest is the bot's key."""
+    """Post an alert. Our messages name only the host, since the rest of the address is the bot's key."""
     url = secrets.resolve(target.url or "", "notify.url", load_block).strip()
     secret = secrets.resolve(target.secret or "", "notify.secret", load_block).strip()
     for value in (url, secret):
@@ -82,7 +82,7 @@ def send(target: Target, alert: Alert, load_block: Callable[[str], str] | None =
 
 
 def _hide_address(record: logging.LogRecord) -> bool:
-    """httpx logs each request's address, which holds the bot's key."""
+    """Mask the address that httpx logs for each request, since it holds the bot's key."""
     record.msg, record.args = secrets.mask(record.getMessage()), ()
     return True
 
@@ -119,7 +119,7 @@ def _cut(text: str, kind: WebhookFormat) -> str:
 
 
 def _bots_answer(answer: bytes) -> tuple[str | None, str]:
-    """Its error code, which is 0 for success, and its words. The status is 200 for most refusals too."""
+    """Return the bot's error code (0 for success) and its words. Most refusals have status 200 too."""
     try:
         body = json.loads(answer)
         code = next(body[key] for key in ("errcode", "code", "StatusCode") if key in body)

@@ -43,7 +43,7 @@ def operator_text(op: OperatorChange) -> str:
 
 
 def cause_lines(shift: Shift) -> list[str]:
-    """Whether the code or the environment changed, and how to find the commit."""
+    """Say whether the code or the environment changed, and how to find the commit."""
     code, lines = shift.code, []
     if code and shift.cause == "environment":
         names = [change.what for change in environment_changes(shift.changes)]

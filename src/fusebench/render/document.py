@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -31,6 +32,7 @@ BASELINE_DOTS = "#e8890c"
 VARIANT_COLOUR = "#2563eb"
 GAIN_COLOUR = "#15803d"
 LOSS_COLOUR = "#c62828"
+SERIES_COLOURS = (VARIANT_COLOUR, BASELINE_DOTS, "#9333ea", "#0e9aa7", "#b59f00", "#db2777")
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -60,7 +62,7 @@ class Linked(str):
 
 
 def href(path: str) -> str:
-    """The address of a file, from its path relative to the report."""
+    """Return the address of a file, from its path relative to the report."""
     return "./" + quote(path, errors="surrogateescape")
 
 
@@ -140,12 +142,28 @@ class Document:
         return [block for section in self.sections for block in section.blocks if isinstance(block, Table)]
 
 
+def table_of(title: str, rows: Iterable[Any], columns: Mapping[str, Column], note: str = "") -> Table:
+    """Make a table of these attributes of each row."""
+    cells = [[attrgetter(key)(row) for key in columns] for row in rows]
+    return Table(title, list(columns.values()), cells, note)
+
+
+def filled(tables: Iterable[Table]) -> list[Table]:
+    """Return the tables that have rows."""
+    return [table for table in tables if table.rows]
+
+
+def gain_columns(spec: str = "+.1f") -> list[Column]:
+    """Return the columns of a gain and of the two ends of its interval."""
+    return [Column(title, spec) for title in ("Gain %", "95% low", "95% high")]
+
+
 def cut_note(rows: Sized, shown: int | None) -> str:
     return f"The first {shown:,} of {len(rows):,}." if shown is not None and len(rows) > shown else ""
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that no terminal or file format acts on them."""
+    """Spell out control characters, so that no terminal or file format acts on them."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -162,7 +180,7 @@ def cell_text(value: Cell, column: Column) -> str:
 
 
 def bar_shares(table: Table, index: int) -> list[float]:
-    """Each row's size in one column, as a fraction of the largest."""
+    """Return each row's size in one column, as a fraction of the largest."""
     cells = (row[index] for row in table.rows)
     sizes = [abs(cell) if isinstance(cell, int | float) and math.isfinite(cell) else 0.0 for cell in cells]
     largest = max(sizes, default=0) or 1

@@ -44,7 +44,7 @@ def write_html(document: Document, path: Path) -> None:
 
 
 def to_html(document: Document, scripts: bool = True) -> str:
-    """Without `scripts` its tables are plain and whole, and it has no charts."""
+    """Draw a page. Without `scripts` its tables are plain and whole, and it has no charts."""
     has_charts = any(isinstance(block, Chart) for section in document.sections for block in section.blocks)
     _PAGES.filters.update(
         printable=printable,
@@ -65,7 +65,7 @@ def to_html(document: Document, scripts: bool = True) -> str:
 
 @cache
 def _datatables() -> str:
-    """DataTables, as itables ships it. Importing that package would bring its notebook code along."""
+    """Read DataTables as itables ships it. Importing that package would load its notebook code."""
     bundle = distribution("itables").locate_file("itables/html/dt_bundle.js")
     return b64encode(Path(str(bundle)).read_bytes()).decode()
 

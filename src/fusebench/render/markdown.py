@@ -23,7 +23,7 @@ def to_markdown(document: Document) -> str:
 
 
 def to_comment(document: Document) -> str:
-    """With a smaller title, and an invisible joiner after each @, so that no name calls a person."""
+    """Draw a comment, with an invisible joiner after each @ so that no name notifies a person."""
     return "##" + re.sub(r"(?<![^\W_])@(?=\w)", "@&#8288;", to_markdown(document))
 
 

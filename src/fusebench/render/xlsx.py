@@ -33,7 +33,7 @@ _ESCAPE = re.compile("_(?=x[0-9a-fA-F]{4}_)")
 
 @contextmanager
 def workbook(path: Path) -> Iterator[Workbook]:
-    """A write-only workbook that appears at `path` once it is whole."""
+    """Yield a write-only workbook that appears at `path` once it is whole."""
     book = Workbook(write_only=True)
     try:
         yield book
@@ -58,7 +58,7 @@ def write_xlsx(tables: Iterable[Table], path: Path) -> None:
 
 
 def new_sheet(book: Workbook, title: str, widths: Iterable[int]) -> Any:
-    """A sheet that prints on the width of one page."""
+    """Add a sheet that prints on the width of one page."""
     sheet = book.create_sheet(_free_title(book, title))
     for at, width in enumerate(widths, 1):
         sheet.column_dimensions[get_column_letter(at)].width = width
@@ -82,7 +82,7 @@ def _inert(text: str) -> str:
 
 
 def add_sheet(book: Workbook, table: Table) -> None:
-    """One sheet: the header in row 1, the data below it, and the table's note beside them."""
+    """Add one sheet: the header in row 1, the data below it, and the table's note beside them."""
     columns, rows = table.columns, table.rows[: _MAX_ROWS - 1]
     note = table.note + (f" Cut to the first {len(rows):,} rows." if len(rows) < len(table.rows) else "")
     sheet = new_sheet(book, table.title, (_column_width(table, at) for at in range(len(columns))))

@@ -1,7 +1,6 @@
 """The views of a layer-by-layer comparison."""
 
 from pathlib import Path
-from typing import Any
 
 from fusebench import runs
 from fusebench.accuracy.results import TENSORS
@@ -22,10 +21,9 @@ from fusebench.render.document import (
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
+from fusebench.reports import unfinished
 from fusebench.reports.outcome import Outcome
-from fusebench.result import AccuracyResult
-
-Row = dict[str, Any]
+from fusebench.result import AccuracyResult, Row
 
 _BRIEF_ROWS = 10
 _COLOURS = {"PASS": GAIN_COLOUR, "WARNING": "#e8890c", "FAIL": LOSS_COLOUR}
@@ -124,7 +122,7 @@ def _read(run_dir: Path) -> tuple[AccuracyResult, list[Row], list[Row]]:
 def _findings(result: AccuracyResult) -> list[Block]:
     layers = result.layers
     if not layers:
-        return [Text(result.error or "The run did not finish.", "bad", "Not compared")]
+        return [*unfinished.no_result(result)]
     status, counts = layers["status"], layers["counts"]
     tally = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     blocks: list[Block] = [

@@ -9,15 +9,27 @@ from fusebench.profiles import results
 from fusebench.profiles.json_summary import analysis_summary as summary
 from fusebench.profiles.names import plural
 from fusebench.profiles.results import Advice, Analysis, DeviceProfile, HostTotal, Total
-from fusebench.render.document import Block, Cell, Column, Document, Link, Section, Table, Text
+from fusebench.render.document import (
+    Block,
+    Cell,
+    Column,
+    Document,
+    Link,
+    Section,
+    Table,
+    Text,
+    filled,
+    table_of,
+)
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import profile_charts as charts
 from fusebench.reports import profile_ranks as ranks
 from fusebench.reports import profile_tables as shared
+from fusebench.reports import unfinished
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_path import path_tables
-from fusebench.reports.profile_tables import US, table_of
+from fusebench.reports.profile_tables import US
 
 __all__ = ["document", "outcome", "sheets", "summary", "write_reports"]
 
@@ -334,8 +346,7 @@ def _picture(analysis: Analysis) -> list[Block]:
 
 
 def _between_ranks(analysis: Analysis) -> list[Block]:
-    tables = ranks.collectives_table(analysis), ranks.links_table(analysis)
-    late, links = ([table] if table.rows else [] for table in tables)
+    late, links = filled([ranks.collectives_table(analysis)]), filled([ranks.links_table(analysis)])
     return [*late, *ranks.bandwidth_maps(analysis), *links]
 
 
@@ -376,22 +387,24 @@ def sheets(analysis: Analysis) -> list[Table]:
     each = [(device.label, _tables(device, analysis.threshold_us)) for device in analysis.devices]
     merged = []
     for key in each[0][1]:
-        filled = [(label, tables[key]) for label, tables in each if tables[key].rows]
-        if filled and len(each) > 1:
-            rows = [(label, *row) for label, table in filled for row in table.rows]
-            merged.append(replace(filled[0][1], columns=[Column("Where"), *filled[0][1].columns], rows=rows))
-        elif filled:
-            merged.append(filled[0][1])
+        present = [(label, tables[key]) for label, tables in each if tables[key].rows]
+        if present and len(each) > 1:
+            rows = [(label, *row) for label, table in present for row in table.rows]
+            merged.append(
+                replace(present[0][1], columns=[Column("Where"), *present[0][1].columns], rows=rows)
+            )
+        elif present:
+            merged.append(present[0][1])
     slow = [f"Slow: {analysis.slow_rank.label}. {analysis.slow_rank.evidence}"] if analysis.slow_rank else []
     calls = shared.largest_calls([(device.label, device) for device in analysis.devices])
     notes = shared.remarks_sheet(analysis.gaps, slow + analysis.notes)
     rest = ranks.collectives_table(analysis), ranks.links_table(analysis), calls
-    return [_overview(analysis), *notes, *merged, *(table for table in rest if table.rows)]
+    return [_overview(analysis), *notes, *merged, *filled(rest)]
 
 
 def outcome(run_dir: Path) -> Outcome:
     if not (analysis := results.load(Analysis, run_dir / results.ANALYSIS)):
-        return shared.unfinished(run_dir)
+        return unfinished.outcome(run_dir)
     brief = shared.with_location(document(analysis, brief=True), run_dir)
     return Outcome({"run_dir": str(run_dir), **summary(analysis)}, brief)
 

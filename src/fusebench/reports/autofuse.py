@@ -27,9 +27,7 @@ from fusebench.reports.autofuse_graph import subgraph_chart
 from fusebench.reports.autofuse_sheet import add_vendor_sheet
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
-from fusebench.result import AutofuseResult
-
-Row = dict[str, Any]
+from fusebench.result import AutofuseResult, Row
 
 _BRIEF_ROWS = 20
 _CHART_ROWS = 30
@@ -52,7 +50,7 @@ _METHOD = (
 
 def outcome(run_dir: Path) -> Outcome:
     result = runs.load_result(run_dir, AutofuseResult)
-    comparisons = [one.model_dump(exclude_unset=True) for one in result.comparisons]
+    comparisons = [comparison.model_dump(exclude_unset=True) for comparison in result.comparisons]
     written = str(workbook_path(run_dir)) if result.operators is not None else None
     path = result.exported_workbook or written
     summary = {
@@ -113,11 +111,10 @@ def _page(result: AutofuseResult) -> Document:
         members = [row for row in rows if row["verdict"] in verdicts]
         if members:
             sections.append(
-                Section(title, [one for row in members for one in _card(row, row["name"] in drawn)])
+                Section(title, [block for row in members for block in _card(row, row["name"] in drawn)])
             )
     if result.fingerprint:
-        health = health_blocks(result.health, warnings=False) if result.health else []
-        sections.append(Section("Conditions", [_conditions(result, ""), *health]))
+        sections.append(Section("Conditions", [_conditions(result, ""), *health_blocks(result.health)]))
     return Document(result.name, sections, _subtitle(result))
 
 

@@ -40,7 +40,7 @@ def subgraph_chart(nodes: Nodes) -> Chart:
 
 
 def _places(nodes: Nodes) -> dict[str, tuple[int, int]]:
-    """Each node's column and row. A node stands right of what it reads; an input, just left of its reader."""
+    """Give each node a column and a row: right of what it reads, or, for an input, left of its reader."""
     depth = dict.fromkeys((node["name"] for node in nodes), 0)
     # Files need not list nodes in order. The bound on the sweeps also ends a cycle.
     for _ in nodes:
@@ -68,7 +68,7 @@ def _places(nodes: Nodes) -> dict[str, tuple[int, int]]:
 
 
 def _edges(edges: Sequence[tuple[tuple[int, int], tuple[int, int]]]) -> dict[str, Any]:
-    """Each edge is a line with an arrowhead at its middle, bent where it would run behind other boxes."""
+    """Draw each edge with an arrowhead at its middle, bent where it would run behind other boxes."""
     xs: list[float | None] = []
     ys: list[float | None] = []
     for (x0, y0), (x1, y1) in edges:

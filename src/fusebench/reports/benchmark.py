@@ -5,12 +5,14 @@ from typing import Any
 
 from fusebench import runs
 from fusebench.files import plain, read_json
-from fusebench.profiles.results import COMPARISON
-from fusebench.render.document import VERDICT_TONES, Block, Document, Link, Section, Text
+from fusebench.render.document import VERDICT_TONES, Block, Document, Link, Section, Text, filled
+from fusebench.render.html import write_html
+from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import benchmark_charts as charts
 from fusebench.reports import benchmark_tables as tables
 from fusebench.reports import benchmark_workloads as workloads
 from fusebench.reports import compare, unfinished
+from fusebench.reports.exports import write_csv
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import (
@@ -47,10 +49,6 @@ def summaries(result: BenchmarkResult) -> list[dict[str, Any]]:
 
 
 def write_reports(run_dir: Path) -> None:
-    from fusebench.render.html import write_html
-    from fusebench.render.xlsx import write_xlsx
-    from fusebench.reports.exports import write_csv
-
     result = runs.load_result(run_dir, BenchmarkResult)
     samples = samples_of(result, run_dir)
     sections = [Section("Verdict", _overview(result))]
@@ -62,7 +60,7 @@ def write_reports(run_dir: Path) -> None:
     ]
     sections.append(Section("Conditions", conditions(result)))
     write_html(Document(result.name, sections, subtitle(result)), run_dir / runs.HTML)
-    write_operator_pages(result, run_dir)
+    write_operator_pages(result.comparisons, run_dir)
     remarks = [f"{text.heading} {text.text}".strip() for text in (*warnings_of(result), *notes_of(result))]
     sheets = [
         tables.summary_sheet(result.comparisons),
@@ -80,7 +78,7 @@ def write_reports(run_dir: Path) -> None:
         tables.samples(samples),
         tables.environment(result, remarks),
     ]
-    write_xlsx([sheet for at, sheet in enumerate(sheets) if sheet.rows or not at], run_dir / runs.XLSX)
+    write_xlsx([sheets[0], *filled(sheets[1:])], run_dir / runs.XLSX)
     write_csv(summaries(result), run_dir)
 
 
@@ -92,13 +90,10 @@ def samples_of(result: BenchmarkResult, run_dir: Path) -> dict[str, list[charts.
     }
 
 
-def write_operator_pages(result: BenchmarkResult, run_dir: Path) -> None:
-    for comparison in result.comparisons:
-        if (
-            comparison.explanation_report
-            and ((page := run_dir / comparison.explanation_report).parent / COMPARISON).is_file()
-        ):
-            compare.write_reports(page.parent)
+def write_operator_pages(comparisons: list[Comparison], run_dir: Path) -> None:
+    for comparison in comparisons:
+        if comparison.explanation_report:
+            compare.write_reports((run_dir / comparison.explanation_report).parent)
 
 
 def subtitle(result: BenchmarkResult) -> str:
@@ -178,9 +173,7 @@ def _brief(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> li
 
 
 def _outputs(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> list[Block]:
-    scores = [
-        table for table in (workloads.quality([comparison]), workloads.evaluation([comparison])) if table.rows
-    ]
+    scores = filled([workloads.quality([comparison]), workloads.evaluation([comparison])])
     shown = workloads.side_by_side(comparison, result.workload.media if result.workload else [], run_dir)
     return [*scores, *workloads.losses(comparison), *shown]
 
@@ -237,6 +230,6 @@ def conditions(result: BenchmarkResult) -> list[Block]:
     media = result.workload.media if result.workload else []
     return [
         tables.environment(result),
-        *(health_blocks(result.health, warnings=False) if result.health else []),
+        *health_blocks(result.health),
         *(Link(f"Baseline: {Path(path).name}", path) for path in media if not workloads.is_shown(path)),
     ]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fusebench.files import to_json
-from fusebench.render.document import Cell, Column, Table
+from fusebench.render.document import Cell, Column, Table, gain_columns
 from fusebench.reports.benchmark_charts import StoredRound
 from fusebench.result import BenchmarkResult, Comparison
 from fusebench.worker.readings import LATENCY
@@ -21,9 +21,7 @@ def verdicts(comparisons: Sequence[Comparison], title: str = "Verdicts") -> Tabl
     columns = [
         Column("Variant"),
         Column("Verdict", toned=True),
-        Column("Gain %", "+.2f"),
-        Column("95% low", "+.2f"),
-        Column("95% high", "+.2f"),
+        *gain_columns("+.2f"),
         Column("Baseline ms", ",.3f"),
         Column("Variant ms", ",.3f"),
         Column("Accuracy", toned=True),

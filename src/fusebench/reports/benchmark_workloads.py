@@ -13,6 +13,7 @@ from fusebench.render.document import (
     Column,
     Pictures,
     Table,
+    gain_columns,
 )
 from fusebench.result import Comparison
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY
@@ -41,9 +42,7 @@ def metrics(comparisons: Sequence[Comparison]) -> Table:
         Column("Unit"),
         Column("Before", ",.2f"),
         Column("After", ",.2f"),
-        Column("Gain %", "+.1f"),
-        Column("95% low", "+.1f"),
-        Column("95% high", "+.1f"),
+        *gain_columns(),
         Column("Verdict", toned=True),
     ]
     rows: list[list[Cell]] = []
@@ -152,7 +151,7 @@ def losses(comparison: Comparison) -> list[Chart]:
 
 
 def side_by_side(comparison: Comparison, of_baseline: Sequence[str], run_dir: Path) -> list[Block]:
-    """What both sides wrote or drew."""
+    """Show what both sides wrote or drew."""
     before, after = (
         {Path(path).name: run_dir / path for path in paths if (run_dir / path).is_file()}
         for paths in (of_baseline, comparison.media)

@@ -9,10 +9,10 @@ from fusebench.bisect.findings import Bisection, short
 from fusebench.bisect.probes import Probe
 from fusebench.bisect.search import Culprit
 from fusebench.files import plain, safe_name
-from fusebench.profiles.results import COMPARISON
 from fusebench.render.document import (
     BASELINE_COLOUR,
     LOSS_COLOUR,
+    SERIES_COLOURS,
     Block,
     Cell,
     Chart,
@@ -24,16 +24,19 @@ from fusebench.render.document import (
     Table,
     Text,
     Tone,
+    filled,
+    gain_columns,
 )
-from fusebench.reports import benchmark_tables, compare, unfinished
+from fusebench.render.html import write_html
+from fusebench.render.xlsx import write_xlsx
+from fusebench.reports import benchmark, benchmark_tables, unfinished
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators, explanation_blocks
 from fusebench.result import BisectResult, Row
 
 _TONES: dict[str, Tone] = {"found": "bad", "no_regression": "good", "inconclusive": "warn"}
-_FIGURES = {"improvement_pct": "Gain %", "ci_low_pct": "95% low", "ci_high_pct": "95% high"}
-_COLOURS = ("#2563eb", "#e8890c", "#9333ea", "#0e9aa7", "#b59f00", "#db2777")
+_FIGURES = ("improvement_pct", "ci_low_pct", "ci_high_pct")
 _BRIEF_FILES = 5
 _MOST_REASON_CHARS = 300
 
@@ -45,7 +48,7 @@ def outcome(run_dir: Path) -> Outcome:
     if bisection:
         summary |= _summary(bisection, result.run_id)
         sections.append(Section("", [_probes(bisection, wide=False)]))
-        sections += [_culprit(bisection, one, brief=True) for one in bisection.clues.culprits]
+        sections += [_culprit(bisection, culprit, brief=True) for culprit in bisection.clues.culprits]
     sections.append(Section("", [*map(Text, result.notes), Text(f"Report: {run_dir / runs.HTML}")]))
     return Outcome(
         summary, Document(result.name, sections, _subtitle(result, bisection)), [summary["status"]]
@@ -53,26 +56,20 @@ def outcome(run_dir: Path) -> Outcome:
 
 
 def write_reports(run_dir: Path) -> None:
-    from fusebench.render.html import write_html
-    from fusebench.render.xlsx import write_xlsx
-
     result, bisection = runs.load_result(run_dir, BisectResult), findings.load(run_dir)
     environment = benchmark_tables.environment(result, result.notes)
     sections, sheets = [Section("Result", _headline(result, bisection))], []
     if bisection:
         charts = [_chart(bisection, at) for at in range(len(bisection.clues.lines))]
-        sections = [Section("Result", [*sections[0].blocks, *(one for one in charts if one.traces)])]
-        sections += [_culprit(bisection, one, brief=False) for one in bisection.clues.culprits]
+        sections = [Section("Result", [*sections[0].blocks, *(chart for chart in charts if chart.traces)])]
+        sections += [_culprit(bisection, culprit, brief=False) for culprit in bisection.clues.culprits]
         sheets.append(_probes(bisection, wide=True))
         sections.append(Section("Probes", [sheets[0], *_each_probe(bisection)]))
-        for comparison in filter(
-            None, (bisection.comparison_of(one.probe) for one in bisection.clues.culprits)
-        ):
-            sheets += [table for table in [all_operators(comparison)] if table.rows]
-            page = comparison.explanation_report
-            if page and ((run_dir / page).parent / COMPARISON).is_file():
-                compare.write_reports((run_dir / page).parent)
-    health = health_blocks(result.health, warnings=False) if result.health else []
+        probes = [culprit.probe for culprit in bisection.clues.culprits]
+        comparisons = list(filter(None, map(bisection.comparison_of, probes)))
+        sheets += filled(map(all_operators, comparisons))
+        benchmark.write_operator_pages(comparisons, run_dir)
+    health = health_blocks(result.health)
     sections.append(Section("Conditions", [environment, *health, Link("The same as a workbook", runs.XLSX)]))
     write_html(Document(result.name, sections, _subtitle(result, bisection)), run_dir / runs.HTML)
     write_xlsx([*sheets, environment], run_dir / runs.XLSX)
@@ -84,29 +81,34 @@ def _figures(probe: Probe | None) -> Row:
 
 def _summary(bisection: Bisection, run_id: str) -> Row:
     culprits = []
-    for one in bisection.clues.culprits:
-        question, comparison = one.probe.question, bisection.comparison_of(one.probe)
-        head = {"commit": question.commit, **_figures(one.probe), "parent": question.reference}
+    for culprit in bisection.clues.culprits:
+        question, comparison = culprit.probe.question, bisection.comparison_of(culprit.probe)
+        head = {"commit": question.commit, **_figures(culprit.probe), "parent": question.reference}
         about = plain(bisection.commits.get(question.commit)) or {}
         operators = plain(comparison.operators) if comparison else None
-        culprits.append(head | {"merged_by": one.merged_by, **about, "operators": operators})
+        culprits.append(head | {"merged_by": culprit.merged_by, **about, "operators": operators})
     return {
         **{key: getattr(bisection, key) for key in ("status", "good", "bad", "find", "variant")},
         "reason": findings.reason(bisection, run_id),
         "culprits": culprits,
         "ranges": [
-            {"after": one.after, "commits": one.commits, "cause": one.cause, **_figures(one.probe)}
-            for one in bisection.clues.suspects
+            {
+                "after": suspect.after,
+                "commits": suspect.commits,
+                "cause": suspect.cause,
+                **_figures(suspect.probe),
+            }
+            for suspect in bisection.clues.suspects
         ],
         "probes": [
             {
-                **{key: getattr(one.probe.question, key) for key in ("commit", "reference", "purpose")},
-                "outcome": one.probe.outcome,
-                **_figures(one.probe),
-                "reason": one.probe.reason,
-                "spent_s": one.spent_s,
+                **{key: getattr(record.probe.question, key) for key in ("commit", "reference", "purpose")},
+                "outcome": record.probe.outcome,
+                **_figures(record.probe),
+                "reason": record.probe.reason,
+                "spent_s": record.spent_s,
             }
-            for one in bisection.probes
+            for record in bisection.probes
         ],
         "warnings": _warnings(bisection),
     }
@@ -120,10 +122,12 @@ def _subtitle(result: BisectResult, bisection: Bisection | None) -> str:
 
 
 def _warnings(bisection: Bisection) -> list[str]:
-    """Of the probes that the answer rests on."""
-    probes = [bisection.clues.ends, *(one.probe for one in bisection.clues.culprits)]
+    """Return the warnings of the probes that the answer rests on."""
+    probes = [bisection.clues.ends, *(culprit.probe for culprit in bisection.clues.culprits)]
     comparisons = [bisection.comparison_of(probe) for probe in probes if probe]
-    return list(dict.fromkeys(text for one in comparisons if one for text in one.warnings))
+    return list(
+        dict.fromkeys(text for comparison in comparisons if comparison for text in comparison.warnings)
+    )
 
 
 def _headline(result: BisectResult, bisection: Bisection | None) -> list[Block]:
@@ -149,7 +153,7 @@ def _culprit(bisection: Bisection, culprit: Culprit, brief: bool) -> Section:
         files = info.files[:_BRIEF_FILES] if brief else info.files
         columns = [Column("File"), Column("Lines added", ",d"), Column("Lines deleted", ",d")]
         note = f"The {len(files):,} most changed of {info.file_count:,}." * (len(files) < info.file_count)
-        rows: list[list[Cell]] = [[one.path, one.added, one.deleted] for one in files]
+        rows: list[list[Cell]] = [[file.path, file.added, file.deleted] for file in files]
         blocks.append(Table("Changed files", columns, rows, note))
     if comparison and comparison.accuracy_detail and comparison.verdict == "wrong":
         blocks.append(benchmark_tables.accuracy([comparison]))
@@ -172,15 +176,15 @@ def _culprit(bisection: Bisection, culprit: Culprit, brief: bool) -> Section:
 
 def _probes(bisection: Bisection, wide: bool) -> Table:
     columns = [Column("Commit"), Column("Against"), Column("Purpose"), Column("Outcome", toned=True)]
-    columns += [Column(title, "+.2f") for title in _FIGURES.values()]
+    columns += gain_columns("+.2f")
     columns += [Column("Processes", "d"), Column("Time (s)", ",.0f")] * wide
     rows: list[list[Cell]] = []
-    for one in bisection.probes:
-        question, taken = one.probe.question, one.comparison.measurement if one.comparison else None
-        commit = Linked(short(question.commit), f"#{_anchor(one.probe)}")
-        row = [commit, short(question.reference), question.purpose, one.probe.outcome]
-        cost: list[Cell] = [taken.processes if taken else None, one.spent_s]
-        rows.append([*row, *_figures(one.probe).values(), *cost * wide])
+    for record in bisection.probes:
+        question, taken = record.probe.question, record.comparison.measurement if record.comparison else None
+        commit = Linked(short(question.commit), f"#{_anchor(record.probe)}")
+        row = [commit, short(question.reference), question.purpose, record.probe.outcome]
+        cost: list[Cell] = [taken.processes if taken else None, record.spent_s]
+        rows.append([*row, *_figures(record.probe).values(), *cost * wide])
     return Table("Probes", columns, rows)
 
 
@@ -191,8 +195,8 @@ def _anchor(probe: Probe) -> str:
 
 def _each_probe(bisection: Bisection) -> list[Block]:
     blocks: list[Block] = []
-    for one in bisection.probes:
-        probe, found = one.probe, one.comparison
+    for record in bisection.probes:
+        probe, found = record.probe, record.comparison
         info, text = bisection.commits.get(probe.question.commit), probe.reason
         if found and found.baseline_latency_s and found.variant_latency_s:
             times = f"{1e3 * found.variant_latency_s:,.3f} ms, against {1e3 * found.baseline_latency_s:,.3f}"
@@ -208,26 +212,28 @@ def _each_probe(bisection: Bisection) -> list[Block]:
 
 
 def _chart(bisection: Bisection, which: int) -> Chart:
-    """One line of commits. Each reference has a colour, and stands at zero."""
+    """Draw one line of commits. Each reference has a colour, and stands at zero."""
     line, clues = bisection.clues.lines[which], bisection.clues
     places = {commit: at for at, commit in enumerate(line)}
     probes = [
-        one.probe
-        for one in bisection.probes
-        if one.probe.question.commit in places
-        and (one.probe.question.reference in places or (not which and one.probe == clues.ends))
+        record.probe
+        for record in bisection.probes
+        if record.probe.question.commit in places
+        and (record.probe.question.reference in places or (not which and record.probe == clues.ends))
     ]
     timed = bisection.find == "slower"
-    usable = [one for one in probes if one.outcome == "measured" or (one.outcome == "wrong" and not timed)]
+    usable = [
+        probe for probe in probes if probe.outcome == "measured" or (probe.outcome == "wrong" and not timed)
+    ]
     traces = []
-    for at, reference in enumerate(dict.fromkeys(one.question.reference for one in usable)):
-        own = [one for one in usable if one.question.reference == reference]
-        traces += _traces(reference, own, places, _COLOURS[at % len(_COLOURS)])
-    if failed := [one for one in probes if one not in usable and one.outcome != "no_reference"]:
+    for at, reference in enumerate(dict.fromkeys(probe.question.reference for probe in usable)):
+        own = [probe for probe in usable if probe.question.reference == reference]
+        traces += _traces(reference, own, places, SERIES_COLOURS[at % len(SERIES_COLOURS)])
+    if failed := [probe for probe in probes if probe not in usable and probe.outcome != "no_reference"]:
         marker = {"symbol": "x", "color": BASELINE_COLOUR, "size": 10}
         traces.append(_points("stepped round", failed, places, [0] * len(failed)) | {"marker": marker})
-    named = [[one.probe.question.commit] for one in clues.culprits]
-    ranges = [one.commits for one in clues.suspects if one.cause != "spread"]
+    named = [[culprit.probe.question.commit] for culprit in clues.culprits]
+    ranges = [suspect.commits for suspect in clues.suspects if suspect.cause != "spread"]
     band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 0}, "layer": "below"}
     shapes = [
         band
@@ -255,13 +261,13 @@ def _chart(bisection: Bisection, which: int) -> Chart:
 
 def _traces(reference: str, probes: Sequence[Probe], places: dict[str, int], colour: str) -> list[Row]:
     heights = [
-        float(one.outcome == "wrong") if one.improvement_pct is None else one.improvement_pct
-        for one in probes
+        float(probe.outcome == "wrong") if probe.improvement_pct is None else probe.improvement_pct
+        for probe in probes
     ]
     above, below = (
         [
-            None if (end := getattr(one, key)) is None else abs(y - end)
-            for y, one in zip(heights, probes, strict=True)
+            None if (end := getattr(probe, key)) is None else abs(y - end)
+            for y, probe in zip(heights, probes, strict=True)
         ]
         for key in ("ci_high_pct", "ci_low_pct")
     )
@@ -283,11 +289,15 @@ def _traces(reference: str, probes: Sequence[Probe], places: dict[str, int], col
 
 def _points(name: str, probes: Sequence[Probe], places: dict[str, int], heights: Sequence[float]) -> Row:
     texts = [
-        f"{short(one.question.commit)}<br>"
-        + (one.reason[:_MOST_REASON_CHARS] if one.improvement_pct is None else findings.slowdown_text(one))
-        for one in probes
+        f"{short(probe.question.commit)}<br>"
+        + (
+            probe.reason[:_MOST_REASON_CHARS]
+            if probe.improvement_pct is None
+            else findings.slowdown_text(probe)
+        )
+        for probe in probes
     ]
-    x = [places[one.question.commit] for one in probes]
+    x = [places[probe.question.commit] for probe in probes]
     return {
         "name": name,
         "mode": "markers",
@@ -295,5 +305,5 @@ def _points(name: str, probes: Sequence[Probe], places: dict[str, int], heights:
         "y": list(heights),
         "hoverinfo": "text",
         "hovertext": texts,
-        "meta": {"links": [f"#{_anchor(one)}" for one in probes]},
+        "meta": {"links": [f"#{_anchor(probe)}" for probe in probes]},
     }

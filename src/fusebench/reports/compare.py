@@ -10,11 +10,12 @@ from fusebench import runs
 from fusebench.profiles import results
 from fusebench.profiles.json_summary import comparison_summary
 from fusebench.profiles.results import Change, DeviceProfile, ProfileComparison
-from fusebench.render.document import Block, Column, Document, Link, Section, Table, Text
+from fusebench.render.document import Block, Column, Document, Link, Section, Table, Text, filled, table_of
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import profile_charts as charts
 from fusebench.reports import profile_tables as shared
+from fusebench.reports import unfinished
 from fusebench.reports.analyze import advice_text
 from fusebench.reports.outcome import Outcome
 
@@ -77,7 +78,7 @@ def _changes(titles: tuple[str, str, str], rows: list[Change], note: str, means:
         del columns["detail"]
     if all(row.baseline_count is None and row.variant_count is None for row in rows):
         del columns["baseline_count"], columns["variant_count"]
-    return shared.table_of(title, rows, columns, note)
+    return table_of(title, rows, columns, note)
 
 
 def _tables(comparison: ProfileComparison) -> dict[str, Table]:
@@ -150,9 +151,7 @@ def document(comparison: ProfileComparison, brief: bool = False) -> Document:
         return [shared.first_rows(tables[key], count) for key in keys if key in tables]
 
     replaced = _replacements(comparison)
-    became: list[Block] = (
-        [replace(replaced, rows=replaced.rows[: 5 if brief else None])] if replaced.rows else []
-    )
+    became = filled([replace(replaced, rows=replaced.rows[: 5 if brief else None])])
     picture = [] if brief else charts.waterfall(comparison.waterfall, _unit(comparison))
     top = [*_headline(comparison), *shared.remarks(comparison.gaps, []), *picture]
     top += [
@@ -169,7 +168,7 @@ def document(comparison: ProfileComparison, brief: bool = False) -> Document:
         return Document("Profile comparison", [Section("", [*top, *main, *became])], subtitle)
     first, every = _devices(comparison, 1), _devices(comparison)
     calls = shared.largest_calls(every)
-    overview = [*became, *charts.breakdown(every)]
+    overview: list[Block] = [*became, *charts.breakdown(every)]
     sections: dict[str, Sequence[Block]] = {
         "Summary": [*top, *overview, *shown("path", "classes")],
         **{title: shown(*keys) for title, keys in _PAGE.items()},
@@ -180,7 +179,7 @@ def document(comparison: ProfileComparison, brief: bool = False) -> Document:
         "Advice for the variant": [advice_text(advice) for advice in comparison.variant.devices[0].advice],
         "Timeline": [
             *charts.timeline(first),
-            *([calls] if calls.rows else []),
+            *filled([calls]),
             *shared.trace_links(every),
             Link("Workbook", runs.XLSX),
         ],
@@ -216,12 +215,12 @@ def sheets(comparison: ProfileComparison) -> list[Table]:
         ),
         shared.largest_calls(_devices(comparison)),
     ]
-    return [table for table in every if table.rows]
+    return filled(every)
 
 
 def outcome(run_dir: Path) -> Outcome:
     if not (comparison := results.load(ProfileComparison, run_dir / results.COMPARISON)):
-        return shared.unfinished(run_dir)
+        return unfinished.outcome(run_dir)
     summary = {"run_dir": str(run_dir), **comparison_summary(comparison)}
     return Outcome(summary, shared.with_location(document(comparison, brief=True), run_dir))
 

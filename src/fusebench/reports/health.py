@@ -16,12 +16,13 @@ _NOT_OURS = ("others_pct", "other_processes")
 _PANEL_PX = 120
 
 
-def health_blocks(health: dict[str, Any], *, warnings: bool = True) -> list[Block]:
-    """Pass `warnings=False` where the page shows them elsewhere."""
-    blocks: list[Block] = [Text(text, "warn") for text in health.get("warnings", ()) if warnings]
+def health_blocks(health: dict[str, Any] | None) -> list[Block]:
+    """Show the device's peaks and samples. A page shows the warnings beside its verdict."""
+    if not health:
+        return []
     peaks = health.get("peaks")
     if not peaks:
-        return [*blocks, Text("The device's health was not sampled.")]
+        return [Text("The device's health was not sampled.")]
     shared = {
         True: "Shared with other work.",
         False: "Not shared.",
@@ -37,7 +38,7 @@ def health_blocks(health: dict[str, Any], *, warnings: bool = True) -> list[Bloc
         f"{shared[health['shared']]} {hot[health['hot']]} From {health['sample_count']:,} samples"
         + (f"; the memory holds {total_mb:,.0f} MB." if total_mb else "."),
     )
-    return [*blocks, table, *([_chart(health, shown)] if len(health["samples"]) > 2 else [])]
+    return [table, *([_chart(health, shown)] if len(health["samples"]) > 2 else [])]
 
 
 def _title(key: str) -> str:
@@ -46,7 +47,7 @@ def _title(key: str) -> str:
 
 
 def _chart(health: dict[str, Any], shown: list[str]) -> Chart:
-    """One panel a unit, over a shared time axis."""
+    """Draw one panel for each unit, over a shared time axis."""
     units = list(dict.fromkeys(_MEASURES[key][1] for key in shown))
     layout: dict[str, Any] = {
         "grid": {"rows": len(units), "columns": 1, "ygap": 0.2},

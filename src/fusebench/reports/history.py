@@ -17,6 +17,7 @@ from fusebench.render.document import (
     BASELINE_COLOUR,
     GAIN_COLOUR,
     LOSS_COLOUR,
+    SERIES_COLOURS,
     Block,
     Cell,
     Chart,
@@ -40,7 +41,6 @@ _AXES: dict[Metric, tuple[str, float]] = {
     "relative_l2": ("relative L2", 1),
 }
 _RANGES = dict(zip(_AXES, ("normal", "normal", "tozero", "tozero"), strict=True))
-_COLOURS = ("#2563eb", "#e8890c", "#9333ea", "#0e9aa7", "#b59f00", "#db2777")
 _MAX_SERIES = 12
 _CHANGES_IN_CELL = 2
 _SETUP_FACTS = (
@@ -50,7 +50,7 @@ _SETUP_FACTS = (
 
 
 def listing(runs: Sequence[Run], shifts: Sequence[Shift], more: bool) -> Document:
-    """`runs` are newest first."""
+    """List the runs and their shifts. `runs` are newest first."""
     blocks: list[Block] = [_runs_table(runs, wide=False)] if runs else [Text("No runs match.")]
     blocks += [Text("There are more: raise --limit.")] * more
     unlike = [
@@ -80,7 +80,7 @@ def shift_text(shift: Shift) -> Text:
 
 
 def _neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
-    """Each measured run with the one of its name before it. `runs` are newest first, and so is the result."""
+    """Pair each measured run with the one of its name before it. Runs and pairs are newest first."""
     newer: dict[str, Run] = {}
     pairs = []
     for run in runs:
@@ -119,7 +119,7 @@ def _runs_table(runs: Sequence[Run], wide: bool, links: Mapping[str, str] = {}) 
 
 
 def _bisection_link(shift: Shift, folder: Path) -> list[Block]:
-    """To the run's own report or its uploaded copy, or else the address at which a server has it."""
+    """Link to the bisection's own report or its uploaded copy, or else give its address on a server."""
     if not (done := shift.bisected):
         return []
     for run_dir in (Path(done.run_dir), home() / "reports" / done.run_id):
@@ -129,7 +129,7 @@ def _bisection_link(shift: Shift, folder: Path) -> list[Block]:
 
 
 def trend(name: str, runs: Sequence[Run], shifts: Sequence[Shift], folder: Path = Path()) -> Document:
-    """A page for `folder`, with a section for each setup: unlike devices or workloads share no axis."""
+    """Make a page for `folder`, with a section for each setup, since unlike setups share no axis."""
     links = {run.run_id: report_address(Path(run.run_dir), folder, run.report_url) for run in runs}
     setups = defaultdict(list)
     for run in reversed(runs):
@@ -160,17 +160,19 @@ def _setup_title(run: Run, groups: Sequence[Sequence[Run]]) -> str:
 def _setup_blocks(runs: Sequence[Run], shifts: Sequence[Shift], links: Mapping[str, str]) -> Iterator[Block]:
     changed = {run.run_id: text for older, run in pairwise(runs) if (text := _changes_text(older, run))}
     series = series_of(runs)
-    subjects = list(dict.fromkeys(one.subject for one in series if one.subject != "baseline"))
-    colours = {subject: _COLOURS[at % len(_COLOURS)] for at, subject in enumerate(subjects)}
+    subjects = list(dict.fromkeys(curve.subject for curve in series if curve.subject != "baseline"))
+    colours = {subject: SERIES_COLOURS[at % len(SERIES_COLOURS)] for at, subject in enumerate(subjects)}
     moved = {move.series for shift in shifts for move in shift.moves}
     for metric, title in METRIC_NAMES.items():
-        chosen = sorted((one for one in series if one.metric == metric), key=lambda one: one not in moved)
+        chosen = sorted(
+            (curve for curve in series if curve.metric == metric), key=lambda curve: curve not in moved
+        )
         if not chosen:
             continue
         traces = [
-            _trace(one, series[one], colours, changed)
-            | {"meta": {"links": [links[point.run.run_id] for point in series[one]]}}
-            for one in chosen[:_MAX_SERIES]
+            _trace(curve, series[curve], colours, changed)
+            | {"meta": {"links": [links[point.run.run_id] for point in series[curve]]}}
+            for curve in chosen[:_MAX_SERIES]
         ]
         unit = _AXES[metric][0]
         layout = {

@@ -24,7 +24,7 @@ _COLUMNS = (
 
 
 def index(run_dirs: Sequence[Path], folder: Path) -> Document:
-    """A page for `folder`. `run_dirs` are newest first."""
+    """Make a page for `folder`. `run_dirs` are newest first."""
     rows: list[list[Cell]] = []
     for run_dir in run_dirs[:_MOST_RUNS]:
         answers: list[list[Cell]] = [["", "", "", "", "", "unreadable", None]]
@@ -41,7 +41,10 @@ def _answers(result: Result, run_dir: Path) -> list[list[Cell]]:
     if result.status != "finished":
         return [["", result.status, ""]]
     if result.comparisons and result.flow != "autofuse":
-        return [[one.variant, one.verdict, one.improvement_pct] for one in result.comparisons]
+        return [
+            [comparison.variant, comparison.verdict, comparison.improvement_pct]
+            for comparison in result.comparisons
+        ]
     answer = (
         runs.load_result(run_dir, BisectResult).bisect or runs.load_result(run_dir, AccuracyResult).layers
     )
@@ -49,7 +52,7 @@ def _answers(result: Result, run_dir: Path) -> list[list[Cell]]:
 
 
 def report_address(run_dir: Path, folder: Path, served_at: str | None = None) -> str:
-    """From a page in `folder` to the run's own report, its uploaded copy, or the server's. Empty for none."""
+    """Link from `folder` to a run's report, its uploaded copy, or the server's. It is empty for none."""
     for place in (run_dir, runs.home() / "reports" / run_dir.name):
         if os.path.isfile(place / runs.HTML):  # noqa: PTH113 (false, not an error, without permission)
             return href(os.path.relpath(place / runs.HTML, folder))

@@ -7,7 +7,7 @@ from fusebench import runs
 from fusebench.custom_kernels.comparing import Kernel, KernelPair, kernels_of
 from fusebench.custom_kernels.model import Launch
 from fusebench.custom_kernels.runs import Details, read_details
-from fusebench.render.document import Block, Document, Link, Section, Table, Text
+from fusebench.render.document import Block, Document, Link, Section, Table, Text, filled
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import kernel_charts as charts
@@ -29,7 +29,7 @@ def outcome(run_dir: Path) -> Outcome:
     summary = {"run_dir": str(run_dir), **{key: getattr(result, key) for key in keys}}
     sections = [_overview(result, details, _ROWS_IN_BRIEF)]
     for pair in _matched(details.pairs)[:_KERNELS_IN_BRIEF]:
-        shown = [one for one in pair.differences if one.topic in ("Pipes", "Blocks", "Instructions")]
+        shown = [change for change in pair.differences if change.topic in ("Pipes", "Blocks", "Instructions")]
         blocks = [*_warnings(pair.warnings), tables.differences(shown[: 2 * _ROWS_IN_BRIEF])]
         sections.append(Section(_pair_title(pair), blocks))
     for kernel in [] if details.pairs else kernels_of(details.launches)[:_KERNELS_IN_BRIEF]:
@@ -41,7 +41,7 @@ def outcome(run_dir: Path) -> Outcome:
             tables.instructions(launch.instructions[:_ROWS_IN_BRIEF], detail=False),
             tables.lines(own[:_ROWS_IN_BRIEF]),
         ]
-        sections.append(Section(_title(kernel), [*_findings(launch), *_filled(short), *_files(launch)]))
+        sections.append(Section(_title(kernel), [*_findings(launch), *filled(short), *_files(launch)]))
     sections += _prints(result, run_dir, _ROWS_IN_BRIEF)
     sections.append(Section("", [Text(f"Report: {run_dir / runs.HTML}")]))
     return Outcome(summary, Document(result.name, sections, _subtitle(result)))
@@ -70,13 +70,13 @@ def write_reports(run_dir: Path) -> None:
 
 
 def _answer(details: Details, kernels: Sequence[Kernel]) -> list[Block]:
-    """Of the longest kernel."""
+    """Give the main finding about the longest kernel."""
     for pair in _matched(details.pairs)[:1]:
         if pair.improvement_pct is not None:
             times = f"{pair.baseline_us:,.3f} us before and {pair.variant_us:,.3f} us after"
             text = f"{times}: a gain of {pair.improvement_pct:+.1f}%, with no interval."
             return [Text(text, heading=_pair_title(pair)), *charts.pipes_compared(pair)]
-    for launch in (one.typical for one in kernels[:1]):
+    for launch in (kernel.typical for kernel in kernels[:1]):
         lasts = "" if launch.duration_us is None else f"It takes {launch.duration_us:,.3f} us. "
         text = lasts + (launch.bound.text if launch.bound else "")
         return [*([Text(text, heading=launch.name)] if text else []), *charts.pipe_shares(launch)]
@@ -106,12 +106,8 @@ def _warnings(warnings: Sequence[str]) -> list[Block]:
     return [Text(warning, "warn") for warning in warnings]
 
 
-def _filled(candidates: Sequence[Table]) -> list[Table]:
-    return [table for table in candidates if table.rows]
-
-
 def _overview(result: KernelResult, details: Details, rows: int | None) -> Section:
-    blocks: list[Block] = [*unfinished.notice(result), *_warnings(result.warnings or [])]
+    blocks: list[Block] = [*unfinished.notice(result), *_warnings(result.warnings)]
     if details.pairs:
         blocks.append(tables.pairs(details.pairs[:rows]))
     elif result.kernels:
@@ -135,16 +131,16 @@ def _files(launch: Launch) -> list[Block]:
 
 def _in_full(launch: Launch) -> Iterator[Block]:
     yield from _findings(launch)
-    yield from _filled([tables.pipes(launch)])
+    yield from filled([tables.pipes(launch)])
     yield from charts.pipe_map(launch)
-    yield from _filled([tables.balance(launch)])
+    yield from filled([tables.balance(launch)])
     yield from charts.block_times(launch)
     yield from charts.bandwidth_map(launch)
     yield from charts.roofline(launch)
-    yield from _filled([tables.rooflines(launch), *tables.figures(launch)])
+    yield from filled([tables.rooflines(launch), *tables.figures(launch)])
     yield from charts.timeline(launch)
-    yield from _filled([tables.instructions(launch.instructions)])
-    yield from _filled([tables.lines(launch.lines)])
+    yield from filled([tables.instructions(launch.instructions)])
+    yield from filled([tables.lines(launch.lines)])
     if launch.source == "device":
         absent = [group for group in _GROUPS if not any(group in core.counters for core in launch.cores)]
         if absent:
@@ -163,7 +159,7 @@ def _prints(result: KernelResult, run_dir: Path, rows: int | None) -> list[Secti
     folder = run_dir / prints["folder"]
     blocks = [
         *_warnings([*problems[:rows], *unshown]),
-        *_filled([tables.texts(prints["text"], rows), tables.tensors(prints["tensors"], rows)]),
+        *filled([tables.texts(prints["text"], rows), tables.tensors(prints["tensors"], rows)]),
         Text(
             f"To check them: fusebench accuracy REFERENCE {folder}" if prints["tensors"] else f"In {folder}"
         ),
@@ -186,7 +182,7 @@ def _sheets(result: KernelResult, details: Details) -> list[Table]:
         "Instructions": lambda launch: tables.instructions(launch.instructions),
         "Source lines": lambda launch: tables.lines(launch.lines),
     }
-    notes = [result.error, *(result.warnings or [])]
+    notes = [result.error, *(result.warnings)]
     detailed = launches
     if len(launches) > _LAUNCHES_IN_BOOK:
         detailed = [kernel.typical for kernel in kernels_of(launches)[:_LAUNCHES_IN_BOOK]]
@@ -200,11 +196,11 @@ def _sheets(result: KernelResult, details: Details) -> list[Table]:
         tables.kernels(result.kernels or [], None),
         tables.launches(launches),
         *(
-            tables.stacked(title, [(one.name, one.index, make(one)) for one in detailed])
+            tables.stacked(title, [(launch.name, launch.index, make(launch)) for launch in detailed])
             for title, make in makers.items()
         ),
         tables.texts(prints["text"], None),
         tables.tensors(prints["tensors"], None),
         tables.notes(notes, launches),
     ]
-    return _filled(sheets)
+    return filled(sheets)

@@ -44,8 +44,8 @@ def pipe_shares(launch: Launch) -> list[Chart]:
     trace = {
         "type": "bar",
         "orientation": "h",
-        "x": [one.mean_us for one in launch.pipes],
-        "y": [f"{one.core_kind} {one.pipe}" for one in launch.pipes],
+        "x": [use.mean_us for use in launch.pipes],
+        "y": [f"{use.core_kind} {use.pipe}" for use in launch.pipes],
     }
     layout = {
         "height": 90 + 24 * len(launch.pipes),
@@ -56,7 +56,7 @@ def pipe_shares(launch: Launch) -> list[Chart]:
 
 
 def pipe_map(launch: Launch) -> list[Chart]:
-    used = [pipe for pipe in PIPES if any(one.pipe == pipe for one in launch.pipes)]
+    used = [pipe for pipe in PIPES if any(use.pipe == pipe for use in launch.pipes)]
     return _heat_map(
         "Busy time of each pipe, by block", launch, [f"{pipe}_time(us)" for pipe in used], "us", ""
     )
@@ -66,7 +66,9 @@ def bandwidth_map(launch: Launch) -> list[Chart]:
     def level(name: str) -> int:
         return next((at for at, start in enumerate(_LEVELS) if name.startswith(start)), len(_LEVELS))
 
-    names = sorted(dict.fromkeys(one.name for one in launch.figures if one.topic == "Bandwidth"), key=level)
+    names = sorted(
+        dict.fromkeys(figure.name for figure in launch.figures if figure.topic == "Bandwidth"), key=level
+    )
     note = "From main memory at the top to the core's own buffers."
     return _heat_map("Memory bandwidth at each level, by block", launch, names, "GB/s", note)
 
@@ -87,15 +89,15 @@ def block_times(launch: Launch) -> list[Chart]:
 
 def roofline(launch: Launch) -> list[Chart]:
     traces: list[dict[str, Any]] = []
-    for one in launch.rooflines:
-        colour = {"color": _UNIT_COLOURS[one.unit]}
-        point = {"x": [one.ops_per_byte], "y": [one.achieved_gops], "name": f"{one.unit}: this kernel"}
+    for unit in launch.rooflines:
+        colour = {"color": _UNIT_COLOURS[unit.unit]}
+        point = {"x": [unit.ops_per_byte], "y": [unit.achieved_gops], "name": f"{unit.unit}: this kernel"}
         traces.append({**point, "mode": "markers", "marker": {**colour, "size": 12}})
-        peak, slope = one.compute_roof_gops, one.memory_roof_gb_s
+        peak, slope = unit.compute_roof_gops, unit.memory_roof_gb_s
         if peak and slope:
-            left, right = min(peak / slope, one.ops_per_byte) / 10, max(peak / slope, one.ops_per_byte) * 10
+            left, right = min(peak / slope, unit.ops_per_byte) / 10, max(peak / slope, unit.ops_per_byte) * 10
             roof = {"x": [left, peak / slope, right], "y": [left * slope, peak, peak]}
-            traces.append({**roof, "name": f"{one.unit}: roof", "mode": "lines", "line": colour})
+            traces.append({**roof, "name": f"{unit.unit}: roof", "mode": "lines", "line": colour})
     layout = {
         "xaxis": {"type": "log", "dtick": 1, "title": {"text": "Operations a byte of global memory"}},
         "yaxis": {"type": "log", "dtick": 1, "title": {"text": "Gop/s"}},
@@ -136,13 +138,13 @@ def timeline(launch: Launch) -> list[Chart]:
 
 
 def pipes_compared(pair: KernelPair) -> list[Chart]:
-    pipes = [one for one in pair.differences if one.topic == "Pipes"]
+    pipes = [change for change in pair.differences if change.topic == "Pipes"]
     traces = [
         {
             "type": "bar",
             "name": side,
-            "x": [one.what for one in pipes],
-            "y": [getattr(one, side) for one in pipes],
+            "x": [change.what for change in pipes],
+            "y": [getattr(change, side) for change in pipes],
             "marker": {"color": colour},
         }
         for side, colour in (("baseline", BASELINE_COLOUR), ("variant", VARIANT_COLOUR))

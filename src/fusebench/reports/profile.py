@@ -62,7 +62,7 @@ def write_reports(run_dir: Path) -> None:
     if result.usage:
         sections.append(Section("Processes", [*_memory_chart(result.usage), *tables[1:]]))
     if result.health:
-        sections.append(Section("Device health", health_blocks(result.health, warnings=False)))
+        sections.append(Section("Device health", health_blocks(result.health)))
     write_html(Document(_title(result), sections, _subtitle(result)), run_dir / runs.HTML)
     if sheets := [*(analyze.sheets(analysis) if analysis else ()), *tables]:
         write_xlsx(sheets, run_dir / runs.XLSX)
@@ -107,7 +107,10 @@ def _usage_tables(result: ProfileResult) -> list[Table]:
             Column("CPU (s)", ",.2f", bar=True),
             Column("Peak (MB)", ",.1f"),
         ],
-        [[one["name"], one["pid"], one["cpu_s"], one["peak_rss_bytes"] / MB] for one in usage["processes"]],
+        [
+            [process["name"], process["pid"], process["cpu_s"], process["peak_rss_bytes"] / MB]
+            for process in usage["processes"]
+        ],
         "Sampled, so a short process or a short peak can be missed.",
     )
     return [whole, each] if each.rows else [whole]

@@ -1,8 +1,8 @@
 """The tables of a device's critical path."""
 
 from fusebench.profiles.results import CriticalPath
-from fusebench.render.document import Column, Table
-from fusebench.reports.profile_tables import US, table_of
+from fusebench.render.document import Column, Table, table_of
+from fusebench.reports.profile_tables import US
 
 _PARTS = {
     "kernel": "Kernels",

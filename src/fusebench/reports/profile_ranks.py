@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from fusebench.profiles.links import place_of
 from fusebench.profiles.results import Analysis, Bandwidth
-from fusebench.render.document import Block, Chart, Column, Table, Text
+from fusebench.render.document import Block, Chart, Column, Table, Text, table_of
 from fusebench.reports.profile_charts import BLUES
-from fusebench.reports.profile_tables import US, table_of
+from fusebench.reports.profile_tables import US
 
 _NAMED_LINKS = 5
 _LABELLED_CELLS = 16

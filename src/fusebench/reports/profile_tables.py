@@ -12,20 +12,12 @@ from fusebench import runs
 from fusebench.profiles.names import plural, shortened
 from fusebench.profiles.results import LARGEST_CALLS, DeviceProfile
 from fusebench.render.document import Block, Column, Document, Link, Section, Table, Text
-from fusebench.reports.outcome import Outcome
 
 US = ",.1f"
 OPERATOR = Column("Operator", operator=True)
 BRIEF_ROWS = 10
 _SEQUENCE_NAMES = 12
 _NAMED_RANKS = 3
-
-
-def table_of(title: str, rows: Iterable[Any], columns: Mapping[str, Column], note: str = "") -> Table:
-    """Make a table of these attributes of each row."""
-    return Table(
-        title, list(columns.values()), [[getattr(row, key) for key in columns] for row in rows], note
-    )
 
 
 def count_format(counts: Iterable[float | None]) -> str:
@@ -121,14 +113,6 @@ def trace_links(devices: Sequence[tuple[str, DeviceProfile]]) -> list[Block]:
         for label, device in devices
         if device.folder and device.timeline
     ]
-
-
-def unfinished(run_dir: Path) -> Outcome:
-    """Describe a run that ended before it had a result."""
-    result = runs.load_result(run_dir)
-    error = result.error or f"The run is {result.status}."
-    brief = Document(result.name, [Section("", [Text(error, "bad", "No result")])])
-    return Outcome({"run_dir": str(run_dir), "complete": False, "error": error}, brief, ["failed"])
 
 
 def with_location(brief: Document, run_dir: Path) -> Document:

@@ -18,6 +18,7 @@ from fusebench.render.document import (
     Section,
     Table,
     Text,
+    gain_columns,
     href,
 )
 from fusebench.render.html import write_html
@@ -29,7 +30,6 @@ from fusebench.result import Result
 from fusebench.suite.matrix import CellRecord, read_cells
 
 _FIGURES = ("improvement_pct", "ci_low_pct", "ci_high_pct")
-_FIGURE_COLUMNS = (Column("Gain %", "+.1f"), Column("95% low", "+.1f"), Column("95% high", "+.1f"))
 _COLOURS = {"faster": GAIN_COLOUR, "slower": LOSS_COLOUR}
 
 
@@ -38,7 +38,7 @@ def outcome(run_dir: Path) -> Outcome:
     comparisons = [_comparison(cell) for cell in cells]
     table = Table(
         "",
-        [Column("Cell"), Column("Verdict", toned=True), *_FIGURE_COLUMNS],
+        [Column("Cell"), Column("Verdict", toned=True), *gain_columns()],
         [[row["cell"], row["verdict"], *(row[key] for key in _FIGURES)] for row in comparisons],
     )
     where = Text(f"Report: {run_dir / runs.HTML}")
@@ -66,7 +66,7 @@ def write_reports(run_dir: Path) -> None:
 
 
 def _comparison(cell: CellRecord) -> dict[str, Any]:
-    """Shaped as a benchmark's, with the cell's place in the matrix. A cell with no result has `failed`."""
+    """Return a cell's comparison and its place in the matrix. A cell with no result has `failed`."""
     missing = {
         "variant": cell.variant,
         "verdict": "failed",
@@ -127,7 +127,7 @@ def _cells_table(cells: list[CellRecord], links: dict[str, str]) -> Table:
     columns = [
         *map(Column, ("Model", "Dtype", "Size", "Variant")),
         Column("Verdict", toned=True),
-        *_FIGURE_COLUMNS,
+        *gain_columns(),
         Column("Accuracy", toned=True),
         Column("Host"),
         Column("Run"),

@@ -28,26 +28,26 @@ def _course(points: Sequence[SweptPoint]) -> str:
 
     if changes := sign_changes(points):
         return " ".join(
-            f"The gain changes sign between {shown(one)} and {shown(other)}." for one, other in changes
+            f"The gain changes sign between {shown(first)} and {shown(other)}." for first, other in changes
         )
-    certain = [one for one in points if one.sign]
+    certain = [point for point in points if point.sign]
     if not certain:
         return "At no point is the gain or the loss larger than the noise."
     way = "gains" if certain[0].sign > 0 else "loses"
     rest = "" if len(certain) == len(points) else " At the others it is within the noise."
-    largest = max(certain, key=lambda one: abs(one.improvement_pct))
+    largest = max(certain, key=lambda point: abs(point.improvement_pct))
     return f"It {way} at {len(certain)} of {len(points)} points, and most at {shown(largest)}.{rest}"
 
 
 def charts(cells: Sequence[CellRecord], links: Mapping[str, str]) -> list[Chart]:
     found = curves(cells)
-    every = [one for points in found.values() for one in points]
+    every = [point for points in found.values() for point in points]
     if not every:
         return []
-    places = list(dict.fromkeys(str(position(one)) for one in every))
-    values = [position(one) for one in every]
+    places = list(dict.fromkeys(str(position(point)) for point in every))
+    values = [position(point) for point in every]
     axis: dict[str, Any] = {"title": {"text": next(iter(every[0].at))}, "type": "category"}
-    if numeric := all(type(one) in (int, float) for one in values):
+    if numeric := all(type(value) in (int, float) for value in values):
         wide = 0 < _LOG_RANGE * min(values) <= max(values)
         axis |= {
             "type": "log" if wide else "linear",
@@ -58,15 +58,15 @@ def charts(cells: Sequence[CellRecord], links: Mapping[str, str]) -> list[Chart]
         {
             "name": name,
             "mode": "lines+markers",
-            "x": [position(one) if numeric else str(position(one)) for one in points],
-            "y": [one.improvement_pct for one in points],
-            "text": [one.name for one in points],
+            "x": [position(point) if numeric else str(position(point)) for point in points],
+            "y": [point.improvement_pct for point in points],
+            "text": [point.name for point in points],
             "hovertemplate": "%{text}<br>Gain: %{y:+.1f}%",
             "marker": {"size": 9},
-            "meta": {"links": [links[one.cell.name] for one in points]},
+            "meta": {"links": [links[point.cell.name] for point in points]},
             "error_y": {
-                "array": [_gap(one.ci_high_pct, one) for one in points],
-                "arrayminus": [_gap(one.ci_low_pct, one) for one in points],
+                "array": [_gap(point.ci_high_pct, point) for point in points],
+                "arrayminus": [_gap(point.ci_low_pct, point) for point in points],
             },
         }
         for name, points in found.items()

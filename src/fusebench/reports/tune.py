@@ -14,7 +14,11 @@ from fusebench.render.document import (
     Section,
     Table,
     Text,
+    filled,
+    gain_columns,
 )
+from fusebench.render.html import write_html
+from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import benchmark, benchmark_tables, tune_charts
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators
@@ -40,24 +44,21 @@ def outcome(run_dir: Path) -> Outcome:
         "comparisons": benchmark.summaries(result),
     }
     leading = sorted(
-        result.trials, key=lambda one: (one.improvement_pct is None, -(one.improvement_pct or 0))
+        result.trials, key=lambda trial: (trial.improvement_pct is None, -(trial.improvement_pct or 0))
     )
     trials = _trials(result, leading[:_BRIEF_TRIALS], brief=True)
     places = [Text(f"Recipe: {summary['recipe']}")] if result.recipe else []
     skipped = [Text(f"{len(result.skipped)} optimisations were not tried. The report says why.")]
     sections = [
-        Section("", [*([trials] if trials.rows else []), *skipped * bool(result.skipped)]),
+        Section("", [*filled([trials]), *skipped * bool(result.skipped)]),
         Section("", _answer(result)),
         Section("", [*benchmark.notes_of(result), *places, Text(f"Report: {run_dir / runs.HTML}")]),
     ]
     document = Document(f"Tuning {result.name}", sections, benchmark.subtitle(result))
-    return Outcome(summary, document, [one.verdict for one in result.comparisons])
+    return Outcome(summary, document, [comparison.verdict for comparison in result.comparisons])
 
 
 def write_reports(run_dir: Path) -> None:
-    from fusebench.render.html import write_html
-    from fusebench.render.xlsx import write_xlsx
-
     result = runs.load_result(run_dir, TuneResult)
     best, trials, left_out = result.best, _trials(result, result.trials), _left_out(result)
     samples = benchmark.samples_of(result, run_dir)
@@ -68,9 +69,7 @@ def write_reports(run_dir: Path) -> None:
     sections = [Section("Result", blocks)]
     if best and result.recipe:
         sections.append(Section("Recipe", _recipe(run_dir, result.recipe)))
-    sections.append(
-        Section("Search", [*filter(None, charts), *(one for one in (trials, left_out) if one.rows)])
-    )
+    sections.append(Section("Search", [*filter(None, charts), *filled([trials, left_out])]))
     if best:
         sections.append(
             Section(
@@ -79,17 +78,19 @@ def write_reports(run_dir: Path) -> None:
         )
     if result.trials:
         sections.append(
-            Section("Each trial", [block for one in result.trials for block in _trial(one, run_dir)])
+            Section("Each trial", [block for trial in result.trials for block in _trial(trial, run_dir)])
         )
     sections.append(Section("Conditions", [*benchmark.conditions(result), Link("The workbook", runs.XLSX)]))
     write_html(Document(f"Tuning {result.name}", sections, benchmark.subtitle(result)), run_dir / runs.HTML)
-    benchmark.write_operator_pages(result, run_dir)
-    remarks = [f"{one.heading} {one.text}".strip() for one in _answer(result) if isinstance(one, Text)]
+    benchmark.write_operator_pages(result.comparisons, run_dir)
+    remarks = [
+        f"{block.heading} {block.text}".strip() for block in _answer(result) if isinstance(block, Text)
+    ]
     confirmed = (
         [benchmark_tables.summary_sheet([best]), _contributions(best), all_operators(best)] if best else []
     )
     sheets = [*confirmed, trials, left_out, benchmark_tables.environment(result, remarks)]
-    write_xlsx([sheet for sheet in sheets if sheet.rows], run_dir / runs.XLSX)
+    write_xlsx(filled(sheets), run_dir / runs.XLSX)
 
 
 def _answer(result: TuneResult) -> list[Block]:
@@ -151,21 +152,20 @@ def _fewer_steps(fewer: FewerSteps) -> Text:
 
 
 def _contributions(best: Best) -> Table:
-    columns = [
-        Column("Part"),
-        Column("Gain %", "+.1f"),
-        Column("95% low", "+.1f"),
-        Column("95% high", "+.1f"),
-    ]
+    columns = [Column("Part"), *gain_columns(), Column("In the recipe")]
     rows = [
-        [one.part, one.improvement_pct, one.ci_low_pct, one.ci_high_pct, "kept" if one.kept else "dropped"]
-        for one in best.contributions
+        [
+            part.part,
+            part.improvement_pct,
+            part.ci_low_pct,
+            part.ci_high_pct,
+            "kept" if part.kept else "dropped",
+        ]
+        for part in best.contributions
     ]
-    reasons = [f"{one.part}: {one.reason}" for one in best.contributions if one.reason]
+    reasons = [f"{part.part}: {part.reason}" for part in best.contributions if part.reason]
     note = "Each was left out in turn. Its gain is the time that it saves when the others are on."
-    return Table(
-        "What each part gives", [*columns, Column("In the recipe")], rows, " ".join([note, *reasons])
-    )
+    return Table("What each part gives", columns, rows, " ".join([note, *reasons]))
 
 
 def _trials(result: TuneResult, trials: list[TrialRecord], brief: bool = False) -> Table:
@@ -184,16 +184,21 @@ def _trials(result: TuneResult, trials: list[TrialRecord], brief: bool = False) 
     rows = [
         [
             *(
-                one.number,
-                Linked(one.name, f"#trial-{one.number}"),
-                one.outcome,
-                one.improvement_pct,
-                one.margin_pct,
-                one.relative_l2,
+                trial.number,
+                Linked(trial.name, f"#trial-{trial.number}"),
+                trial.outcome,
+                trial.improvement_pct,
+                trial.margin_pct,
+                trial.relative_l2,
             ),
-            *(one.peak_memory_bytes and one.peak_memory_bytes / _MEGABYTE, one.looks, one.cost_s, one.reason),
+            *(
+                trial.peak_memory_bytes and trial.peak_memory_bytes / _MEGABYTE,
+                trial.looks,
+                trial.cost_s,
+                trial.reason,
+            ),
         ]
-        for one in trials
+        for trial in trials
     ]
     width = 5 if brief else len(columns)
     shown = f"The best {len(trials)} of " if len(trials) < len(result.trials) else ""
@@ -204,24 +209,25 @@ def _trials(result: TuneResult, trials: list[TrialRecord], brief: bool = False) 
     return Table("Trials", columns[:width], [row[:width] for row in rows], note)
 
 
-def _trial(one: TrialRecord, run_dir: Path) -> list[Block]:
-    lines = [one.reason] if one.reason else []
-    if one.improvement_pct is not None:
-        lines.append(
-            f"It gained {one.improvement_pct:+.1f}% in {one.looks} short round(s), in {one.cost_s:,.0f} s."
-        )
-    lines += [f"{proof.name} changed {proof.modules_matched} modules." for proof in one.proofs]
-    heading = f"{one.number}. {one.name}: {one.outcome}"
+def _trial(trial: TrialRecord, run_dir: Path) -> list[Block]:
+    lines = [trial.reason] if trial.reason else []
+    if trial.improvement_pct is not None:
+        cost = f"{trial.looks} short round(s), in {trial.cost_s:,.0f} s"
+        lines.append(f"It gained {trial.improvement_pct:+.1f}% in {cost}.")
+    lines += [f"{proof.name} changed {proof.modules_matched} modules." for proof in trial.proofs]
+    heading = f"{trial.number}. {trial.name}: {trial.outcome}"
     text = Text(
-        " ".join(lines), VERDICT_TONES.get(one.outcome, "plain"), heading, anchor=f"trial-{one.number}"
+        " ".join(lines), VERDICT_TONES.get(trial.outcome, "plain"), heading, anchor=f"trial-{trial.number}"
     )
-    log = one.log or f"logs/trial_{one.number}.log"
+    log = trial.log or f"logs/trial_{trial.number}.log"
     return [text, *([Link("Its log", log)] if (run_dir / log).is_file() else [])]
 
 
 def _left_out(result: TuneResult) -> Table:
-    places = {(proof.name, why) for one in result.trials for proof in one.proofs for why in proof.refused}
-    rows = [[one.name, one.reason] for one in result.skipped] + [list(one) for one in sorted(places)]
+    places = {(proof.name, why) for trial in result.trials for proof in trial.proofs for why in proof.refused}
+    rows = [[skipped.name, skipped.reason] for skipped in result.skipped] + [
+        list(place) for place in sorted(places)
+    ]
     return Table("Left alone", [Column("Optimisation"), Column("Why")], rows)
 
 

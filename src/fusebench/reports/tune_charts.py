@@ -10,12 +10,12 @@ _EXACT = 1e-9
 
 
 def path(trials: Sequence[TrialRecord], best: Best | None) -> Chart | None:
-    """The trials that took the lead, and then the confirmation."""
+    """Draw the trials that took the lead, and then the confirmation."""
     rows, lead_pct = [("baseline", 100.0, BASELINE_COLOUR)], 0.0
-    for one in trials:
-        if one.outcome == "faster" and (one.improvement_pct or 0) > lead_pct:
-            lead_pct = one.improvement_pct or 0
-            rows.append((f"{one.number}: {one.name}", 100 - lead_pct, VARIANT_COLOUR))
+    for trial in trials:
+        if trial.outcome == "faster" and (trial.improvement_pct or 0) > lead_pct:
+            lead_pct = trial.improvement_pct or 0
+            rows.append((f"{trial.number}: {trial.name}", 100 - lead_pct, VARIANT_COLOUR))
     if not best:
         return None
     rows.append((f"confirmed: {best.name}", 100 - (best.improvement_pct or 0), GAIN_COLOUR))
@@ -40,20 +40,20 @@ def path(trials: Sequence[TrialRecord], best: Best | None) -> Chart | None:
 
 
 def speed_and_error(trials: Sequence[TrialRecord]) -> Chart | None:
-    timed = [one for one in trials if one.improvement_pct is not None]
+    timed = [trial for trial in trials if trial.improvement_pct is not None]
     if not timed:
         return None
     colours = {"faster": GAIN_COLOUR, "slower": LOSS_COLOUR}
     trace = {
         "mode": "markers+text",
-        "x": [max(one.relative_l2 or 0, _EXACT) for one in timed],
-        "y": [one.improvement_pct for one in timed],
-        "error_y": {"array": [one.margin_pct for one in timed], "color": "#b6c0ce", "width": 0},
-        "text": [str(one.number) for one in timed],
+        "x": [max(trial.relative_l2 or 0, _EXACT) for trial in timed],
+        "y": [trial.improvement_pct for trial in timed],
+        "error_y": {"array": [trial.margin_pct for trial in timed], "color": "#b6c0ce", "width": 0},
+        "text": [str(trial.number) for trial in timed],
         "textposition": "middle right",
-        "hovertext": [one.name for one in timed],
-        "meta": {"links": [f"#trial-{one.number}" for one in timed]},
-        "marker": {"color": [colours.get(one.outcome, BASELINE_COLOUR) for one in timed], "size": 10},
+        "hovertext": [trial.name for trial in timed],
+        "meta": {"links": [f"#trial-{trial.number}" for trial in timed]},
+        "marker": {"color": [colours.get(trial.outcome, BASELINE_COLOUR) for trial in timed], "size": 10},
         "hovertemplate": "%{hovertext}<br>gain %{y:+.1f}%<br>relative L2 error %{x:.1e}<extra></extra>",
     }
     layout = {

@@ -1,6 +1,10 @@
-"""What the report of a run with several stages says first, if the run did not reach its end."""
+"""What the report says first, if the run did not reach its end."""
 
-from fusebench.render.document import Text
+from pathlib import Path
+
+from fusebench import runs
+from fusebench.render.document import Document, Section, Text
+from fusebench.reports.outcome import Outcome
 from fusebench.result import Result
 
 _HEADINGS = {
@@ -12,9 +16,21 @@ _RUNNING = "It is still going, or it was killed. Only what it has finished is sh
 
 
 def notice(result: Result) -> list[Text]:
-    """Empty for a run that finished."""
+    """Say how a run ended, unless it finished."""
     if result.status == "finished":
         return []
     if result.status == "running":
         return [Text(_RUNNING, "bad", "The run has not ended.")]
     return [Text(result.error or "", "bad", _HEADINGS[result.status], preformatted=True)]
+
+
+def outcome(run_dir: Path) -> Outcome:
+    """Describe a run that ended before it had a result."""
+    result = runs.load_result(run_dir)
+    error = result.error or f"The run is {result.status}."
+    brief = Document(result.name, [Section("", no_result(result))])
+    return Outcome({"run_dir": str(run_dir), "complete": False, "error": error}, brief, ["failed"])
+
+
+def no_result(result: Result) -> list[Text]:
+    return notice(result) or [Text("Its folder lacks the file with its findings.", "bad", "No result")]

@@ -46,12 +46,12 @@ def tolerated(consequence: str) -> Iterator[None]:
 
 
 def _is_no_signal(record: logging.LogRecord) -> bool:
-    """A task takes Cancel for a crash. Its flow, which can tell them apart, logs which it was."""
+    """Drop a task's report of Cancel as a crash. Its flow can tell them apart, and logs which it was."""
     return "aborted by a termination signal" not in record.getMessage()
 
 
 def _masked(record: logging.LogRecord) -> bool:
-    """A traceback also quotes the errors behind the one that was masked."""
+    """Mask a log record, whose traceback also quotes the errors behind the one that was masked."""
     record.msg, record.args = printable(mask(record.getMessage())), None
     if record.exc_info:
         traceback = logging.Formatter().formatException(record.exc_info)

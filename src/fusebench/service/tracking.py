@@ -269,7 +269,7 @@ def publish_verdict(client: SyncPrefectClient, run_dir: Path) -> None:
 
 
 def answer_suite(run_dir: Path) -> None:
-    """The suite may be on another machine, so the result goes through the server."""
+    """Send a cell's result to its suite through the server, since the suite may be on another machine."""
     create_table_artifact([cell_result(run_dir, jobs.outcome_of(run_dir).summary)], description=CELL_RESULT)
 
 

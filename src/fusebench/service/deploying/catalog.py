@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fusebench.config.base import JobConfig
-from fusebench.config.loading import CONFIGS, MAX_CONFIG_BYTES, load_config, set_value
+from fusebench.config.jobs import JOBS
+from fusebench.config.loading import MAX_CONFIG_BYTES, load_config, set_value
 from fusebench.config.presets import presets
 from fusebench.config.schedule import DeploymentFile, Schedule, as_overrides
 from fusebench.config.stored import without_secrets
@@ -52,8 +53,8 @@ class Deployment:
 
 
 def read_catalog(configs: Sequence[str] = (), schedules: Path | None = None) -> list[Deployment]:
-    """Of two with one flow and name, a file replaces a preset, and a deployment file replaces both."""
-    found = [Deployment({"flow": flow, "name": flow, **_STARTERS.get(flow, {})}) for flow in CONFIGS]
+    """Read all deployments. Under one flow and name, a file replaces a preset, and a deployment file both."""
+    found = [Deployment({"flow": flow, "name": flow, **_STARTERS.get(flow, {})}) for flow in JOBS]
     found += [Deployment(portable(load_config(path, check_files=False))) for path in presets().values()]
     # The UI lists ten deployments a page, by name.
     found += [replace(entry, alias="demo") for entry in found if entry.name == _DEMO]
@@ -132,7 +133,7 @@ def _changed(config: JobConfig, changes: Mapping[str, Any], place: str, folder: 
 
 
 def _differences(deployed: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    """The parameters that turn a deployment's config into `wanted`: fields where the form has them."""
+    """Find the parameters that turn a deployment's config into `wanted`, as form fields where possible."""
     form = form_of(deployed)
     fields = {
         key: value

@@ -3,11 +3,11 @@
 It is no subflow, so the run that a person started is the one that shows the graph and the verdict.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 import prefect.runtime
@@ -17,6 +17,7 @@ from prefect.client.schemas.objects import FlowRun
 
 from fusebench import runs
 from fusebench.config.base import JobConfig
+from fusebench.config.jobs import job_of
 from fusebench.config.stored import rerun_config
 from fusebench.errors import InputError
 from fusebench.service.alerts import notify_crashed
@@ -26,8 +27,6 @@ from fusebench.service.deploying.parameters import config_of_run, job_name
 from fusebench.service.faults import masked_errors
 from fusebench.service.recording import current_run
 from fusebench.service.tracking import clear_verdict, flow_like, raise_if_failed
-
-Flows = Mapping[str, Flow[..., Any]]
 
 
 class _Field(Parameter):
@@ -42,41 +41,38 @@ class _Field(Parameter):
         return self._key
 
 
-def as_configured_flow(flows: Flows) -> Callable[[Callable[..., str]], Flow[..., Any]]:
+def as_configured_flow(function: Callable[..., str]) -> Flow[..., Any]:
     """Make the function a flow which, in a run's own process, has the options of its config's flow."""
-
-    def after_death(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
-        """A worker loads the entry point once for all its runs, and calls their last hooks itself."""
-        if state.is_crashed():
-            notify_crashed(job_name(flow_run), str(flow_run.id), state.message or "Its process died.")
-        if real := _flow_of(flow_run, flows):
-            for hook in real.on_crashed_hooks if state.is_crashed() else real.on_cancellation_hooks:
-                hook(real, flow_run, state)
-
-    def decorate(function: Callable[..., str]) -> Flow[..., Any]:
-        flow_run = None
-        if prefect.runtime.flow_run.id:
-            with get_client(sync_client=True) as client:
-                flow_run = client.read_flow_run(UUID(prefect.runtime.flow_run.id))
-        # Prefect's engine refuses any parameter that a signature does not name, even with **fields, and it
-        # merges parameters only at the top level. So each dotted field has to be in the signature.
-        own = {name: part for name, part in signature(function).parameters.items() if name != "fields"}
-        fields = [_Field(key) for key in (flow_run.parameters if flow_run else ()) if key not in own]
-        function.__signature__ = Signature([*own.values(), *fields])  # type: ignore[attr-defined]
-        real = (flow_run and _flow_of(flow_run, flows)) or Flow(function, ANY_JOB, validate_parameters=False)
-        return flow_like(real, function).with_options(on_crashed=[after_death], on_cancellation=[after_death])
-
-    return decorate
+    flow_run = None
+    if prefect.runtime.flow_run.id:
+        with get_client(sync_client=True) as client:
+            flow_run = client.read_flow_run(UUID(prefect.runtime.flow_run.id))
+    # Prefect's engine refuses any parameter that a signature does not name, even with **fields, and it
+    # merges parameters only at the top level. So each dotted field has to be in the signature.
+    own = {name: part for name, part in signature(function).parameters.items() if name != "fields"}
+    fields = [_Field(key) for key in (flow_run.parameters if flow_run else ()) if key not in own]
+    function.__signature__ = Signature([*own.values(), *fields])  # type: ignore[attr-defined]
+    real = (flow_run and _flow_of(flow_run)) or Flow(function, ANY_JOB, validate_parameters=False)
+    return flow_like(real, function).with_options(on_crashed=[after_death], on_cancellation=[after_death])
 
 
-def _flow_of(flow_run: FlowRun, flows: Flows) -> Flow[..., Any] | None:
+def after_death(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
+    """Run the real flow's last hooks. A worker loads the entry point once for all runs, and calls this."""
+    if state.is_crashed():
+        notify_crashed(job_name(flow_run), str(flow_run.id), state.message or "Its process died.")
+    if real := _flow_of(flow_run):
+        for hook in real.on_crashed_hooks if state.is_crashed() else real.on_cancellation_hooks:
+            hook(real, flow_run, state)
+
+
+def _flow_of(flow_run: FlowRun) -> Flow[..., Any] | None:
     """Find a run's flow, or None for a faulty config, which the run itself reports."""
     with suppress(InputError):
-        return flows[config_of_run(flow_run, check_files=False).model_dump()["flow"]]
+        return cast(Flow[..., Any], job_of(config_of_run(flow_run, check_files=False)).flow)
     return None
 
 
-def run_configured(flows: Flows) -> str:
+def run_configured() -> str:
     client, flow_run = current_run()
     paused = _paused_folder(client, flow_run)
     if paused and runs.load_result(paused).status == "finished":
@@ -91,7 +87,7 @@ def run_configured(flows: Flows) -> str:
                 # A job that cannot be resumed starts again.
                 with suppress(InputError):
                     config = rerun_config(paused, resume=True)
-            return str(flows[config.model_dump()["flow"]].fn(config, None))
+            return str(job_of(config).flow.fn(config, None))
         except InputError as error:
             # With no folder, nothing else would tell anyone that a nightly run is broken.
             if not started:

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusebench.config.base import JobConfig, Model
+from fusebench.config.jobs import JOBS
 from fusebench.config.kind import kind_of
-from fusebench.config.loading import CONFIGS, config_from_data, set_value
+from fusebench.config.loading import config_from_data, set_value
 from fusebench.config.presets import presets_folder, with_folder_replaced
 from fusebench.config.workload import merged
 from fusebench.errors import InputError
@@ -70,7 +71,7 @@ class Form:
 def form_of(data: Mapping[str, Any]) -> Form:
     """Build the form of a config's data, which may still lack required keys."""
     flow = data.get("flow", "benchmark")
-    schema = _schema(CONFIGS[flow])
+    schema = _schema(JOBS[flow].config)
     del schema["properties"]["flow"]
     if flow == "benchmark":
         schema["properties"]["flow"] = _FLOW_FIELD

@@ -38,7 +38,7 @@ def config_of_run(run: FlowRun, *, check_files: bool = True) -> JobConfig:
 
 
 def _lost_parameters(run: FlowRun, deployment: DeploymentResponse) -> dict[str, Any]:
-    """Those of this run's schedule, if none reached it. Prefect 3.8 erases them when it is switched."""
+    """Return the schedule's parameters if the run got none. Prefect 3.8 erases them when it is switched."""
     if not (run.auto_scheduled and run.created_by) or run.parameters != deployment.parameters:
         return {}
     copies = (deployment.parameter_openapi_schema or {}).get(SCHEDULED, {})

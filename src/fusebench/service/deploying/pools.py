@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from fusebench.config.loading import CONFIGS
+from fusebench.config.jobs import JOBS
 from fusebench.config.suite import DeviceKind
 
 DEVICE_KINDS: tuple[str, ...] = get_args(DeviceKind)
@@ -17,13 +17,13 @@ def pool_name(kind: str) -> str:
 
 
 def pool_kind(config: Mapping[str, Any], default: str) -> str:
-    """On a fleet, a job goes to the kind of device that it names, and otherwise to `default`.
+    """Choose a job's pool on a fleet: the kind of device that it names, or else `default`.
 
     One that has a `pool` only hands out work.
     """
     if default == LOCAL:
         return LOCAL
-    if "pool" in CONFIGS[config.get("flow", "benchmark")].model_fields:
+    if "pool" in JOBS[config.get("flow", "benchmark")].config.model_fields:
         return SUITES
     kind = str(config.get("device")).partition(":")[0]
     return kind if kind in DEVICE_KINDS else default

@@ -68,7 +68,7 @@ def has_password(header: str | None, auth: str) -> bool:
 
 
 def for_this_machine_only(app: ASGIApp) -> ASGIApp:
-    """Where there is no password, refuse what a page from another site sends through a local browser."""
+    """Refuse what another site's page sends through a local browser, where there is no password."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or _is_local(Headers(scope=scope)):

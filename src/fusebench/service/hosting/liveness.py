@@ -21,7 +21,7 @@ def _folder() -> Path:
 
 @contextmanager
 def marked_alive(facts: Mapping[str, object], *, leave_marker: bool = False) -> Iterator[None]:
-    """If this process dies inside the block, `dead_processes` gives `facts`.
+    """Mark this process as alive. If it dies inside the block, `dead_processes` gives `facts`.
 
     With `leave_marker` it also does once the block has ended.
     """
@@ -42,7 +42,7 @@ def marked_alive(facts: Mapping[str, object], *, leave_marker: bool = False) -> 
 
 
 def dead_processes() -> Iterator[dict[str, Any]]:
-    """The facts of each dead process. Its marker goes once the caller asks for the next."""
+    """Yield the facts of each dead process. Its marker goes once the caller asks for the next."""
     for marker in sorted(_folder().glob("*.json")):
         try:
             file = marker.open("r+", encoding="utf-8")

@@ -15,7 +15,7 @@ _PAUSE_S = 0.1
 
 
 def retrying_while_locked(app: ASGIApp, patience_s: float = 30) -> ASGIApp:
-    """The default patience is half of the time that Prefect's client waits for an answer."""
+    """Retry a request while the database is locked, by default for half of the client's time limit."""
 
     async def retrying(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -125,7 +125,7 @@ class Sweeper:
                     yield worker.name, pool
 
     def _drop_backlog(self) -> None:
-        """Of a schedule's overdue runs only the newest is kept, or a slow job would queue without end."""
+        """Keep only the newest of a schedule's overdue runs, or a slow job would queue without end."""
         now = datetime.now(timezone.utc)
         seen = set()
         for flow_run in self._runs(

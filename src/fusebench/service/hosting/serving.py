@@ -99,7 +99,7 @@ def _refuse_takeover(kind: str, is_led: bool) -> None:
 
 
 def _is_ours_to_start(api_url: str, listening: Listening) -> bool:
-    """A shell that was set up to talk to this server can also start it."""
+    """Tell whether to start the server. A shell that was set up to talk to it can also start it."""
     port = _PREFECT_PORT if listening.port is None else listening.port
     ours = [access.local_url(name, port) for name in (listening.host, "localhost")]
     if api_url.rstrip("/").removesuffix("/api") not in [
