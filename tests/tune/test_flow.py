@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -88,6 +89,17 @@ print(step().tolist(), waiting.SAVED_S, fusebench_recipe.CONFIRMED_ON["device"])
     done = run_without_fusebench(script, tuned["recipe"], Path(FILE).parent)
     assert done.stdout.strip() == f"[1.0, 4.0, 9.0] { ({QUOTED: 0.005}) } cpu"
     assert "QUICK=1" in done.stderr
+
+
+def test_the_recipe_is_confirmed_under_the_default_allocator_and_can_be_downloaded(tuned):
+    run_dir = Path(tuned["run_dir"])
+    assert runs.load_result(run_dir, TuneResult).fingerprint["allocator"] == "default"
+    assert 'href="recipe.zip"' in (run_dir / "report.html").read_text()
+    files = {str(path.relative_to(run_dir)) for path in (run_dir / "recipe").rglob("*") if path.is_file()}
+    with zipfile.ZipFile(run_dir / "recipe.zip") as archive:
+        assert {name for name in archive.namelist() if name[-1] != "/"} == {
+            name for name in files if "__pycache__" not in name
+        }
 
 
 def test_the_variant_can_be_pasted_into_a_config(tuned, tmp_path):

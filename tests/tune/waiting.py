@@ -24,6 +24,11 @@ def save(step, what, seconds):
     return lambda: step()
 
 
+def start_slowly(step, seconds):
+    time.sleep(seconds)
+    return nothing(step)
+
+
 def nothing(step):
     return lambda: step()
 

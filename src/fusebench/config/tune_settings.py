@@ -20,7 +20,7 @@ _Entry = Annotated[Text, AfterValidator(_in_catalogue)]
 
 class TuneSettings(Model):
     budget_s: float = Field(600, gt=0)
-    """Wall time for the whole search, loading and compiling included. The confirmation comes on top."""
+    """Wall time for the whole search, loading and compiling included. The whole run aims at twice this."""
     allow: Literal["same_precision", "lower_precision", "lossy"] = "lower_precision"
     """lower_precision adds fp16 and bf16. lossy adds int8 and step caches, and needs a limit on quality."""
     only: list[_Entry] | None = None

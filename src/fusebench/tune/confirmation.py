@@ -105,14 +105,19 @@ def confirm(
     with runs.edit_result(bench.run_dir, TuneResult) as result:
         result.best, result.recipe = best, export.RECIPE
         result.comparisons, result.warnings = [comparison], confirmation.refused
-    if (best.restart_s or 0) > QUICK_START_S and compiles(confirmation.timed[-1]):
-        slow = {
-            choice for choice in state.choices if choice.starts_slowly or choice in confirmation.timed[-1]
-        }
-        slow = {choice for choice in slow if choice.compiles}
-        quick = confirmation.first_confirmed([other for other in finalists if not other & slow], export.QUICK)
+    if (best.restart_s or 0) > QUICK_START_S:
+        quick = confirmation.first_confirmed(_quicker_to_start(finalists, confirmation.timed[-1]), export.QUICK)
         with runs.edit_result(bench.run_dir, TuneResult) as result:
             result.quick_start, result.quick_start_recipe = quick, export.QUICK if quick else None
+
+
+def _quicker_to_start(finalists: list[Candidate], best: Candidate) -> list[Candidate]:
+    """Leave out what compiles at every start, or else whatever else in the best may be the cause."""
+    causes = {choice for choice in best if choice.starts_slowly} or {
+        choice for choice in best if choice.kind in ("compiler", "own", "replay")
+    }
+    others = (other for other in finalists if not other & (causes or best))
+    return [other for other in others if not any(choice.starts_slowly for choice in other)]
 
 
 def worth_confirming(state: SearchState, least_pct: float) -> list[Candidate]:

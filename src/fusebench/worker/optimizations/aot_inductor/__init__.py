@@ -6,7 +6,8 @@ TRAITS: Traits = {
     "precision": "same",
     "devices": ["cpu", "cuda"],
     "order": 100,
-    "conflicts": ["torch_compile", "graph_replay", "step_cache"],
+    # The last three decide in each call, which compiled code cannot.
+    "conflicts": ["torch_compile", "graph_replay", "step_cache", "fused_attention", "fused_rotary"],
     "compiles": True,
     "ahead_of_time": True,
     "needs_cc": True,

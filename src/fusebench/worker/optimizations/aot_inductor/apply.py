@@ -74,5 +74,9 @@ class _Compiled:
         reason = "The model's weights or code, torch or the processor differ from those of the tuning"
         warnings.warn(f"{reason}, so aot_inductor compiles again.", stacklevel=1)
         with tempfile.TemporaryDirectory() as folder:
-            packages.build(self._call, inputs, path := Path(folder, "model.pt2"))
+            try:
+                packages.build(self._call, inputs, path := Path(folder, "model.pt2"))
+            except Exception as error:
+                remedy = "It needs a C++ compiler. Or call the recipe's remove(), and tune this model."
+                raise RuntimeError(f"{reason}, and compiling again failed. {remedy}") from error
             return packages.load(path)

@@ -1,0 +1,84 @@
+"""The confirmation's decisions, on a step whose time is known."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from fusebench import runs
+from fusebench.benchmark.trial import PLAIN
+from fusebench.config.loading import config_from_data
+from fusebench.measure.statistics import Estimate
+from fusebench.tune import confirmation, pruning
+from fusebench.tune.confirmation import ProofStages
+from fusebench.tune.pruning import Pruned
+from tests.tune.plain import tune_plain
+
+pytestmark = pytest.mark.slow
+
+FILE = Path(__file__).with_name("waiting.py")
+KEEP_ALL = ProofStages(prune=lambda bench, state, candidate, inspection, until_s: Pruned(candidate, []))
+
+
+def config(*variants):
+    workload = {"kind": "python", "factory": f"{FILE}:build"}
+    measure = {"budget_s": 4, "max_processes": 12, "min_effect_pct": 10}
+    data = {"flow": "tune", "name": "t", "device": "cpu", "workload": workload, "measure": measure}
+    return config_from_data(data | {"variants": list(variants), "tune": {"only": []}})
+
+
+def saving(name, seconds):
+    """All such variants exclude each other."""
+    save = {"function": f"{FILE}:save", "params": {"what": name, "seconds": seconds}}
+    return {"name": name, "optimizations": [save], "env": {"SAVING": name}}
+
+
+def test_after_a_gain_that_is_not_confirmed_the_next_best_is(tmp_path):
+    timed = []
+
+    def conclude(reference, inspection, *rest):
+        timed.append(inspection.side.env["SAVING"])
+        comparison = PLAIN.conclude(reference, inspection, *rest)
+        return comparison.model_copy(update={"verdict": "inconclusive"}) if len(timed) == 1 else comparison
+
+    stages = replace(KEEP_ALL, trial=replace(PLAIN, conclude=conclude))
+    _, result = tune_plain(config(saving("most", 0.016), saving("much", 0.011)), tmp_path, stages)
+    assert timed == ["most", "much"]
+    assert result.best.name == "variant much"
+    assert "variant most was not confirmed" in result.warnings[0]
+
+
+def test_a_run_that_is_stopped_while_its_recipe_is_timed_leaves_none(tmp_path):
+    def measure(bench, *rest):
+        assert list(bench.work.rglob("plan.json"))
+        assert not list(bench.run_dir.glob("recipe*"))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tune_plain(config(saving("most", 0.016)), tmp_path, replace(KEEP_ALL, trial=replace(PLAIN, measure=measure)))
+    (run_dir,) = tmp_path.iterdir()
+    assert runs.read_result(run_dir).get("recipe") is None
+    assert not list(run_dir.rglob("plan.json"))
+
+
+@pytest.mark.parametrize(
+    ("gain", "kept"),
+    [
+        (Estimate(1.7, -4.5, 7.4, 3), False),
+        (Estimate(9.0, None, None, 2), False),
+        (Estimate(0.2, 0.1, 0.3, 9), False),
+        (Estimate(1.7, 0.9, 2.5, 6), True),
+    ],
+)
+def test_only_a_part_that_is_shown_to_help_is_kept(gain, kept):
+    assert pruning.is_shown_to_help(gain, min_effect_pct=2) is kept
+
+
+def test_a_recipe_that_restarts_slowly_gets_a_quicker_one_beside_it(tmp_path, monkeypatch):
+    slow = saving("slow to start", 0.016)
+    slow["optimizations"].append({"function": f"{FILE}:start_slowly", "params": {"seconds": 0.6}})
+    monkeypatch.setattr(confirmation, "QUICK_START_S", 0.3)
+    run_dir, result = tune_plain(config(slow, saving("quick", 0.011)), tmp_path, KEEP_ALL)
+    assert (result.best.name, result.quick_start.name) == ("variant slow to start", "variant quick")
+    assert result.best.restart_s > 0.3 > result.quick_start.restart_s
+    assert (run_dir / "recipe_quick_start.zip").is_file()
