@@ -23,7 +23,7 @@ def tune(config: TuneConfig, out: str | None = None) -> str:
         benches = tasks.open_benches(config, run_dir)
         with all_held(benches):
             baseline, started_s = prepare(benches[0], UNCHANGED), monotonic()
-            slots = [tasks.open_slot(bench, baseline) for bench in benches]
+            slots = [tasks.open_slot(config, bench, baseline) for bench in benches]
             with screening_on(slots):
                 searched = recall(config, slots[0]) or Searched(tasks.survey(config, slots[0]))
                 progress = Progress(config, slots, searched, started_s)

@@ -18,7 +18,7 @@ def tune_plain(config, out, stages=None):
     (bench,) = open_benches(config, run_dir)
     with all_held([bench]):
         baseline = prepare(bench, UNCHANGED)
-        slot = open_slot(bench, baseline)
+        slot = open_slot(config, bench, baseline)
         with screening_on([slot]):
             progress = Progress(config, [slot], Searched(survey(config, slot)), monotonic())
             while requests := progress.next_requests():

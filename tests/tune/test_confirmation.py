@@ -55,7 +55,9 @@ def test_a_run_that_is_stopped_while_its_recipe_is_timed_leaves_none(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        tune_plain(config(saving("most", 0.016)), tmp_path, replace(KEEP_ALL, trial=replace(PLAIN, measure=measure)))
+        tune_plain(
+            config(saving("most", 0.016)), tmp_path, replace(KEEP_ALL, trial=replace(PLAIN, measure=measure))
+        )
     (run_dir,) = tmp_path.iterdir()
     assert runs.read_result(run_dir).get("recipe") is None
     assert not list(run_dir.rglob("plan.json"))

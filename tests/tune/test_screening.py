@@ -30,9 +30,15 @@ def build(device):
 def test_candidates_share_one_loaded_model_and_an_unconfirmed_gain_is_called_so(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     only = ["folded_batch_norm", "conv1x1_as_matmul", "channels_last", "fused_rms_norm", "torch_compile"]
-    workload = {"kind": "python", "factory": f"{tmp_path}/model.py:build", "env": {"LOADS": f"{tmp_path}/loads"}}
+    workload = {
+        "kind": "python",
+        "factory": f"{tmp_path}/model.py:build",
+        "env": {"LOADS": f"{tmp_path}/loads"},
+    }
     tune = {"only": only, "confirm": False, "budget_s": 15}
-    config = config_from_data({"flow": "tune", "name": "t", "device": "cpu", "workload": workload, "tune": tune})
+    config = config_from_data(
+        {"flow": "tune", "name": "t", "device": "cpu", "workload": workload, "tune": tune}
+    )
     run_dir, result = tune_plain(config, tmp_path)
     outcomes = {trial.name: trial.outcome for trial in result.trials}
     assert outcomes["folded_batch_norm"] == "faster"

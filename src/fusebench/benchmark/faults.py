@@ -19,7 +19,8 @@ def faults_of(stage: str) -> Iterator[None]:
         yield
     except SideFault as fault:
         fault.stage = stage
-        level = logging.ERROR if fault.verdict == "failed" else logging.WARNING
+        # A change that does not apply is an answer, which its caller gives.
+        level = logging.ERROR if fault.verdict == "failed" else logging.DEBUG
         logger.log(level, "The stage '%s' stopped. %s", stage, fault)
         raise
 

@@ -112,8 +112,10 @@ def _inspect(bench: Bench, side: Side, reference: Inspection | None) -> Inspecti
 
 def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
     name, info = side.name, worker.loaded[side.name]
-    # A process that other sides have used has their peak of memory too.
-    has_own_memory = len(worker.loaded) == 1
+    # A candidate on another side's model holds only entries of the catalogue, which declare their precision.
+    is_screened = len(worker.loaded) > 1
+    # A search has proved each entry alone before it combines them.
+    is_proved = is_screened and side.holds_out and len(side.optimizations) > 1 and not side.compiles
     calls = make_calls(bench, side, worker, info)
     _require_deciding_metric(bench, side, worker, info)
     returned = read_outputs(calls.saved[0].folder).values()
@@ -126,8 +128,8 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         has_output=info["has_output"],
         calls=calls,
         products=None,
-        proofs=[Proof(**proof) for proof in worker.ask(Session.prove, name)],
-        **(side.launcher.memory(worker, side) if has_own_memory else UNKNOWN_MEMORY),
+        proofs=[] if is_proved else [Proof(**proof) for proof in worker.ask(Session.prove, name)],
+        **(UNKNOWN_MEMORY if is_screened else side.launcher.memory(worker, side)),
         precisions={
             *(output.dtype for output in returned if output.dtype),
             *worker.ask(Session.precisions, name),
@@ -145,7 +147,7 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
             inspection, straggler=_straggler(bench, side, worker, calls.step_s, not side.compiles)
         )
     # Last, since watching every operator can upset a compiler. A user's code may autocast inside.
-    if info["can_profile"] and not side.compiles:
+    if info["can_profile"] and not (side.compiles or is_screened):
         try:
             products = worker.ask(Session.products, name)
         except SideFault:

@@ -40,6 +40,7 @@ def measure_pair(
     layout: Layout | None = None,
     deciding: str = LATENCY,
     whole_jobs: bool = True,
+    step_s: float | None = None,
     after_round: Callable[[Live], None] = lambda live: None,
     on_round: Callable[[Tally], None] = lambda test: None,
 ) -> Tally:
@@ -48,9 +49,10 @@ def measure_pair(
     `after_round` gets the workers once their turns are over: both sides, or with `in_turn` one at a time.
     `on_round` may end the measurement, with `Tally.stop`.
     Without `whole_jobs`, a round may cover only a sampler's first steps, which is enough for a rough figure.
+    With `step_s`, the known time of a step, sides that have run before make no untimed steps to find it.
     """
     baseline, variant = with_conditions(baseline, settings), with_conditions(variant, settings)
-    pair = _Pair(baseline, variant, settings, pool, after_round, deciding, whole_jobs)
+    pair = _Pair(baseline, variant, settings, pool, after_round, deciding, whole_jobs, step_s)
     one_round = {"shared": pair.in_one_process, "separate": pair.in_two_processes, "in_turn": pair.in_turn}[
         layout or pool.plan(baseline, variant, settings)
     ]
@@ -69,12 +71,15 @@ class _Pair:
     after_round: Callable[[Live], None]
     deciding: str
     whole_jobs: bool
+    step_s: float | None
     rng: random.Random = field(default_factory=random.Random)
     _threads: int = 1
 
     def _settle(self, live: Live) -> int:
         """Make each side's first call, pin all to the same cores, and return the steps of one turn."""
-        steps_s = [worker.step(side.name) for worker, side in live if side.launcher.has_first_call]
+        is_warm = all(side.name in worker.first_call_s and not side.compiles for worker, side in live)
+        known_s = self.step_s if is_warm else None
+        steps_s = [known_s or worker.step(side.name) for worker, side in live if side.launcher.has_first_call]
         for worker, side in live:
             chosen = worker.ask(Session.threads, side.name, threads_of(side, self.settings))
             own = (threads_of(paired, self.settings) for paired in (self.baseline, self.variant))
@@ -92,8 +97,9 @@ class _Pair:
         if self_timed or min(steps_s, default=math.inf) > _CHEAP_STEP_S:
             return 1
         # A first call says little about a short step. Both sides get as many, to stay at the same step.
-        longest_s = max(min(worker.step(side.name) for _ in range(2)) for worker, side in live)
-        return loops_for(longest_s)
+        return loops_for(
+            known_s or max(min(worker.step(side.name) for _ in range(2)) for worker, side in live)
+        )
 
     def _turns_per_job(self, live: Live, loops: int) -> int:
         steps = max(worker.loaded[side.name]["steps_per_sample"] for worker, side in live)

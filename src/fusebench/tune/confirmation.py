@@ -24,7 +24,7 @@ from fusebench.result import Best, Comparison, TuneResult
 from fusebench.tune import costs, export
 from fusebench.tune.progress import SEARCH_SHARE
 from fusebench.tune.pruning import Pruned, prune
-from fusebench.tune.space import NOTHING, Candidate, compiles, name_of, variant_of
+from fusebench.tune.space import NOTHING, Candidate, name_of, variant_of
 from fusebench.tune.state import SearchState
 from fusebench.tune.surrogate import Surrogate
 
@@ -60,11 +60,11 @@ def _checked(bench: Bench, reference: Inspection, candidate: Candidate) -> Inspe
     side = prepare(bench, variant_of("the best candidate", candidate), reference.side)
     bench.pool.release(side.name)
     try:
-        seen = inspect(bench, side, reference)
-        checked = check_accuracy(bench, reference, seen)
+        inspection = inspect(bench, side, reference)
+        checked = check_accuracy(bench, reference, inspection)
     except SideFault as fault:
         return fault.reason
-    return seen if checked.status == "passed" else checked.detail.reason
+    return inspection if checked.status == "passed" else checked.detail.reason
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,9 @@ def confirm(
         result.best, result.recipe = best, export.RECIPE
         result.comparisons, result.warnings = [comparison], confirmation.refused
     if (best.restart_s or 0) > QUICK_START_S:
-        quick = confirmation.first_confirmed(_quicker_to_start(finalists, confirmation.timed[-1]), export.QUICK)
+        quick = confirmation.first_confirmed(
+            _quicker_to_start(finalists, confirmation.timed[-1]), export.QUICK
+        )
         with runs.edit_result(bench.run_dir, TuneResult) as result:
             result.quick_start, result.quick_start_recipe = quick, export.QUICK if quick else None
 
@@ -176,22 +178,26 @@ class _Confirmation:
     def _attempt(self, candidate: Candidate, folder: str) -> Best | Refusal:
         bench, reference, stages = self.bench, self.reference, self.stages
         with bench.pool.screening(reference.side, reference.footprint, bench.config.measure):
-            seen = stages.vet(bench, reference, candidate)
-            if isinstance(seen, Refusal):
-                return seen
+            inspection = stages.vet(bench, reference, candidate)
+            if isinstance(inspection, Refusal):
+                return inspection
             reserve_s = costs.confirmation_s(self.state, candidate)
             try:
-                pruned = stages.prune(bench, self.state, candidate, seen, self.until_s - reserve_s)
+                pruned = stages.prune(bench, self.state, candidate, inspection, self.until_s - reserve_s)
             except SideFault as fault:
                 return Refusal(fault.reason, candidate)
             if pruned.candidate in self.timed:
                 return Refusal("Without the parts that do not help, it is one that was timed already.")
-            seen = seen if pruned.candidate == candidate else stages.vet(bench, reference, pruned.candidate)
-            if isinstance(seen, Refusal):
-                return seen
+            inspection = (
+                inspection
+                if pruned.candidate == candidate
+                else stages.vet(bench, reference, pruned.candidate)
+            )
+            if isinstance(inspection, Refusal):
+                return inspection
         self.timed.append(pruned.candidate)
         logger.info("Timing the exported code of %s", name_of(pruned.candidate), extra={"progress": 0.9})
-        found = export.export_if_faster(bench, reference, pruned, seen, stages.trial, folder)
+        found = export.export_if_faster(bench, reference, pruned, inspection, stages.trial, folder)
         if isinstance(found, Best):
             return found
         faulty = found.accuracy != "passed" or found.improvement_pct is None

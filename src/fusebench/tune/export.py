@@ -66,9 +66,9 @@ def _time(
     startups_s = []
 
     def inspect(bench: Bench, side: Side, reference: Inspection) -> Inspection:
-        seen = stages.inspect(bench, side, reference)
-        startups_s.append(seen.startup_s - reference.startup_s)
-        return replace(seen, proofs=vetted.proofs, precisions=seen.precisions | vetted.precisions)
+        inspection = stages.inspect(bench, side, reference)
+        startups_s.append(inspection.startup_s - reference.startup_s)
+        return replace(inspection, proofs=vetted.proofs, precisions=inspection.precisions | vetted.precisions)
 
     comparison = trial(bench, reference, side, replace(stages, inspect=inspect), time_wrong=False)
     return comparison, max([0.0, *startups_s])

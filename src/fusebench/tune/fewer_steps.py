@@ -26,8 +26,8 @@ def fewer_steps(
     changes = {"params": {"steps": steps}, "accuracy": variant_of("-", candidate).accuracy}
     variant = variant_of("with fewer steps", candidate - lossy).model_copy(update=changes)
     try:
-        seen = inspection.inspect(bench, prepare(bench, variant, reference.side), reference)
-        checked = check_accuracy(bench, reference, seen)
+        inspection = inspection.inspect(bench, prepare(bench, variant, reference.side), reference)
+        checked = check_accuracy(bench, reference, inspection)
     except FusebenchError as error:
         return FewerSteps(steps=steps, accuracy="not_checked", reason=str(error))
     finally:

@@ -7,6 +7,7 @@ from time import monotonic
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.sides import prepare
+from fusebench.measure.statistics import Estimate
 from fusebench.measure.turns import Tally
 from fusebench.measure.worker import SideFault
 from fusebench.result import Contribution
@@ -30,18 +31,20 @@ class Pruned:
     contributions: list[Contribution]
 
 
-def prune(bench: Bench, state: SearchState, candidate: Candidate, seen: Inspection, until_s: float) -> Pruned:
+def prune(
+    bench: Bench, state: SearchState, candidate: Candidate, inspection: Inspection, until_s: float
+) -> Pruned:
     """A part is dropped at once, so that of two that do the same work one stays.
 
     No further compilation starts that would end after `until_s`, on the monotonic clock.
     """
     surrogate, whole, contributions = Surrogate(state), candidate, []
-    sides = {candidate: seen}
+    sides = {candidate: inspection}
 
     def side_of(parts: Candidate) -> Inspection:
         if parts not in sides:
             variant = variant_of(f"with parts {len(sides)}", parts)
-            sides[parts] = replace(seen, side=prepare(bench, variant, seen.side))
+            sides[parts] = replace(inspection, side=prepare(bench, variant, inspection.side))
         return sides[parts]
 
     for part in sorted(whole, key=lambda part: (surrogate.score(whole - {part}).mean, part)):
@@ -64,6 +67,10 @@ def prune(bench: Bench, state: SearchState, candidate: Candidate, seen: Inspecti
     return Pruned(candidate, contributions[::-1])
 
 
+def is_shown_to_help(gain: Estimate, min_effect_pct: float) -> bool:
+    return (gain.ci_low_pct or 0) > 0 and gain.improvement_pct >= _LEAST_SHARE * min_effect_pct
+
+
 def _contribution(
     bench: Bench, part: Choice, without: Inspection, whole: Inspection, candidate: Candidate, remark: str
 ) -> Contribution:
@@ -81,8 +88,7 @@ def _contribution(
         logger.info("%s cannot be left out", part.label)
         return Contribution(part=part.label, kept=True, reason=f"Without it: {fault.reason}")
     assert gain
-    least_pct = _LEAST_SHARE * bench.config.measure.min_effect_pct
-    kept = (gain.ci_low_pct or 0) > 0 and gain.improvement_pct >= least_pct
+    kept = is_shown_to_help(gain, bench.config.measure.min_effect_pct)
     logger.info("%s gives %+.1f%%%s", part.label, gain.improvement_pct, "" if kept else ", and is dropped")
     return Contribution(
         part=part.label,

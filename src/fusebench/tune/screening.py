@@ -63,7 +63,7 @@ def round_s(reference: Inspection, candidate: Candidate) -> float:
 def short_rounds(
     bench: Bench,
     reference: Inspection,
-    seen: Inspection,
+    inspection: Inspection,
     each_s: float,
     after_round: Callable[[Live], None] = lambda live: None,
     on_round: Callable[[Tally], None] = lambda tally: None,
@@ -75,12 +75,15 @@ def short_rounds(
     )
     return measure_pair(
         reference.side,
-        seen.side,
+        inspection.side,
         settings,
         bench.pool,
-        layout=bench.pool.plan(reference.side, seen.side, settings, (reference.footprint, seen.footprint)),
-        deciding=deciding_metric(settings, reference, seen)[0],
+        layout=bench.pool.plan(
+            reference.side, inspection.side, settings, (reference.footprint, inspection.footprint)
+        ),
+        deciding=deciding_metric(settings, reference, inspection)[0],
         whole_jobs=False,
+        step_s=reference.calls.step_s if bench.pool.screens(inspection.side) else None,
         after_round=after_round,
         on_round=on_round,
     )
@@ -107,25 +110,30 @@ def screen(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
 
 def _check_and_time(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
     bench, reference = slot.bench, slot.reference
-    if not is_lossy(request.candidate) and reference.steps_per_sample > 1:
-        # A sampler's whole job would be most of the trial. The best candidate is checked on it later.
-        bench = bench.changed(accuracy=bench.config.accuracy.model_copy(update={"final_output": False}))
-    seen = inspect(bench, request.side, reference)
-    checked = check_accuracy(bench, reference, seen)
+    # The whole job would be most of the trial. The best candidate is checked on it later.
+    shorter: dict[str, object] = {} if is_lossy(request.candidate) else {"final_output": False}
+    if bench.pool.screens(request.side):
+        # The step keeps no state.
+        shorter["calls"] = 1
+    bench = bench.changed(accuracy=bench.config.accuracy.model_copy(update=shorter))
+    inspection = inspect(bench, request.side, reference)
+    checked = check_accuracy(bench, reference, inspection)
     if refusal := _refusal(reference, request, checked):
-        return _result(request, seen, checked, *refusal)
-    watch = TimingWatch(bench, reference, seen, checked)
+        return _result(request, inspection, checked, *refusal)
+    watch = TimingWatch(bench, reference, inspection, checked)
     each_s = round_s(reference, request.candidate)
-    tally = short_rounds(bench, reference, seen, each_s, watch.after_round, Tally.stop)
+    tally = short_rounds(bench, reference, inspection, each_s, watch.after_round, Tally.stop)
     assert tally.gain
     if refusal := _refusal(reference, request, checked := watch.revised(tally.gain)):
-        return _result(request, seen, checked, *refusal)
+        return _result(request, inspection, checked, *refusal)
     (taken,) = tally.rounds
     ratio, turns = taken.ratio(tally.deciding), len(taken.at_s)
     # A cost that comes only now and then is trimmed away with the noise, and one round cannot tell the two.
     doubt = (ratio.untrimmed or ratio).log_ratio - ratio.log_ratio
     variance = max(ratio.variance, _USUAL_SPREAD**2 / turns * (turns < _FEW_TURNS)) + (doubt / 2) ** 2
-    return replace(_result(request, seen, checked, "timed", ""), log_ratio=ratio.log_ratio, variance=variance)
+    return replace(
+        _result(request, inspection, checked, "timed", ""), log_ratio=ratio.log_ratio, variance=variance
+    )
 
 
 def _refusal(reference: Inspection, request: TrialRequest, checked: Checked) -> tuple[str, str] | None:
@@ -138,7 +146,7 @@ def _refusal(reference: Inspection, request: TrialRequest, checked: Checked) -> 
 
 
 def _result(
-    request: TrialRequest, seen: Inspection, checked: Checked, outcome: str, reason: str
+    request: TrialRequest, inspection: Inspection, checked: Checked, outcome: str, reason: str
 ) -> TrialResult:
     return TrialResult(
         labels_of(request.candidate),
@@ -146,6 +154,6 @@ def _result(
         0,
         reason=reason,
         relative_l2=checked.detail.relative_l2,
-        peak_memory_bytes=seen.peak_bytes,
-        proofs=seen.proofs,
+        peak_memory_bytes=inspection.peak_bytes,
+        proofs=inspection.proofs,
     )

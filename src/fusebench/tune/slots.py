@@ -59,9 +59,9 @@ def all_held(benches: Sequence[Bench]) -> Iterator[None]:
         yield
 
 
-def open_slot(bench: Bench, baseline: Side) -> DeviceSlot:
-    config = bench.config
+def open_slot(config: TuneConfig, bench: Bench, baseline: Side) -> DeviceSlot:
     accuracy = {"calls": config.accuracy.calls or _CHECKED_CALLS, "find_module": False}
+    accuracy["final_output"] = config.accuracy.final_output and config.tune.allow == "lossy"
     profile = config.profile.model_copy(update={"enabled": False})
     bench = bench.changed(accuracy=config.accuracy.model_copy(update=accuracy), profile=profile)
     start = monotonic()
