@@ -53,7 +53,7 @@ def joined(request: str, replies: Sequence[Any], device: str) -> Any:
     return _JOINS[request](replies) if request in _JOINS else replies[0]
 
 
-def _abilities(replies: Sequence[SideInfo]) -> SideInfo:
+def _side_info(replies: Sequence[SideInfo]) -> SideInfo:
     items = {name: sum(reply["items"].get(name, 0) for reply in replies) for name in replies[0]["items"]}
     return {
         **replies[0],
@@ -139,7 +139,7 @@ def _all_names(replies: Sequence[Sequence[str]]) -> list[str]:
 
 
 _JOINS: dict[str, Callable[[Any], Any]] = {
-    "load": _abilities,
+    "load": _side_info,
     "time": max,
     "threads": max,
     "examine": _examined,

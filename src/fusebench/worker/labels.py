@@ -20,7 +20,7 @@ _CPU_KERNEL = re.compile(r"cpp_fused\w*_\d+")
 
 @contextmanager
 def labelled(side: LoadedSide, targets: list[dict[str, Any]], modules: bool) -> Iterator[None]:
-    """`targets` are the optimisations whose modules are marked, whether or not this side has them on."""
+    """Mark the modules of the optimisations in `targets`, whether or not this side has them on."""
     ordered = in_order(targets)
     changed = outermost([layer for at in range(len(ordered)) for layer in _targets(side, ordered[: at + 1])])
     compiled = _generated_code()

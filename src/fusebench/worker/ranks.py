@@ -2,11 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+
+from .precision import around_operators
 
 RENDEZVOUS = "FUSEBENCH_RENDEZVOUS"
 FOLDER = "rank-{}"
@@ -72,24 +75,18 @@ class Rank:
 
 def arrivals(step: Callable[[], object], synchronize: Callable[[], None], watch: bool) -> list[float]:
     """Runs a step, and returns when this rank reached each collective and the end, by the machine's clock."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
     times: list[float] = []
 
     def note() -> None:
         synchronize()
         times.append(time.monotonic())
 
-    class Collectives(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if "c10d" in func.namespace and not any(word in func.__name__ for word in _NO_MEETINGS):
-                note()
-            return func(*args, **(kwargs or {}))
+    def note_collective(operator: Any, call: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if "c10d" in operator.namespace and not any(word in operator.__name__ for word in _NO_MEETINGS):
+            note()
+        return call(*args)
 
-    if watch:
-        with Collectives():  # type: ignore[no-untyped-call]
-            step()
-    else:
+    with around_operators(note_collective) if watch else nullcontext():
         step()
     note()
     return times
