@@ -22,7 +22,7 @@ def build(device):
     with open(os.environ["LOADS"], "a") as loads:
         loads.write(".")
     model, x = nn.Sequential(nn.Conv2d(4, 4, 1), Norm(4), nn.ReLU()).eval(), torch.randn(1, 4, 8, 8)
-    return torch.no_grad()(lambda: model(x)), model
+    return torch.no_grad()(lambda: time.sleep(0.003) or model(x)), model
 """
 
 

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import check_accuracy
-from fusebench.benchmark.inspection import Inspection
+from fusebench.benchmark.inspection import Inspection, inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.errors import FusebenchError
 from fusebench.result import Contribution, FewerSteps
@@ -26,7 +25,7 @@ def fewer_steps(
     changes = {"params": {"steps": steps}, "accuracy": variant_of("-", candidate).accuracy}
     variant = variant_of("with fewer steps", candidate - lossy).model_copy(update=changes)
     try:
-        inspection = inspection.inspect(bench, prepare(bench, variant, reference.side), reference)
+        inspection = inspect(bench, prepare(bench, variant, reference.side), reference)
         checked = check_accuracy(bench, reference, inspection)
     except FusebenchError as error:
         return FewerSteps(steps=steps, accuracy="not_checked", reason=str(error))

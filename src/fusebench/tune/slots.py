@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
-from fusebench.benchmark import inspection
 from fusebench.benchmark.bench import Bench, device_held, open_bench, working_files
-from fusebench.benchmark.inspection import Inspection
+from fusebench.benchmark.inspection import Inspection, inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.config.tune import TuneConfig
 from fusebench.config.variant import Variant
@@ -66,7 +65,7 @@ def open_slot(config: TuneConfig, bench: Bench, baseline: Side) -> DeviceSlot:
     bench = bench.changed(accuracy=config.accuracy.model_copy(update=accuracy), profile=profile)
     start = monotonic()
     side = prepare(bench, Variant(name=f"baseline on {bench.device.name}"), baseline)
-    reference = inspection.inspect(bench, replace(side, holds_out=True))
+    reference = inspect(bench, replace(side, holds_out=True))
     return DeviceSlot(bench, reference, monotonic() - start)
 
 
