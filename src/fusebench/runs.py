@@ -28,6 +28,7 @@ XLSX = "report.xlsx"
 WORK = "work"
 KILLED = "The run's process was killed, or its machine went down."
 
+_ELSEWHERE = "elsewhere.txt"
 _R = TypeVar("_R", bound=Result, default=Result)
 _STARTED: ContextVar[list[Path]] = ContextVar("started")
 _CLAIMS: dict[Path, IO[bytes]] = {}
@@ -142,8 +143,22 @@ def _remember_elsewhere(run_dir: Path) -> None:
     """Note a run outside the home, so that the history can be rebuilt with it."""
     with suppress(OSError):
         home().mkdir(parents=True, exist_ok=True)
-        with (home() / "elsewhere.txt").open("a", encoding="utf-8", errors="surrogateescape") as file:
+        with (home() / _ELSEWHERE).open("a", encoding="utf-8", errors="surrogateescape") as file:
             file.write(f"{run_dir}\n")
+
+
+def own_folders() -> list[Path]:
+    """List the folders of the runs made with this home, also those outside it. Some may be gone."""
+    folders = sorted(home().glob("runs/*"))
+    with suppress(OSError):
+        folders += [
+            Path(os.fsdecode(line)) for line in (home() / _ELSEWHERE).read_bytes().splitlines() if line
+        ]
+    return folders
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / RESULT)  # noqa: PTH113 (false, not an error, without permission)
 
 
 def read_result(run_dir: Path) -> dict[str, Any]:

@@ -56,6 +56,14 @@ def test_a_stored_run_gives_the_same_result_and_its_reports(stored, tmp_path):
     assert holds(config_from_data(config, check_files=False).model_dump(mode="json"), config)
 
 
+@pytest.mark.parametrize("stored", RUNS, ids=lambda run: f"{run.parents[1].name} {run.name}")
+def test_a_jobs_model_has_a_field_for_every_stored_key_and_keeps_its_value(stored):
+    data = runs.read_result(stored)
+    result = runs.load_result(stored, jobs.JOBS[data["flow"]].result)
+    assert not result.model_extra
+    assert result.model_dump(exclude_unset=True) == data
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_a_stored_history_lists_the_same_runs_and_shifts(release, home, cli):
     with closing(sqlite3.connect(home / "history.db")) as database:

@@ -78,7 +78,7 @@ def test_a_plain_serve_refuses_a_server_that_holds_a_fleets_deployments(client, 
     (tmp_path / "file.yaml").write_text(FILE % "nightly", encoding="utf-8")
     register(client, catalog := [read_deployment(tmp_path / "file.yaml")], "npu")
     with pytest.raises(InputError, match=r"belongs to a fleet \(.*fusebench-npu"):
-        serving.host("local", catalog, serving.Listening("127.0.0.1", 0, None, None), print)
+        serving.host("local", catalog, serving.ListenAddress("127.0.0.1", 0, None, None), print)
     assert client.read_deployment_by_name("benchmark/nightly").work_pool_name == "fusebench-npu"
     assert client.read_variable_by_name("fusebench_reports") is None
 

@@ -5,12 +5,11 @@ from typing import Annotated
 
 import typer
 
-from fusebench.cli.output import JsonOption, show
+from fusebench.cli.output import GATE_FAILED, JsonOption, show
 from fusebench.errors import InputError
 
 _LISTED = 20
 _DRAWN = 1000
-_GATE_FAILED = 3
 
 
 def history(
@@ -72,5 +71,5 @@ def history(
         else:
             actions.list_runs(store, wanted, limit or _LISTED, as_json)
         if check and any(shift.status == "open" for shift in load_shifts(store, name=name)):
-            raise typer.Exit(_GATE_FAILED)
+            raise typer.Exit(GATE_FAILED)
     return None

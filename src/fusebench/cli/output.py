@@ -27,6 +27,7 @@ FailOnOption = Annotated[
     typer.Option("--fail-on", metavar="VERDICT", help="Exit with 3 if any variant gets this verdict."),
 ]
 
+GATE_FAILED = 3
 _GATES = ("wrong", "not_applied")
 
 
@@ -42,7 +43,7 @@ def settings_in(context: typer.Context, model: type[BaseModel]) -> dict[str, Any
 def exit_status(verdicts: Collection[str], fail_on: Collection[str] = ()) -> int:
     if "failed" in verdicts:
         return 1
-    return 3 if {*_GATES, *fail_on} & set(verdicts) else 0
+    return GATE_FAILED if {*_GATES, *fail_on} & set(verdicts) else 0
 
 
 def print_json(summary: object) -> None:

@@ -39,7 +39,7 @@ NO_FILES = CiFiles()
 
 
 def _write(option: str, path: Path, text: str) -> None:
-    """Writes in place, since it may be /dev/stdout or a file that the CI runner holds open."""
+    """Write in place, since it may be /dev/stdout or a file that the CI runner holds open."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -54,7 +54,7 @@ def gated_config(
     against: str | None,
     accuracy_only: bool = False,
 ) -> JobConfig:
-    """Loads the config. The options become settings, so that `rerun` repeats them."""
+    """Load the config. The options become settings, so that `rerun` repeats them."""
     if against is not None:
         overrides = _of_working_tree(name, overrides, against)
     config = load_config(name, overrides)

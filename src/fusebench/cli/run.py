@@ -11,6 +11,7 @@ import typer
 
 from fusebench.api import run_flow
 from fusebench.cli.output import (
+    GATE_FAILED,
     FailOnOption,
     JsonOption,
     OutOption,
@@ -30,7 +31,6 @@ from fusebench.result import VERDICTS
 from fusebench.runs import started_runs
 from fusebench.secrets import mask
 
-_GATE_FAILED = 3
 _REFUSABLE = (*VERDICTS, "not_checked")
 
 
@@ -101,10 +101,10 @@ def run_and_finish(
     if isinstance(config, BisectConfig) and outcome.summary["status"] == "inconclusive":
         status = FusebenchError.exit_code
     if any(ruling.blocks for ruling in found):
-        status = status or _GATE_FAILED
+        status = status or GATE_FAILED
     elif status:
         # Such as a comparison by layer, which has a verdict and no variants.
-        state: Literal["failure", "error"] = "failure" if status == _GATE_FAILED else "error"
+        state: Literal["failure", "error"] = "failure" if status == GATE_FAILED else "error"
         found = [Ruling(config.name, state, f"Its result is {', '.join(outcome.verdicts)}.", {})]
     files.write(config.name, found, outcome.summary)
     with suppress(typer.Exit):
@@ -113,7 +113,7 @@ def run_and_finish(
 
 
 def _unfinished(run_dir: Path | None) -> dict[str, Any]:
-    """Returns what a run that could not finish has found."""
+    """Return what a run that could not finish has found."""
     if run_dir:
         with suppress(FusebenchError, OSError):
             return outcome_of(run_dir).summary

@@ -67,5 +67,5 @@ def serve(
     if pool:
         serving.join(kind)
     else:
-        listening = serving.Listening(host, port, url, next(filter(None, database_urls), None))
+        listening = serving.ListenAddress(host, port, url, next(filter(None, database_urls), None))
         serving.host(kind, catalog, listening, typer.echo)

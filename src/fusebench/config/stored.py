@@ -1,8 +1,6 @@
 """The config that repeats a stored run."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +32,9 @@ def find_run(run: str) -> Path:
 
 def stored_runs() -> list[Path]:
     """Return the folders of the runs that this home knows of, newest first."""
-    folders = [*runs.home().glob("reports/*"), *runs.home().glob("runs/*")]
-    with suppress(OSError):
-        folders += map(Path, (runs.home() / "elsewhere.txt").read_text(errors="replace").splitlines())
+    folders = [*runs.home().glob("reports/*"), *runs.own_folders()]
     # Later ones win: the uploaded copy of a run is only a part of its folder.
-    known = {folder.name: folder for folder in folders if os.path.isfile(folder / runs.RESULT)}  # noqa: PTH113
+    known = {folder.name: folder for folder in folders if runs.is_run(folder)}
     return [known[name] for name in sorted(known, reverse=True)]
 
 

@@ -43,7 +43,7 @@ class MaybeDelivered(FusebenchError):
     """The message left, and no answer came. Sending it again might tell people twice."""
 
 
-class TooFast(FusebenchError):
+class RateLimited(FusebenchError):
     """The target limits the rate of messages. This is no fault of the alert."""
 
 
@@ -173,7 +173,7 @@ def deliver(store: Store, senders: Mapping[str, Callable[[Alert], None]]) -> Non
             continue
         try:
             senders[target](Alert(**stored))
-        except TooFast as error:
+        except RateLimited as error:
             logger.warning("Alerts wait until after the next run: %s", mask(str(error)))
             busy.add(target)
             with store.writing():

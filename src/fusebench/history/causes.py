@@ -14,7 +14,7 @@ _UNCOMMITTED = "source.uncommitted"
 
 
 @dataclass(frozen=True)
-class CodeAround:
+class CommitRange:
     """The commits of a run from before a shift, and of one that shows it."""
 
     good: str
@@ -26,7 +26,7 @@ class CodeAround:
 
 
 @dataclass(frozen=True)
-class Bisected:
+class BisectionSummary:
     run_id: str
     run_dir: str
     report_url: str | None
@@ -35,11 +35,11 @@ class Bisected:
     culprits: tuple[str, ...]
 
 
-def code_around(before: Run, after: Run, variant: str) -> CodeAround | None:
+def code_around(before: Run, after: Run, variant: str) -> CommitRange | None:
     """Find the commits before and after a shift. A variant may follow a branch of its own."""
     good, bad = (run.facts.get(f"source.variants.{variant}") or run.commit for run in (before, after))
     uncommitted = any(_UNCOMMITTED in run.facts for run in (before, after))
-    return CodeAround(good, bad, after.run_id, uncommitted) if good and bad else None
+    return CommitRange(good, bad, after.run_id, uncommitted) if good and bad else None
 
 
 def environment_changes(changes: Sequence[FactChange]) -> list[FactChange]:
@@ -48,20 +48,20 @@ def environment_changes(changes: Sequence[FactChange]) -> list[FactChange]:
     return [change for change in changes if change.what != "commit" and not change.what.startswith(code)]
 
 
-def cause_of(code: CodeAround | None, changes: Sequence[FactChange]) -> Cause:
+def cause_of(code: CommitRange | None, changes: Sequence[FactChange]) -> Cause:
     environment = bool(environment_changes(changes))
     if code and code.good != code.bad:
         return "both" if environment else "code"
     return "environment" if environment and code and not code.uncommitted else "unknown"
 
 
-def bisect_command(code: CodeAround, variant: str) -> str:
+def bisect_command(code: CommitRange, variant: str) -> str:
     words = ["fusebench", "bisect", code.run_id, "--good", code.good, "--bad", code.bad]
     return shlex.join([*words, *[f"--variant={variant}"] * bool(variant)])
 
 
-def bisected(run: Run) -> Bisected:
+def bisected(run: Run) -> BisectionSummary:
     facts = run.facts
     culprits = tuple(facts.get("bisect.culprits", "").split())
     status, reason = facts.get("bisect.status", "inconclusive"), facts.get("bisect.reason", "")
-    return Bisected(run.run_id, run.run_dir, run.report_url, status, reason, culprits)
+    return BisectionSummary(run.run_id, run.run_dir, run.report_url, status, reason, culprits)

@@ -26,13 +26,12 @@ from fusebench.history.store import DamagedIndex, Filter, Store, open_store
 logger = logging.getLogger(__name__)
 
 ACCEPTED = "accepted.json"
-ELSEWHERE = "elsewhere.txt"
 _MAX_DEPTH = 4
 _RUNS_PER_TRANSACTION = 50
 
 
 @dataclass(frozen=True)
-class Rebuilt:
+class RebuildResult:
     indexed: int
     removed: int
     skipped: list[str]
@@ -64,11 +63,11 @@ def catch_up(store: Store, settings: HistorySettings) -> None:
     """Index the runs that no flow has recorded: those of `analyze` and its like, and those under way."""
     runs.clear_leftovers()
     settled = {folder for _, folder, _, status in store.folders() if status != "running"}
-    for why in _index(store, [path for path in _own_folders() if str(path) not in settled], settings)[1]:
+    for why in _index(store, [path for path in runs.own_folders() if str(path) not in settled], settings)[1]:
         logger.warning("Left out of the history: %s", why)
 
 
-def rebuild(settings: HistorySettings, more: Sequence[Path] = ()) -> Rebuilt:
+def rebuild(settings: HistorySettings, more: Sequence[Path] = ()) -> RebuildResult:
     """Read every run folder again, and forget this machine's runs whose folders are gone. Tells nobody."""
     for folder in more:
         if not folder.is_dir():
@@ -81,23 +80,25 @@ def rebuild(settings: HistorySettings, more: Sequence[Path] = ()) -> Rebuilt:
         return _rebuild(settings, more)
 
 
-def _rebuild(settings: HistorySettings, more: Sequence[Path]) -> Rebuilt:
+def _rebuild(settings: HistorySettings, more: Sequence[Path]) -> RebuildResult:
     with open_store(settings) as store:
         found = [Path(folder) for _, folder, _, _ in store.folders()]
-        found += [*_own_folders(), *(path for folder in more for path in _below(folder.absolute()))]
+        found += [*runs.own_folders(), *(path for folder in more for path in _below(folder.absolute()))]
         indexed, skipped = _index(store, list(dict.fromkeys(found)), settings)
         here = socket.gethostname()
-        gone = [run for run, folder, host, _ in store.folders() if host == here and not _is_run(Path(folder))]
+        gone = [
+            run for run, folder, host, _ in store.folders() if host == here and not runs.is_run(Path(folder))
+        ]
         with store.writing():
             for run_id in gone:
                 store.remove(run_id)
             forget_shifts(store, set(gone))
-    return Rebuilt(indexed, len(gone), skipped)
+    return RebuildResult(indexed, len(gone), skipped)
 
 
 def _index(store: Store, folders: Sequence[Path], settings: HistorySettings) -> tuple[int, list[str]]:
     read, skipped = {}, []
-    for folder in filter(_is_run, folders):
+    for folder in filter(runs.is_run, folders):
         try:
             run, operators = read_run(folder)
             read[run.run_id] = run, operators
@@ -109,18 +110,6 @@ def _index(store: Store, folders: Sequence[Path], settings: HistorySettings) -> 
             for run, operators in ordered[start : start + _RUNS_PER_TRANSACTION]:
                 _add(store, run, operators, settings)
     return len(ordered), skipped
-
-
-def _own_folders() -> list[Path]:
-    home = runs.home()
-    folders = sorted((home / "runs").glob("*"))
-    if (home / ELSEWHERE).is_file():
-        folders += [Path(os.fsdecode(line)) for line in (home / ELSEWHERE).read_bytes().splitlines() if line]
-    return folders
-
-
-def _is_run(folder: Path) -> bool:
-    return os.path.isfile(folder / runs.RESULT)  # noqa: PTH113 (false, not an error, without permission)
 
 
 def _below(root: Path) -> Iterator[Path]:
@@ -145,7 +134,7 @@ def accept(store: Store, shift_id: str) -> Shift:
         shift = replace(shift, accepted_at=shift.accepted_at or utc_text(datetime.now(timezone.utc)))
         save_shift(store, shift)
     found = [Path(run.run_dir) for run in store.runs(Filter(run_id=shift.first.found_run_id))]
-    if found and _is_run(found[0]) and os.access(found[0], os.W_OK):
+    if found and runs.is_run(found[0]) and os.access(found[0], os.W_OK):
         marker = found[0] / ACCEPTED
         accepted = {**_read_accepted(marker), shift_id: shift.accepted_at}
         write_json(marker, {"schema_version": 1, "accepted": accepted})

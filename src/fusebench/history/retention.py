@@ -15,12 +15,12 @@ from fusebench.history.store import Filter, Store
 
 
 @dataclass(frozen=True)
-class Reclaimed:
+class PruneResult:
     runs: int
     freed_bytes: int
 
 
-def prune(store: Store, rule: Retention, name: str | None = None) -> Reclaimed:
+def prune(store: Store, rule: Retention, name: str | None = None) -> PruneResult:
     """Apply the rule to the folders that this machine can reach, sparing an open regression's evidence."""
     cutoff = utc_text(datetime.now(timezone.utc) - timedelta(days=rule.traces_days))
     evidence = evidence_runs(store, name)
@@ -31,7 +31,7 @@ def prune(store: Store, rule: Retention, name: str | None = None) -> Reclaimed:
         old = run.started_at < cutoff and seen[run.name] > rule.keep_newest
         if old and run.status != "running" and run.run_id not in evidence and _is_here(run):
             freed.append(delete_traces(Path(run.run_dir)))
-    return Reclaimed(sum(size > 0 for size in freed), sum(freed))
+    return PruneResult(sum(size > 0 for size in freed), sum(freed))
 
 
 def _is_here(run: Run) -> bool:

@@ -10,7 +10,7 @@ from sqlalchemy import select
 
 from fusebench.files import plain
 from fusebench.history import schema
-from fusebench.history.causes import Bisected, Cause, CodeAround, bisected, cause_of, code_around
+from fusebench.history.causes import BisectionSummary, Cause, CommitRange, bisected, cause_of, code_around
 from fusebench.history.changes import FactChange, OperatorChange, changes_around, operator_changes
 from fusebench.history.records import Run, digest
 from fusebench.history.series import Point, Series, series_of, to_level, typical
@@ -26,7 +26,7 @@ _RUNS_PROFILED = 5
 
 
 @dataclass(frozen=True)
-class SeriesMove:
+class Move:
     """The step of one series."""
 
     series: Series
@@ -59,16 +59,16 @@ class Shift:
     name: str
     setup: str
     device: str | None
-    moves: tuple[SeriesMove, ...]
+    moves: tuple[Move, ...]
     changes: tuple[FactChange, ...]
     operators: tuple[OperatorChange, ...]
     accepted_at: str | None = None
-    code: CodeAround | None = None
+    code: CommitRange | None = None
     """None if the runs recorded no commit."""
-    bisected: Bisected | None = None
+    bisected: BisectionSummary | None = None
 
     @property
-    def first(self) -> SeriesMove:
+    def first(self) -> Move:
         return self.moves[0]
 
     @property
@@ -164,9 +164,9 @@ def look_for_shifts(store: Store, run: Run, min_shift_pct: float) -> None:
             save_shift(store, shift)
 
 
-def _move(series: Series, points: Sequence[Point], step: LevelChange) -> SeriesMove:
+def _move(series: Series, points: Sequence[Point], step: LevelChange) -> Move:
     values = [point.value for point in points]
-    return SeriesMove(
+    return Move(
         series=series,
         before=typical(series.metric, values[: step.at], step.before),
         after=typical(series.metric, values[step.at :], step.after),
@@ -179,7 +179,7 @@ def _move(series: Series, points: Sequence[Point], step: LevelChange) -> SeriesM
     )
 
 
-def _shift(store: Store, move: SeriesMove, points: Sequence[Point], at: int) -> Shift:
+def _shift(store: Store, move: Move, points: Sequence[Point], at: int) -> Shift:
     runs, series = [point.run for point in points], move.series
     operators: list[OperatorChange] = []
     if series.metric in _TIME:
@@ -198,10 +198,10 @@ def _shift(store: Store, move: SeriesMove, points: Sequence[Point], at: int) -> 
     return Shift(shift_id, run.name, run.setup, run.device, (move,), changes, tuple(operators), code=code)
 
 
-def _after(shift: Shift, move: SeriesMove, min_shift_pct: float) -> Shift:
+def _after(shift: Shift, move: Move, min_shift_pct: float) -> Shift:
     """Return `shift`, with the regression that `move` undoes marked as recovered."""
 
-    def undone(old: SeriesMove) -> bool:
+    def undone(old: Move) -> bool:
         if move.worse or not old.worse or old.series != move.series or old.recovered_run_id:
             return False
         metric = move.series.metric
@@ -230,7 +230,7 @@ def _add(shifts: list[Shift], new: Shift, recent: Sequence[Run]) -> None:
     shifts.append(new)
 
 
-def _has_same_cause(shift: Shift, move: SeriesMove, positions: Mapping[str, int]) -> bool:
+def _has_same_cause(shift: Shift, move: Move, positions: Mapping[str, int]) -> bool:
     first, found = positions.get(shift.first.first_run_id), positions.get(shift.first.found_run_id)
     if first is None or found is None:
         return False
@@ -246,7 +246,7 @@ def _has_same_cause(shift: Shift, move: SeriesMove, positions: Mapping[str, int]
     return start <= found + _BLUR_RUNS and positions[move.found_run_id] >= first
 
 
-def _is_rest_of(old: SeriesMove, move: SeriesMove, positions: Mapping[str, int]) -> bool:
+def _is_rest_of(old: Move, move: Move, positions: Mapping[str, int]) -> bool:
     """Noise can place a step too early. Its new level is then too low, and the rest shows as another step."""
     if old.is_sharp or old.worse != move.worse or old.first_run_id not in positions:
         return False

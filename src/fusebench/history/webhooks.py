@@ -16,7 +16,7 @@ from fusebench import __version__, secrets
 from fusebench.config.history import Target, WebhookFormat
 from fusebench.errors import FusebenchError, InputError
 from fusebench.files import plain, to_json
-from fusebench.history.alerts import Alert, MaybeDelivered, TooFast
+from fusebench.history.alerts import Alert, MaybeDelivered, RateLimited
 
 TIMEOUT_S = 15
 # Feishu and DingTalk take a body of 20 KB, with JSON's escapes. WeCom counts the text alone.
@@ -70,7 +70,7 @@ def send(target: Target, alert: Alert, load_block: Callable[[str], str] | None =
         raise MaybeDelivered(f"{address.host} took the request and gave no answer.") from None
     code, words = _bots_answer(answer.content) if target.format != "json" else ("0", "")
     if answer.status_code == httpx.codes.TOO_MANY_REQUESTS or code in _TOO_FAST[target.format]:
-        raise TooFast(f"{address.host} takes no more messages for now.")
+        raise RateLimited(f"{address.host} takes no more messages for now.")
     if code not in ("0", None):
         raise FusebenchError(f"{address.host} refused the {target.format} message ({code}: {words}).")
     if not answer.is_success:

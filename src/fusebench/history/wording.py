@@ -7,7 +7,7 @@ from fusebench.files import plain
 from fusebench.history.causes import bisect_command, environment_changes
 from fusebench.history.changes import FactChange, OperatorChange
 from fusebench.history.series import Metric
-from fusebench.history.shifts import SeriesMove, Shift
+from fusebench.history.shifts import Move, Shift
 
 _MOST_NAMES = 4
 
@@ -20,7 +20,7 @@ def value_text(metric: Metric, value: float) -> str:
     return f"{value:+.1f}%" if metric == "improvement_pct" else f"{value:.2e}"
 
 
-def move_text(move: SeriesMove) -> str:
+def move_text(move: Move) -> str:
     metric = move.series.metric
     unit = " points" if metric == "improvement_pct" else "%"
     size = "" if move.change_pct is None else f"{move.change_pct:+,.1f}{unit}, "

@@ -106,7 +106,7 @@ def subtitle(result: BenchmarkResult) -> str:
 
 
 def warnings_of(result: BenchmarkResult) -> list[Text]:
-    """Returns the warnings of the whole run, and each variant's under its name."""
+    """Return the warnings of the whole run, and each variant's under its name."""
     general = [*result.warnings, *(result.health or {}).get("warnings", ())]
     own = [
         f"{comparison.variant}: {text}"

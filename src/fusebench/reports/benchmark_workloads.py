@@ -101,7 +101,7 @@ def evaluation(comparisons: Sequence[Comparison]) -> Table:
 
 
 def phases(comparison: Comparison) -> list[Table]:
-    """Lists the operators of each part of a step."""
+    """List the operators of each part of a step."""
     columns = [
         Column("Operator", operator=True),
         Column("Saving", "+,.1f", bar=True),

@@ -45,7 +45,7 @@ class Ruling:
 
 
 def with_slowdown_limit(outcome: Outcome, run_dir: Path) -> Outcome:
-    """Adds the answer to --max-slowdown to `outcome`, if the run was asked that."""
+    """Add the answer to --max-slowdown to `outcome`, if the run was asked that."""
     config = read_json(run_dir / runs.CONFIG) if (run_dir / runs.CONFIG).is_file() else None
     limit_pct = _limit_in(config) if isinstance(config, dict) else None
     if config is None or limit_pct is None:
@@ -91,7 +91,7 @@ def _is_unchecked(row: Row) -> bool:
 
 
 def _why_unchecked(row: Row, rows: Sequence[Row], config: Mapping[str, Any]) -> str:
-    """Returns why a row may not pass for want of a check, and what to do. It is empty if the row may."""
+    """Return why a row may not pass for want of a check, and what to do. It is empty if the row may."""
     if not _is_unchecked(row) or config.get("skip_accuracy"):
         return ""
     if config["flow"] != "autofuse":
@@ -125,7 +125,7 @@ def _by_limit(row: Row, limit_pct: float, unchecked: str) -> Ruling:
 def rulings(
     name: str, summary: Mapping[str, Any], refused: Collection[str], error: str | None = None
 ) -> list[Ruling]:
-    """Rules on each variant. `refused` are the verdicts that never pass, and may hold `not_checked`."""
+    """Rule on each variant. `refused` are the verdicts that never pass, and may hold `not_checked`."""
     limit, rows = summary.get(MAX_SLOWDOWN), summary.get("comparisons", ())
     answers = limit["variants"] if limit else [None] * len(rows)
     found = [_ruling(row, answer, refused) for row, answer in zip(rows, answers, strict=True)]
@@ -150,7 +150,7 @@ def _ruling(row: Row, answer: Row | None, refused: Collection[str]) -> Ruling:
 
 
 def comment(name: str, found: Sequence[Ruling], summary: Mapping[str, Any]) -> str:
-    """Returns the comment, which is short whatever the run's size. What does not pass comes first."""
+    """Return the comment, which is short whatever the run's size. What does not pass comes first."""
     found = sorted(found, key=lambda ruling: (not ruling.blocks, ruling.state == "passed"))
     compared = [ruling for ruling in found if ruling.row]
     columns = [Column("Variant"), Column("Passes"), Column("Verdict")]

@@ -27,7 +27,7 @@ _FORBIDDEN_IN_NAMES = "/%&><"
 
 
 @dataclass(frozen=True)
-class Timer:
+class DeployedSchedule:
     schedule: Schedule
     parameters: dict[str, Any]
     """Only what differs from the deployment's."""
@@ -38,7 +38,7 @@ class Timer:
 class Deployment:
     config: dict[str, Any]
     """Whole for a preset or a file; little but `flow` and `name` for a flow's blank form."""
-    timers: Sequence[Timer] = field(default_factory=tuple)
+    timers: Sequence[DeployedSchedule] = field(default_factory=tuple)
     file: Path | None = field(default=None, compare=False)
     """The user's deployment file."""
     alias: str | None = None
@@ -90,7 +90,9 @@ def read_deployment(path: Path) -> Deployment:
     for at, schedule in enumerate(file.schedules):
         place = f"{path}, line {parsed.line_of(('schedules', at, 'set'))}"
         scheduled = _changed(config, schedule.set, place, folder)
-        timers.append(Timer(schedule, _differences(portable(config), _deployable(scheduled, place))))
+        timers.append(
+            DeployedSchedule(schedule, _differences(portable(config), _deployable(scheduled, place)))
+        )
     return Deployment(_deployable(config, str(path)), timers, path.absolute())
 
 

@@ -20,7 +20,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
 from fusebench import __version__
-from fusebench.service.deploying.catalog import Deployment, Timer
+from fusebench.service.deploying.catalog import DeployedSchedule, Deployment
 from fusebench.service.deploying.form import DEPLOYED, SCHEDULED, SET_FIELD, form_of
 from fusebench.service.deploying.pools import DEVICE_KINDS, LOCAL, SUITES, pool_kind, pool_name
 
@@ -186,7 +186,7 @@ def _undone_edits(stored: DeploymentResponse, schedules: Sequence[DeploymentSche
     return undone
 
 
-def _schedule(timer: Timer, existing: Sequence[DeploymentSchedule]) -> DeploymentScheduleCreate:
+def _schedule(timer: DeployedSchedule, existing: Sequence[DeploymentSchedule]) -> DeploymentScheduleCreate:
     wanted = timer.schedule
     slug = _OUR_SCHEDULES + re.sub("[^a-z0-9-]", lambda found: f"-{ord(found[0]):x}-", wanted.name)
     if not timer.starts_active:

@@ -31,7 +31,7 @@ _PREFECT_PORT = 4200
 
 
 @dataclass(frozen=True)
-class Listening:
+class ListenAddress:
     host: str
     port: int | None
     """None for Prefect's usual port, or the next one for the reports of a configured server."""
@@ -66,7 +66,9 @@ def join(kind: str) -> None:
         work(kind, lambda: None)
 
 
-def host(kind: str, catalog: Sequence[Deployment], listening: Listening, echo: Callable[[str], None]) -> None:
+def host(
+    kind: str, catalog: Sequence[Deployment], listening: ListenAddress, echo: Callable[[str], None]
+) -> None:
     """Serve the UI and the reports, and work for the pool `kind`. `echo` is told how to reach the UI."""
     with ExitStack() as stack:
         api_url = get_current_settings().api.url
@@ -98,7 +100,7 @@ def _refuse_takeover(kind: str, is_led: bool) -> None:
         )
 
 
-def _is_ours_to_start(api_url: str, listening: Listening) -> bool:
+def _is_ours_to_start(api_url: str, listening: ListenAddress) -> bool:
     """Tell whether to start the server. A shell that was set up to talk to it can also start it."""
     port = _PREFECT_PORT if listening.port is None else listening.port
     ours = [access.local_url(name, port) for name in (listening.host, "localhost")]
@@ -115,7 +117,7 @@ def _is_ours_to_start(api_url: str, listening: Listening) -> bool:
 
 
 def _start_own_server(
-    stack: ExitStack, listening: Listening, kind: str
+    stack: ExitStack, listening: ListenAddress, kind: str
 ) -> tuple[server_process.Server | None, str]:
     secret = get_current_settings().server.api.auth_string
     chosen = secret.get_secret_value() if secret else client_auth()
@@ -140,7 +142,7 @@ def _start_own_server(
 
 
 def _use_configured_server(
-    stack: ExitStack, listening: Listening, kind: str
+    stack: ExitStack, listening: ListenAddress, kind: str
 ) -> tuple[server_process.Server | None, str]:
     api_url, server = stack.enter_context(_configured_server()), None
     is_led = server_process.serves_reports(api_url)
@@ -158,7 +160,7 @@ def _use_configured_server(
 
 
 def _listen(
-    stack: ExitStack, listening: Listening, usual_port: int, env: dict[str, str]
+    stack: ExitStack, listening: ListenAddress, usual_port: int, env: dict[str, str]
 ) -> tuple[server_process.Server, str]:
     server = server_process.Server(
         listening.host, usual_port if listening.port is None else listening.port, env
