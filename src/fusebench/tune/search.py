@@ -8,13 +8,12 @@ The next is the one that promises most for the time that it takes, as in Snoek, 
 The choice depends on the state alone, so a search that was stopped can go on.
 """
 
-import math
 from collections.abc import Iterator
 from statistics import NormalDist
 
 from fusebench.tune import costs
 from fusebench.tune.space import NOTHING, Candidate, Choice, compiles, with_choice
-from fusebench.tune.state import PROCESS_BIAS, SearchState
+from fusebench.tune.state import SearchState
 from fusebench.tune.surrogate import Surrogate
 
 # The search ends when no trial promises this much, as a change of the log ratio.
@@ -85,11 +84,8 @@ class _Search:
             # The best that needs no compiler is wanted too: it starts quickly, and guides the costly trials.
             rivals = [other for other in self._ranking if not compiles(other)]
         lead = next(self._mean(other) for other in rivals if other != candidate) - mean
-        tried = self._state.passed.get(candidate)
-        # A noisy trial moves the prediction by less than its whole uncertainty.
-        sd = sd**2 / math.hypot(sd, tried.error * math.sqrt(len(tried.timed)) if tried else PROCESS_BIAS)
         # A lead that has been measured is no longer something to gain.
-        lead = -abs(lead) if tried else lead
+        lead = -abs(lead) if candidate in self._state.passed else lead
         return lead * _STANDARD.cdf(lead / sd) + sd * _STANDARD.pdf(lead / sd)
 
     def _can_afford(self, candidate: Candidate, cost_s: float) -> bool:

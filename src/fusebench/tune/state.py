@@ -10,7 +10,7 @@ from fusebench.result import Proof
 from fusebench.tune.space import Candidate, Choice
 
 # The spread of a process's own speed, which one trial cannot show.
-PROCESS_BIAS = 0.007
+_PROCESS_BIAS = 0.007
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Tried:
     @cached_property
     def error(self) -> float:
         """The standard error of `log_ratio`."""
-        within = fmean(trial.variance for trial in self.timed) + PROCESS_BIAS**2
+        within = fmean(trial.variance for trial in self.timed) + _PROCESS_BIAS**2
         between = variance(trial.log_ratio for trial in self.timed) if len(self.timed) > 1 else 0.0
         return math.sqrt(max(within, between) / len(self.timed))
 
