@@ -77,6 +77,13 @@ def convolution_backward_overrideable(weight, **arguments):
 
 
 @formula()
+def native_batch_norm_backward(**arguments):
+    """Under autocast the card mixes types in a way that the CPU's kernel refuses."""
+    wide = {name: value.float() if torch.is_tensor(value) else value for name, value in arguments.items()}
+    return torch.ops.aten.native_batch_norm_backward(**wide)
+
+
+@formula()
 def matmul_backward(grad, self, other, mask):
     return _gradients(torch.matmul, grad, self, other)
 
