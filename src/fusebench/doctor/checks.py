@@ -159,10 +159,13 @@ class DeviceChecks:
         most: float = _NARROW,
         options: Mapping[str, str] = {},
     ) -> str:
-        worker = self._loaded(layers=layers, dtype=dtype)
-        worker.load(
-            replace(self._plain, name="changed", optimizations=[{"name": name, **options}]), reuse="plain"
+        params = {"layers": layers, "dtype": dtype}
+        worker = self._loaded(**params)
+        # With the same parameters, since a stored plan is found by them.
+        changed = replace(
+            self._plain, name="changed", params=params, optimizations=[{"name": name, **options}]
         )
+        worker.load(changed, reuse="plain")
         worker.ask(Session.prove, "changed")
         return self._agreement("plain", "changed", "the unchanged model", most)
 
