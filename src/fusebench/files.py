@@ -21,13 +21,19 @@ def decode_text(data: bytes) -> str:
     return data.decode(encoding_of(data))
 
 
-def read_text(path: Path, limit_bytes: int = 64 << 20, errors: str = "strict") -> str:
-    """A user's text file, with LF line ends."""
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn an OSError into the InputError that says why `path` cannot be read."""
     try:
-        with path.open("rb") as file:
-            data = file.read(limit_bytes + 1)
+        yield
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+
+
+def read_text(path: Path, limit_bytes: int = 64 << 20, errors: str = "strict") -> str:
+    """A user's text file, with LF line ends."""
+    with reading(path), path.open("rb") as file:
+        data = file.read(limit_bytes + 1)
     if len(data) > limit_bytes:
         raise InputError(f"{path}: larger than {limit_bytes >> 20} MB, the limit for this kind of file.")
     try:
@@ -41,9 +47,8 @@ def read_text(path: Path, limit_bytes: int = 64 << 20, errors: str = "strict") -
 def read_json(path: Path, saved: bool = False) -> Any:
     """One of our own files or, with `saved`, one that a person may have saved in another encoding."""
     try:
-        return json.loads(read_text(path, limit_bytes=1 << 30) if saved else path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+        with reading(path):
+            return json.loads(read_text(path, limit_bytes=1 << 30) if saved else path.read_bytes())
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
     except UnicodeDecodeError:
@@ -109,3 +114,8 @@ def safe_name(text: str) -> str:
     """`text` as a single file name that cannot leave its folder."""
     name = re.sub(r"[^\w.+=-]+", "_", text).strip(".")
     return name.encode()[:120].decode(errors="ignore") or "_"
+
+
+def natural_key(name: str) -> list[str]:
+    """Return a key that sorts layer2 before layer10."""
+    return [part.zfill(24) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]

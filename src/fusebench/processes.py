@@ -49,6 +49,12 @@ class Finished:
     def ok(self) -> bool:
         return self.returncode == 0
 
+    def checked_output(self, program: str) -> str:
+        """Return the output, or raise FusebenchError with its end if `program` failed."""
+        if not self.ok:
+            raise FusebenchError(f"{program} {self.ending}. {' '.join(self.output.split())[-300:]}".strip())
+        return self.output
+
     @property
     def ending(self) -> str:
         return describe_exit(self.returncode)

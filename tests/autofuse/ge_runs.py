@@ -25,15 +25,15 @@ def files_of(machine):
 
 def config_for(machine, overrides=(), **keys):
     data = {"flow": "autofuse", "name": "test", **files_of(machine), **keys}
-    return config_from_data(data, [one for one in overrides if not one.startswith("capture.")])
+    return config_from_data(data, [override for override in overrides if not override.startswith("capture.")])
 
 
 def planned(machine, **keys):
     """The calls by operator, and the reasons of those set aside."""
     config = config_for(machine, **keys)
-    plan = plan_replay(survey(given_material(config), config.operators), machine / "inputs")
-    calls = {call.operator.name: call for call in plan.calls}
-    return calls, {finding.operator.name: finding.reason for finding in plan.skipped}
+    calls, skipped = plan_replay(survey(given_material(config), config.operators), machine / "inputs")
+    reasons = {finding.operator.name: finding.reason for finding in skipped}
+    return {call.operator.name: call for call in calls}, reasons
 
 
 def prepared(config, out):

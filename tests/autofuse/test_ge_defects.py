@@ -59,7 +59,7 @@ def faulty(tmp_path_factory, corpus):
 
 
 def arrays_of(call):
-    return [np.load(one.path) for one in call.inputs]
+    return [np.load(given.path) for given in call.inputs]
 
 
 def test_01_twelve_inputs_are_passed_in_index_order(tmp_path, sound):
@@ -80,7 +80,7 @@ def test_02_outputs_are_compared_from_a_second_capture_and_a_replay_needs_none(t
     use(monkeypatch, standins.ge_machine(tmp_path, corpus, operators)[0])
     config = config_for(tmp_path)
     off = Material([tmp_path / "off/graphs" / GRAPH], tmp_path, tmp_path / "off/dump")
-    names = [one.name for one in operators]
+    names = [operator.name for operator in operators]
     checks = check_outputs(prepared(config, tmp_path), off, given_material(config), names)
     assert [checks[name].accuracy for name in names] == ["passed", "failed", "not_checked"]
 
@@ -193,7 +193,7 @@ def test_09_of_two_iterations_in_one_folder_the_first_is_replayed(tmp_path):
 
 def test_10_every_graph_is_read_and_only_fused_operators_count(sound):
     assert REDUCE.graph == 1
-    assert set(sound.sheet()) == {one.name for one in MODEL}
+    assert set(sound.sheet()) == {op.name for op in MODEL}
     assert list(sound.sheet("Skipped")) == [NO_KERNEL]
     assert exit_status(outcome(sound.folder).verdicts) == 0
 
@@ -228,14 +228,14 @@ def test_13_kernels_without_pipe_counters_count(sound):
 
 def test_14_the_name_is_the_operators_not_a_kernels(sound):
     assert ABS_ADD.on[0]["name"] != ABS_ADD.name
-    assert list(sound.sheet()) == sorted(one.name for one in MODEL)
+    assert list(sound.sheet()) == sorted(op.name for op in MODEL)
 
 
 def test_15_paths_stay_whole_and_the_interpreter_and_device_are_the_chosen_ones(sound):
     collections = read_calls(sound.machine / "cann/bin")
     assert len(collections) == 6
     for arguments in collections:
-        assert not any(one.startswith("--application") for one in arguments)
+        assert not any(argument.startswith("--application") for argument in arguments)
         assert Path(arguments[-3]).is_absolute() and Path(arguments[-1]).is_file()
     assert {
         call["options"]["ge.exec.deviceId"] for call in standins.calls(sound.machine, "ge_initialize")
@@ -262,6 +262,6 @@ def test_17_both_subgraph_names_work_and_without_any_the_message_names_the_flag(
     folder = tmp_path / "on/subgraphs"
     (folder / f"{ABS_ADD.name}_origin_subgraph.air").rename(folder / f"{ABS_ADD.name}.txt")
     calls, _ = planned(tmp_path)
-    assert [calls[one.name].subgraph.suffix for one in MODEL] == [".txt", ".air", ".air"]
+    assert [calls[op.name].subgraph.suffix for op in MODEL] == [".txt", ".air", ".air"]
     with pytest.raises(InputError, match="--subgraph_recover=true"):
         planned(tmp_path, subgraph_dir=tmp_path / "on/graphs")

@@ -23,7 +23,10 @@ def test_msaccucmps_scalars_and_empty_tensors_get_their_true_shape_and_type(tmp_
     np.save(next((tmp_path / "npy").glob("*.input.0.npy")), np.float32([2]))
     np.save(next((tmp_path / "npy").glob("*.input.1.npy")), np.zeros((0, 3)))
     inputs = planned(tmp_path, dump_path=tmp_path / "npy")[0]["autofuse_0"].inputs
-    assert [(one.shape, np.load(one.path).dtype) for one in inputs] == [((), np.float32), ((0, 3), np.int32)]
+    assert [(given.shape, np.load(given.path).dtype) for given in inputs] == [
+        ((), np.float32),
+        ((0, 3), np.int32),
+    ]
 
 
 def test_the_corpus_dump_and_the_vendors_npy_of_it_give_the_same_call(tmp_path, corpus):
@@ -32,19 +35,19 @@ def test_the_corpus_dump_and_the_vendors_npy_of_it_give_the_same_call(tmp_path, 
     plant(tmp_path, [Fused(ABS_ADD.name, expected)])
     for folder in ("dump", "expected"):
         inputs = planned(tmp_path, dump_path=sample / folder)[0][ABS_ADD.name].inputs
-        assert [np.load(one.path).tobytes() for one in inputs] == [array.tobytes() for array in expected]
+        assert [np.load(given.path).tobytes() for given in inputs] == [array.tobytes() for array in expected]
 
 
 def test_an_unconnected_optional_input_is_passed_over(tmp_path):
     declared = [desc([2, 3]), desc([], "DT_UNDEFINED", "FORMAT_RESERVED"), desc([4])]
     plant(tmp_path, [Fused("autofuse_0", [values((2, 3)), values((4,))], declared=declared)])
-    assert [one.shape for one in planned(tmp_path)[0]["autofuse_0"].inputs] == [(2, 3), (4,)]
+    assert [given.shape for given in planned(tmp_path)[0]["autofuse_0"].inputs] == [(2, 3), (4,)]
 
 
 def test_inputs_follow_the_subgraphs_order_where_types_and_shapes_settle_it(tmp_path):
     plant(tmp_path, [Fused("autofuse_0", [values((2, 3)), values((4,))])])
     write_subgraph(tmp_path, "autofuse_0", [desc([4]), desc([-1, 3])])
-    assert [one.shape for one in planned(tmp_path)[0]["autofuse_0"].inputs] == [(4,), (2, 3)]
+    assert [given.shape for given in planned(tmp_path)[0]["autofuse_0"].inputs] == [(4,), (2, 3)]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import pytest
 from fusebench import runs
 from fusebench.autofuse import ge_replay
 from fusebench.autofuse.ge_library import find_library
-from fusebench.autofuse.results import fixed_estimate
+from fusebench.autofuse.operators import DISABLED, ENABLED, Operator
+from fusebench.autofuse.results import judge_passes
 from fusebench.errors import FusebenchError, InputError
 from tests.autofuse import ge_standins as standins
 from tests.autofuse.ge_runs import config_for, prepared, replayed, use
@@ -84,6 +85,6 @@ def test_the_interval_covers_a_planted_gain_when_each_process_has_a_bias_of_its_
     rng, covered = np.random.default_rng(0), 0
     for _ in range(400):
         off, on = (us * np.exp(rng.normal(0, 0.05, (4, 1)) + rng.normal(0, 0.02, (4, 3))) for us in (10, 8))
-        gain = fixed_estimate(off.tolist(), on.tolist())
+        gain = judge_passes(Operator("op"), {DISABLED: off.tolist(), ENABLED: on.tolist()}, 1).gain
         covered += gain.ci_low_pct <= 20 <= gain.ci_high_pct
     assert 0.92 <= covered / 400 <= 0.985

@@ -39,7 +39,10 @@ def replayed(folder, *groups, stages=True, weights=True):
     calls, skipped = planned(folder)
     for name, group in zip(names, groups, strict=True):
         if name in calls:
-            graph, arrays = Loaded(calls[name].subgraph), [np.load(one.path) for one in calls[name].inputs]
+            graph, arrays = (
+                Loaded(calls[name].subgraph),
+                [np.load(given.path) for given in calls[name].inputs],
+            )
             np.testing.assert_array_equal(graph.run(arrays), group[-1].value, strict=True)
             assert len(arrays) == len(graph.inputs) and graph.fuses(["reduce"])
     return [len(calls[name].inputs) if name in calls else skipped[name] for name in names]
@@ -82,7 +85,7 @@ def test_random_fusions_compute_what_they_did_in_the_model(tmp_path, seed):
     pool = [data("x"), data("y"), data("row", (8,)), data("s", ()), const("c", 3), const("d", values((8,)))]
     names = chance.sample("efghijklmn", chance.randint(2, 6))
     group = chain(pool[0], *((name, chance.choice(["Sub", "Mul"]), chance.choice(pool)) for name in names))
-    assert replayed(tmp_path, group) == [sum(one.type == "Data" for one in in_order(group[-1]))]
+    assert replayed(tmp_path, group) == [sum(tensor.type == "Data" for tensor in in_order(group[-1]))]
 
 
 def test_a_constant_dumped_without_its_value_is_refused_with_the_remedy(tmp_path):
@@ -108,7 +111,7 @@ def test_graphs_of_another_run_or_of_two_compilations_are_refused(tmp_path):
         (group(2), "Two compilations"),
         (group(1, "q"), "a is not in the"),
     ):
-        write_graph(graphs / BEFORE.replace("40", "50"), [one.op() for one in in_order(other[-1])])
+        write_graph(graphs / BEFORE.replace("40", "50"), [tensor.op() for tensor in in_order(other[-1])])
         reasons = list(planned(tmp_path)[1].values())
         assert cause in reasons[0] if cause else reasons == []
 

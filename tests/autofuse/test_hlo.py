@@ -1,4 +1,4 @@
-from fusebench.autofuse.hlo import Compiled, read_hlo
+from fusebench.autofuse.hlo import HloSummary, read_hlo
 
 COMPUTATIONS = """HloModule m, entry_computation_layout={(f32[8]{0})->f32[8]{0}}
 
@@ -32,7 +32,7 @@ def test_a_fusion_around_one_operation_is_a_kernel_but_no_fusion():
     text = program(
         "%w = f32[8]{0} fusion(%x), kind=kLoop, calls=%lone", "ROOT %e = f32[8]{0} exponential(%w)"
     )
-    assert read_hlo(text) == Compiled(kernels=2, fusions=0)
+    assert read_hlo(text) == HloSummary(kernels=2, fusions=0)
 
 
 def test_a_fusion_is_found_inside_a_call_and_with_several_results():
@@ -40,8 +40,8 @@ def test_a_fusion_is_found_inside_a_call_and_with_several_results():
         "%c = (f32[8]{0}, f32[8]{0}) call(%x), to_apply=%small",
         "ROOT %g = f32[8]{0} get-tuple-element(%c), index=0",
     )
-    assert read_hlo(text) == Compiled(kernels=1, fusions=1)
+    assert read_hlo(text) == HloSummary(kernels=1, fusions=1)
 
 
 def test_text_that_is_not_hlo_proves_no_fusion():
-    assert read_hlo("fusion(") == Compiled(0, 0)
+    assert read_hlo("fusion(") == HloSummary(0, 0)

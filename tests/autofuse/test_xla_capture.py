@@ -35,14 +35,14 @@ def worker(files):
     require(find_spec("tensorflow"), "TensorFlow is not installed")
     setting = setting_for(files, {"factory": f"{MODELS}:noisy"})
     side = xla_capture.side_of(setting, "files", "", folder=files)
-    with ExitStack() as stack, xla_capture.Workers(setting, stack, "worker.log").one() as started:
+    with ExitStack() as stack, xla_capture.WorkerPool(setting, stack, "worker.log").lease() as started:
         started.load(replace(side, settings={"factory": f"{MODELS}:write_files"}))
         yield started
 
 
 @pytest.fixture
 def capture(worker, tmp_path, monkeypatch):
-    monkeypatch.setattr(xla_capture.Workers, "one", lambda self: nullcontext(worker))
+    monkeypatch.setattr(xla_capture.WorkerPool, "lease", lambda self: nullcontext(worker))
 
     def run(factory=None, **model):
         setting = setting_for(tmp_path, model or {"factory": f"{MODELS}:{factory}"})
@@ -131,8 +131,8 @@ def test_the_helper_adds_dumping_to_a_real_session_config(worker, files):
     assert (rewrites["remapping"], rewrites["memoryOptimization"]) == ("OFF", "NO_MEM_OPT")
     (optimizer,) = rewrites["customOptimizers"]
     found = {
-        name: base64.b64decode(one["s"]).decode() if "s" in one else one
-        for name, one in optimizer["parameterMap"].items()
+        name: base64.b64decode(parameter["s"]).decode() if "s" in parameter else parameter
+        for name, parameter in optimizer["parameterMap"].items()
     }
     assert found == {
         "own": {"i": "1"},

@@ -154,7 +154,7 @@ def test_accuracy_checks_the_tensors_of_two_logs(tmp_path, cli):
         folders.append(extract_prints(tmp_path / name, None) / "prints")
     finished = cli("accuracy", *folders, "--json")
     assert finished.returncode == 3, finished.stderr
-    assert sorted(one["status"] for one in json.loads(finished.stdout)["tensors"]) == ["FAIL", "PASS"]
+    assert sorted(tensor["status"] for tensor in json.loads(finished.stdout)["tensors"]) == ["FAIL", "PASS"]
 
 
 def test_a_log_without_prints_says_what_was_looked_for(tmp_path):

@@ -134,7 +134,9 @@ def test_a_full_profile_has_every_topic_a_heat_map_and_a_roofline(corpus):
     [folder] = corpus.glob("msprof_op/multi-kernel-2026/*/*_0")
     run_dir = analyze_kernel(folder, None)
     [kernel] = summary(run_dir)["kernels"]
-    assert {"Arithmetic", "Bandwidth", "L2 cache", "Conflicts"} <= {one["topic"] for one in kernel["figures"]}
+    assert {"Arithmetic", "Bandwidth", "L2 cache", "Conflicts"} <= {
+        figure["topic"] for figure in kernel["figures"]
+    }
     [line] = kernel["rooflines"]
     assert (line["operations"], line["bytes"]) == (1056, (0.375 + 0.125) * 1024)
     assert line["achieved_gops"] == pytest.approx(1056 / 4.36e3)

@@ -211,6 +211,6 @@ def test_a_run_is_told_at_its_start_what_canns_compiler_will_miss(
 def test_ranks_take_the_next_devices_and_more_than_there_are_is_refused(ascend_host):
     env = {"ASCEND_RT_VISIBLE_DEVICES": "1,4,6"}
     first = resolve("npu:1", **env)
-    assert [(one.name, one.lock_id) for one in devices_after(first, 2, env)] == [("npu:2", "npu-6")]
+    assert [(device.name, device.lock_id) for device in devices_after(first, 2, env)] == [("npu:2", "npu-6")]
     with pytest.raises(InputError, match=r"3 ranks need npu:1 to npu:3, but .* only npu:0 to npu:2"):
         devices_after(first, 3, env)

@@ -12,7 +12,7 @@ import pytest
 from fusebench.config.device import DeviceOptions
 from fusebench.devices import ascend, health, host
 from fusebench.devices.discovery import Device
-from fusebench.devices.health import Watch, watch
+from fusebench.devices.health import HealthMonitor, watch
 from fusebench.devices.readings import Reading
 from fusebench.render.document import Chart, Document, Section, Table, Text
 from fusebench.render.html import to_html
@@ -30,7 +30,7 @@ OURS_ON_THE_HOST = 9_000_002
 def watcher(tmp_path, export):
     """`watcher.sees(**values)` takes one sample of a table with those values."""
     export(standins.npu_smi(tmp_path, tables.a2()))
-    watcher = Watch(NPU, DeviceOptions())
+    watcher = HealthMonitor(NPU, DeviceOptions())
 
     def sees(times=1, **values):
         (tmp_path / "info.txt").write_text(tables.a2(**values))
@@ -136,7 +136,7 @@ def test_a_long_run_keeps_few_samples_and_its_true_peak(monkeypatch):
     monkeypatch.setattr(health, "MAX_SAMPLES", 20)
     monkeypatch.setattr(host, "family", list)
     monkeypatch.setattr(ascend, "read", lambda *_: Reading(temperature_c=next(temperatures)))
-    watcher = Watch(NPU, DeviceOptions())
+    watcher = HealthMonitor(NPU, DeviceOptions())
     for _ in range(202):
         watcher.sample()
     summary = watcher.summary()
@@ -156,7 +156,7 @@ def test_a_cpu_is_shared_by_the_load_that_is_not_ours(monkeypatch, ours_s, other
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: next(clocks))
     monkeypatch.setattr(host, "_cpu_s", lambda _: next(ours))
-    watcher = Watch(CPU, DeviceOptions())
+    watcher = HealthMonitor(CPU, DeviceOptions())
     for _ in range(3):
         watcher.sample()
     summary = watcher.summary()

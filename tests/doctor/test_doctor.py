@@ -125,11 +125,11 @@ def test_the_disk_must_hold_what_is_still_to_be_fetched(monkeypatch, tmp_path):
     monkeypatch.setattr(room, "free_gb", lambda _: 10)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
     settings = load_config("sana-video-upstream").model_dump(mode="json")
-    assert next(room.lack_of_room(settings, None)).startswith("14.5 GB of disk")
+    assert next(room.missing_resources(settings, None)).startswith("14.5 GB of disk")
     (folder := entry_folder("hub", "Efficient-Large-Model/SANA-Video_2B_480p")).mkdir(parents=True)
     with (folder / "sparse.pth").open("wb") as file:
         file.truncate(8_250_000_000)
-    assert not list(room.lack_of_room(settings, None))
+    assert not list(room.missing_resources(settings, None))
 
 
 def test_the_size_of_everything_that_a_preset_fetches_is_known():

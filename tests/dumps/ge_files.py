@@ -97,7 +97,7 @@ def write_graph(path, *graphs, binary=False, name=None):
         {
             "name": name or f"g{n}",
             "op": ops,
-            "input": [f"{one['name']}:0" for one in ops if one["type"] == "Data"],
+            "input": [f"{op['name']}:0" for op in ops if op["type"] == "Data"],
         }
         for n, ops in enumerate(graphs)
     ]

@@ -29,7 +29,7 @@ def json_of(path, folder):
 
 
 def by_name(graph):
-    return {one.name: one for one in graph.ops}
+    return {op.name: op for op in graph.ops}
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def python(script, cwd=None, env=None):
 
 
 def counts(profiler):
-    return {op.name: op.count for op in profiler._findings().devices[0].ops}
+    return {op.name: op.count for op in profiler._result().devices[0].ops}
 
 
 def test_the_manual_s_examples_run(prefect_server, tmp_path, monkeypatch, capsys):
@@ -69,7 +69,7 @@ def test_operator_times_equal_torch_s_own(torch, mlp):
         for _ in range(3):
             mlp(torch.ones(64, 256))
     theirs = {row.key: row for row in profiler._recording._profile.key_averages()}
-    ours = {op.name: op for op in profiler._findings().devices[0].ops}
+    ours = {op.name: op for op in profiler._result().devices[0].ops}
     assert ours["aten::mm"].count == 6
     assert ours.keys() == theirs.keys() - {"ProfilerStep*"}
     for name in ("aten::mm", "aten::gelu", "aten::linear"):
@@ -81,11 +81,16 @@ def test_time_outside_operators_counts_towards_the_bottleneck(torch):
         time.sleep(0.3)
         profiler.mark("awake")
         torch.ones(1)
-    found = profiler._findings()
+    found = profiler._result()
     assert found.bottleneck.kind == "host"
-    assert [(one.label, one.until) for one in found.stretches] == [("start", "awake"), ("awake", "stop")]
-    assert found.stretches[0].duration_s >= 0.3
-    assert sum(one.duration_s for one in found.stretches) == pytest.approx(profiler.get_total_time())
+    assert [(interval.label, interval.until) for interval in found.intervals] == [
+        ("start", "awake"),
+        ("awake", "stop"),
+    ]
+    assert found.intervals[0].duration_s >= 0.3
+    assert sum(interval.duration_s for interval in found.intervals) == pytest.approx(
+        profiler.get_total_time()
+    )
 
 
 def test_memory_is_split_into_weights_inputs_activations_and_outputs(torch, mlp):
@@ -93,7 +98,7 @@ def test_memory_is_split_into_weights_inputs_activations_and_outputs(torch, mlp)
     for _ in range(2):  # What the first recording left allocated is no part of the second.
         with Profiler(mode="memory") as profiler:
             kept = [mlp(input=data_set[:512]), mlp(data_set[:1024])]
-        (host,) = profiler._findings().tensors
+        (host,) = profiler._result().tensors
         assert (host.weights_mb, host.inputs_mb, host.activations_mb, host.outputs_mb) == (2, 1, 8, 1)
         assert host.peak_mb == 8.5
         del kept
@@ -103,7 +108,7 @@ def test_memory_is_split_into_weights_inputs_activations_and_outputs(torch, mlp)
 def test_without_a_module_call_those_figures_are_missing_not_zero(torch, capsys):
     with Profiler(mode="memory") as profiler:
         torch.ones(1 << 18)
-    (host,) = profiler._findings().tensors
+    (host,) = profiler._result().tensors
     assert (host.weights_mb, host.activations_mb, host.peak_mb) == (None, None, 1)
     profiler.print_memory_summary()
     assert "n/a" in capsys.readouterr().out
@@ -113,7 +118,7 @@ def test_an_error_passes_through_and_what_ran_before_it_is_kept(torch, mlp):
     with pytest.raises(RuntimeError, match="shapes"), Profiler(mode="memory") as profiler:
         mlp(torch.ones(1, 3))
     assert counts(profiler)["aten::ones"] == 1
-    assert profiler._findings().tensors[0].weights_mb == 2
+    assert profiler._result().tensors[0].weights_mb == 2
 
 
 def test_each_profiler_keeps_its_own_recording_however_late_it_is_read(torch):
@@ -182,7 +187,7 @@ def test_code_without_torch_gets_its_time_markers_and_memory_and_loads_neither_t
         "    block = b'x' * (200 << 20); del block\n"
         "    profiler.mark('freed'); time.sleep(0.05)\n"
         "profiler.report(); profiler.save_timeline('t.json')\n"
-        "start, peak, end = profiler._findings().rss_mb\n"
+        "start, peak, end = profiler._result().rss_mb\n"
         "assert 190 < peak - start < 220 and end < peak - 150, (start, peak, end)\n"
         "assert profiler.get_total_time() >= 0.05 and profiler.get_recommendations()\n"
         "assert not {'torch', 'prefect'} & sys.modules.keys()",

@@ -86,7 +86,7 @@ def real_captures(corpus, cases):
     """The devices of all of them."""
     paths = [*corpus.glob("kineto/*"), *corpus.glob("torch_npu/*"), *corpus.glob("msprof/[do]*")]
     paths += [*corpus.glob("msprof/addcmul*/*"), *cases.glob("profiles/*/*")]
-    return [one for path in paths if "npu-smi" not in str(path) for one in analyze(path).devices]
+    return [device for path in paths if "npu-smi" not in str(path) for device in analyze(path).devices]
 
 
 def ops_of(analysis):

@@ -178,7 +178,7 @@ def test_a_gap_before_a_kernel_that_was_long_queued_is_not_the_hosts(tmp_path):
 
 
 def test_kernels_that_the_host_outlasts_gain_nothing(tmp_path):
-    events = [one for at in range(1, 2000, 100) for one in launch("nchwToNhwcKernel", at, at + 5, 20)]
+    events = [event for at in range(1, 2000, 100) for event in launch("nchwToNhwcKernel", at, at + 5, 20)]
     found = advice_on(kineto(tmp_path / "t.json", events))
     assert (found["format"].at_stake_us, found["format"].max_gain_us) == (400, 20)
     assert "The host bounds the step" in found["format"].evidence

@@ -15,7 +15,7 @@ def assert_gains_fit(device):
     gains = [advice.max_gain_us for advice in device.advice if advice.max_gain_us is not None]
     assert all(gain >= 0 for gain in gains)
     assert sum(advice.max_gain_pct or 0 for advice in device.advice) <= 100 + SLACK_US
-    assert all((one.max_gain_us or 0) <= (one.at_stake_us or 0) + SLACK_US for one in device.advice)
+    assert all((advice.max_gain_us or 0) <= (advice.at_stake_us or 0) + SLACK_US for advice in device.advice)
     if device.all_steps:
         assert sum(gains) <= device.all_steps.whole_us + SLACK_US
     if (path := device.critical_path) and device.kind != "host":
@@ -29,15 +29,15 @@ def assert_gains_fit(device):
             "dispatch",
         )
         promised = {"kernel": 0, "collective": 0, "host": 0}
-        for one in device.advice:
+        for advice in device.advice:
             part = (
                 "host"
-                if one.rule in host_rules
+                if advice.rule in host_rules
                 else "collective"
-                if one.rule == "communication"
+                if advice.rule == "communication"
                 else "kernel"
             )
-            promised[part] += one.max_gain_us or 0
+            promised[part] += advice.max_gain_us or 0
         others = path.length_us - path.parts_us["kernel"] - path.parts_us["collective"]
         for part, most in {**path.parts_us, "host": others}.items():
             assert promised.get(part, 0) <= most + SLACK_US, part

@@ -48,8 +48,8 @@ def test_a_packed_capture_gives_what_its_folder_does_and_leaves_nothing(tmp_path
     (archive,) = (tmp_path / "sent").iterdir()
     for path in (archive, archive.parent):
         packed, plain = analyze(path), analyze(tmp_path / "run")
-        assert [(one.rank, one.ops) for one in packed.devices] == [
-            (one.rank, one.ops) for one in plain.devices
+        assert [(device.rank, device.ops) for device in packed.devices] == [
+            (device.rank, device.ops) for device in plain.devices
         ]
         assert packed.gaps == []
     assert list((home / "unpacked").iterdir()) == []

@@ -34,7 +34,9 @@ def test_analyze_prints_the_contract_writes_every_file_and_leaves_its_input(cli,
     before = snapshot(folder)
     done = cli("analyze", folder, "--json", "--out", tmp_path / "out", env={"PYTHONPROFILEIMPORTTIME": "1"})
     printed = json.loads(done.stdout)
-    assert [(one["rank"], one["device_id"], one["kernel_count"]) for one in printed["devices"]] == [
+    assert [
+        (device["rank"], device["device_id"], device["kernel_count"]) for device in printed["devices"]
+    ] == [
         (0, 0, 187),
         (1, 1, 187),
     ]
@@ -46,7 +48,7 @@ def test_analyze_prints_the_contract_writes_every_file_and_leaves_its_input(cli,
     assert sum(call["duration_us"] for call in calls if call["kind"] == "kernel") == pytest.approx(8903.431)
     assert {call["blocks"] for call in calls if call["kind"] == "collective"} == {None}
     events = json.loads((run_dir / "calls/rank_0_device_0/perfetto.json").read_text())["traceEvents"]
-    assert sum(one["ph"] == "X" and one["pid"] == 1 for one in events) == 187
+    assert sum(event["ph"] == "X" and event["pid"] == 1 for event in events) == 187
     page = (run_dir / "report.html").read_text()
     for title in (
         "Where each step went",

@@ -13,7 +13,7 @@ HCCL = {"Name": "hcom_allReduce__123_0_1", "Accelerator Core": "HCCL"}
 
 def collectives_of(path):
     (device,) = analyze(path).devices
-    return device, {one.name: (one.count, round(one.total_us, 1)) for one in device.collectives}
+    return device, {row.name: (row.count, round(row.total_us, 1)) for row in device.collectives}
 
 
 @pytest.mark.parametrize("case", ["hccl-aicpu-as-compute", "hccl-aiv-twice"])
@@ -92,20 +92,23 @@ def four_ranks(folder, op_type="Sort"):
 
 def test_the_slow_link_and_the_late_rank_are_named_with_what_it_did(tmp_path):
     analysis = analyze(four_ranks(tmp_path))
-    assert [(one.source_rank, one.target_rank, one.gb_per_s) for one in analysis.links if one.slow] == [
+    assert [(link.source_rank, link.target_rank, link.gb_per_s) for link in analysis.links if link.slow] == [
         (2, 3, 10)
     ]
-    assert (len(analysis.links), {one.size_mb for one in analysis.links}) == (12, {2})
+    assert (len(analysis.links), {link.size_mb for link in analysis.links}) == (12, {2})
     (call,) = analysis.long_collectives
     assert (call.late_rank, call.wait_us, call.ranks) == (2, 700, 4)
     assert "Sort (700 us)" in call.doing
     said = {
-        getattr(one, "heading", ""): one for one in report.document(analysis, brief=True).sections[0].blocks
+        getattr(part, "heading", ""): part
+        for part in report.document(analysis, brief=True).sections[0].blocks
     }
     assert said["Slow links"].text == "rank 2 to rank 3 (HCCS): 10.0 GB/s, 50% of the speed of like links."
     assert "Sort" in said["Late: rank 2"].text
     drawn = {
-        getattr(one, "title", ""): one for part in report.document(analysis).sections for one in part.blocks
+        getattr(block, "title", ""): block
+        for part in report.document(analysis).sections
+        for block in part.blocks
     }
     assert drawn["Bandwidth between ranks: HCCS"].traces[0]["z"][2] == [20, 20, None, 10]
 
@@ -118,7 +121,7 @@ def test_a_replacement_is_found_on_any_rank(tmp_path):
 def test_a_capture_that_names_no_rank_still_has_its_links(tmp_path):
     folder = four_ranks(tmp_path) / "2_ascend_pt"
     (folder / "profiler_info.json").unlink()
-    assert [(one.source_rank, one.gb_per_s) for one in analyze(folder).links] == [
+    assert [(link.source_rank, link.gb_per_s) for link in analyze(folder).links] == [
         (None, 20),
         (None, 20),
         (None, 10),
@@ -128,5 +131,5 @@ def test_a_capture_that_names_no_rank_still_has_its_links(tmp_path):
 def test_real_bandwidths_are_the_profilers_own(corpus):
     matrix = json.loads((corpus / LEVEL1 / OUTPUT / "communication_matrix.json").read_text())
     (total,) = (links for name, links in matrix["step50"]["collective"].items() if "-total" in name)
-    ours = [one.gb_per_s for one in analyze(corpus / LEVEL1).links]
+    ours = [link.gb_per_s for link in analyze(corpus / LEVEL1).links]
     assert ours == pytest.approx([total[f"0-{to}"]["Bandwidth(GB/s)"] for to in range(1, 8)], abs=1e-3)

@@ -17,7 +17,7 @@ def path_of(tmp_path, *events):
     analysis = analyze(kineto(tmp_path / "t.json", [STEP, *events]))
     path = analysis.devices[0].critical_path
     assert path.length_us == 1000
-    return analysis, {one.name: one.total_us for one in path.largest if one.kind != "host"}
+    return analysis, {share.name: share.total_us for share in path.largest if share.kind != "host"}
 
 
 def synchronise(start, end):
@@ -29,7 +29,7 @@ def test_a_queue_that_the_host_waits_for_is_the_path(tmp_path):
     analysis, kernels = path_of(tmp_path, *events)
     chain = analysis.devices[0].critical_path.chain
     assert kernels == {"a": 400, "b": 500}
-    assert [(one.kind, one.duration_us) for one in chain] == [
+    assert [(link.kind, link.duration_us) for link in chain] == [
         ("host", 10),
         ("launch", 10),
         ("kernel", 400),

@@ -35,7 +35,7 @@ def test_one_bad_event_costs_one_event(tmp_path, monkeypatch, chunk, separator, 
         texts = [text.replace(sound, broken) if at in bad else text for at, text in enumerate(texts)]
         (tmp_path / "t.json").write_text(f'{{"traceEvents": [{separator.join(texts)}], "traceName": "t"}}')
         file = TraceFile(tmp_path / "t.json")
-        slices = [one.name for batch in file for one in batch if one.dur]
+        slices = [event.name for batch in file for event in batch if event.dur]
         assert slices == [f"op{at}" for at in range(12) if at not in bad]
         assert (file.malformed.total(), file.fault) == (len(bad), "")
 
@@ -50,7 +50,9 @@ def test_an_unescaped_name_loses_no_kernel(cases, name):
 
 @pytest.mark.parametrize(("bad", "whole"), [(1, True), (10, False)])
 def test_times_are_withheld_only_when_many_kernels_are_lost(tmp_path, bad, whole):
-    events = [one for at in range(20) for one in launch("bad" if at < bad else "k", 1 + at, 100 + 10 * at, 5)]
+    events = [
+        event for at in range(20) for event in launch("bad" if at < bad else "k", 1 + at, 100 + 10 * at, 5)
+    ]
     path = kineto(tmp_path / "t.json", events)
     path.write_text(path.read_text().replace("bad", 'b"d'))
     (device,) = analyze(path).devices
@@ -77,7 +79,7 @@ def test_begin_and_end_events_give_what_complete_ones_do(tmp_path):
         event("aten::relu", 4, 30, tid=2),
         *launch("gemm", 5, 40, 7.25),
     ]
-    split = [half for one in events for half in halves(one)]
+    split = [half for event in events for half in halves(event)]
     random.Random(1).shuffle(split)
     whole, paired = analyze(kineto(tmp_path / "x.json", events)), analyze(kineto(tmp_path / "b.json", split))
     assert (ops_of(paired), paired.gaps) == ({"gemm": (1, 7.25)}, [])
@@ -130,7 +132,7 @@ def test_a_row_with_a_stray_time_costs_only_itself(tmp_path, start):
 
 @pytest.mark.parametrize(("stream", "damaged"), [(7, True), (8, False)])
 def test_a_duration_that_covers_later_kernels_of_its_stream_is_named(tmp_path, stream, damaged):
-    events = [one for at in range(9) for one in launch("add", 1 + at, 100 + 10 * at, 5)]
+    events = [event for at in range(9) for event in launch("add", 1 + at, 100 + 10 * at, 5)]
     events[3] |= {"dur": 5000, "tid": stream}
     gaps = analyze(kineto(tmp_path / "t.json", events)).gaps
     assert ["probably damaged. The longest is add, 5,000.0 us" in gap for gap in gaps] == [True] * damaged

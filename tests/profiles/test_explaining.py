@@ -41,13 +41,16 @@ def explained(seed, extra_us=None, rounds=3):
 def test_a_planted_five_percent_is_named_first_at_its_size(planted):
     firsts = [explained(seed, {planted: 1500}).operators[0] for seed in range(200)]
     assert (
-        sum(one.op_type == planted and one.resolved and abs(one.saving_us + 1500) < 300 for one in firsts)
+        sum(
+            profile.op_type == planted and profile.resolved and abs(profile.saving_us + 1500) < 300
+            for profile in firsts
+        )
         >= 180
     )
 
 
 def test_a_control_seldom_names_any_of_its_many_operators():
-    assert sum(any(one.resolved for one in explained(seed).operators) for seed in range(200)) <= 10
+    assert sum(any(row.resolved for row in explained(seed).operators) for seed in range(200)) <= 10
 
 
 def test_two_rounds_give_savings_but_name_nothing():
@@ -162,7 +165,7 @@ def test_a_programs_step_is_one_pass_of_its_loop_on_a_mean_rank(tmp_path):
         found, calls=found.calls.groupby("step", group_keys=False)[[*found.calls]].apply(_rotated)
     )
     assert replaced([found], [shifted], cyclic=True) == []
-    assert not any("aten::init" in one.evidence for one in advice_on(tmp_path, 900)[0])
+    assert not any("aten::init" in advice.evidence for advice in advice_on(tmp_path, 900)[0])
     with pytest.raises(InputError, match="no loop"):
         read_take(tmp_path, 1, loop_us=50_000)
 

@@ -138,7 +138,7 @@ def test_the_old_timeline_agrees_with_its_overlap_analysis(corpus):
     first, second = analyze(folder, steps=[1]).devices
     assert (first.device_id, second.device_id) == (0, 1)
     own = [
-        sum(one["dur"] for one in events if one["name"] == name)
+        sum(event["dur"] for event in events if event["name"] == name)
         for name in ("Computing", "Communication(Not Overlapped)")
     ]
     assert [first.all_steps.computing_us, first.all_steps.exposed_us] == pytest.approx(own, abs=0.1)
@@ -148,8 +148,8 @@ def test_a_cuda_trace_counts_kernels_apart_from_copies(corpus):
     (path,) = corpus.glob("kineto/alexnet/*")
     events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     spent = Counter()
-    for one in events:
-        spent[one.get("cat")] += one.get("dur", 0)
+    for entry in events:
+        spent[entry.get("cat")] += entry.get("dur", 0)
     (device,) = analyze(path).devices
     assert (device.kind, device.kernel_count, device.kernel_total_us) == ("cuda", 79, spent["kernel"])
     assert sum(row.total_us for row in device.copies) == spent["gpu_memcpy"] + spent["gpu_memset"]

@@ -140,16 +140,20 @@ def with_empty_step(source, target):
     with (gzip.open if source.suffix == ".gz" else open)(source, "rb") as file:
         trace = json.load(file)
     events = trace["traceEvents"]
-    marks = [one for one in events if str(one.get("name")).startswith("ProfilerStep#") and one["ph"] == "X"]
-    first = min((one for one in marks if one["cat"] != "gpu_user_annotation"), key=lambda one: one["ts"])
-    start = min(one["ts"] for one in events if one.get("ph") == "X" and one["ts"] > 0)
+    marks = [
+        event for event in events if str(event.get("name")).startswith("ProfilerStep#") and event["ph"] == "X"
+    ]
+    first = min(
+        (mark for mark in marks if mark["cat"] != "gpu_user_annotation"), key=lambda event: event["ts"]
+    )
+    start = min(event["ts"] for event in events if event.get("ph") == "X" and event["ts"] > 0)
     events.append(first | {"name": "ProfilerStep#99999", "ts": start - 0.5, "dur": 0.25})
     target.write_text(json.dumps(trace))
     return target
 
 
-def assert_same_means(one, other):
-    found = compared(one, other)
+def assert_same_means(first, other):
+    found = compared(first, other)
     assert found.walls[0].mean_us == found.walls[1].mean_us
     assert {row.delta for name in ("overall", "ops") for row in found.tables.get(name, ())} == {0}
 

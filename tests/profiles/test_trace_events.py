@@ -19,7 +19,7 @@ EVENTS = [event(f'op{at} }}, {{"ph": ]', 10 * at, 5, nested=[{"a": 1}, {"b": "ç®
 
 def names_in(path):
     file = TraceFile(path)
-    return [one.name for batch in file for one in batch], file.fault
+    return [event.name for batch in file for event in batch], file.fault
 
 
 @pytest.mark.parametrize("chunk", [7, 100, 1000, 1 << 20])
@@ -30,7 +30,7 @@ def test_events_are_the_same_wherever_the_chunks_end(tmp_path, monkeypatch, chun
     path.write_text(
         json.dumps({"traceEvents": EVENTS, "after": [{}, {}]} if wrapped else EVENTS, ensure_ascii=False)
     )
-    assert names_in(path) == ([one["name"] for one in EVENTS], "")
+    assert names_in(path) == ([event["name"] for event in EVENTS], "")
 
 
 def test_a_trace_cut_anywhere_gives_its_whole_events_and_says_so(tmp_path):
@@ -87,8 +87,8 @@ def test_any_value_in_any_field_gives_a_result_or_a_message(tmp_path):
     ]
     for _ in range(200):
         events = json.loads(json.dumps(clean))
-        one = chance.choice(events)
-        place = chance.choice([one, one, one["args"] or one])
+        chosen = chance.choice(events)
+        place = chance.choice([chosen, chosen, chosen["args"] or chosen])
         place[chance.choice(list(place))] = chance.choice([None, -5, 1e300, 10**30, "", "x", [], {}, True])
         read += len(analyze(kineto(tmp_path / "t.json", events)).devices)
     assert read >= 200

@@ -48,7 +48,7 @@ def _started(run_dir: Path) -> datetime:
 
 
 def _claim_stamp(folder: Path, moment: datetime) -> str:
-    """The first second that no other result has. Making its folder claims it, even in a race."""
+    """Claim the first second that no other result has. Making its folder claims it, even in a race."""
     (folder / SIDES[0]).mkdir(parents=True, exist_ok=True)
     while True:
         stamp = f"{moment:%Y%m%d%H%M%S}"
@@ -62,7 +62,7 @@ def _claim_stamp(folder: Path, moment: datetime) -> str:
 
 
 def _link(source: str, target: str) -> None:
-    """Profiles are large, so they are not stored twice where the file system can avoid it."""
+    """Link a file where the file system can, since profiles are large, and otherwise copy it."""
     try:
         os.link(source, target)
     except OSError:

@@ -8,7 +8,7 @@ DFX_FLAGS = "AUTOFUSE_DFX_FLAGS"
 
 
 def with_flag(env: Mapping[str, str], variable: str, key: str, value: str) -> dict[str, str]:
-    """`env` with one `--key=value` item set in a variable. The user's other items stay, in order."""
+    """Return `env` with one `--key=value` item set in a variable. The user's other items stay, in order."""
     items = (item.strip() for item in {**os.environ, **env}.get(variable, "").split(";"))
     kept = [item for item in items if item and item.partition("=")[0].strip() != key]
     return {**env, variable: ";".join([*kept, f"{key}={value}"])}

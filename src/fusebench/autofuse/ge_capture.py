@@ -16,7 +16,7 @@ from fusebench.autofuse.ge_accuracy import check_outputs
 from fusebench.autofuse.ge_plan import Material, find_material
 from fusebench.autofuse.ge_subgraph import STAGE_DUMPS
 from fusebench.autofuse.operators import DISABLED, ENABLED, WHOLE_MODEL, Finding, Operator, side_order
-from fusebench.autofuse.results import fixed_estimate, judged, store_findings, store_samples, with_check
+from fusebench.autofuse.results import judge_passes, store_findings, store_samples, with_check
 from fusebench.autofuse.setting import Setting
 from fusebench.config.autofuse import CaptureConfig
 from fusebench.errors import FusebenchError, InputError
@@ -54,16 +54,16 @@ def check_disk(folder: Path, least_gb: float) -> None:
 
 
 def check_dump_step(dump_step: str) -> None:
-    """TensorFlow 1's adapter would abort the script."""
-    sets = [[int(number) for number in one.split("-")] for one in dump_step.split("|")]
-    if len(sets) > _MAX_DUMP_SETS or any(len(one) == 2 and one[0] >= one[1] for one in sets):
+    """Refuse a `dump_step` for which TensorFlow 1's adapter would abort the script."""
+    sets = [[int(number) for number in part.split("-")] for part in dump_step.split("|")]
+    if len(sets) > _MAX_DUMP_SETS or any(len(bounds) == 2 and bounds[0] >= bounds[1] for bounds in sets):
         raise InputError(
             f"capture.dump_step: GE takes up to {_MAX_DUMP_SETS} parts, and a range must end after its start."
         )
 
 
 def capture(setting: Setting, side: str) -> Material:
-    """One run of the script with dumping on, into `capture/<side>`."""
+    """Run the script once with dumping on, into `capture/<side>`."""
     options = _options(setting)
     check_cann(setting.device.fingerprint.get("cann"))
     check_dump_step(options.dump_step)
@@ -105,11 +105,13 @@ def check_accuracy(setting: Setting, fused: Material, findings: Sequence[Finding
         raise FusebenchError(
             f"Accuracy was not checked; the times are in {setting.run_dir}. {error}"
         ) from None
-    return store_findings(setting.run_dir, [with_check(one, checks[one.operator.name]) for one in findings])
+    return store_findings(
+        setting.run_dir, [with_check(finding, checks[finding.operator.name]) for finding in findings]
+    )
 
 
 def time_whole_model(setting: Setting) -> Finding:
-    """The steps that the script times itself, in fresh processes with dumping off."""
+    """Judge the steps that the script times itself, in fresh processes with dumping off."""
     config, whole = setting.config, Operator(WHOLE_MODEL)
     times_us: dict[str, list[list[float]]] = {DISABLED: [], ENABLED: []}
     try:
@@ -121,8 +123,7 @@ def time_whole_model(setting: Setting) -> Finding:
     except FusebenchError as error:
         return Finding(whole, "failed", str(error))
     store_samples(setting.run_dir, {WHOLE_MODEL: times_us})
-    gain = fixed_estimate(times_us[DISABLED], times_us[ENABLED])
-    return judged(whole, gain, config.measure.min_effect_pct, "Raise replay.passes.")
+    return judge_passes(whole, times_us, config.measure.min_effect_pct)
 
 
 def _time_steps(setting: Setting, side: str, number: int) -> list[float]:
@@ -155,7 +156,7 @@ def _run_script(setting: Setting, side: str, env: Mapping[str, str], folder: Pat
     helper.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(fusebench_dump.__file__, helper / "fusebench_dump.py")
     paths = [str(helper), {**os.environ, **env}.get("PYTHONPATH", "")]
-    env = fusion_environment(env, setting.device_index, fused=side == ENABLED)
+    env = fusion_environment(env, setting.device.index, fused=side == ENABLED)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [setting.config.python or sys.executable, options.script, *options.args]
     workdir = Path(options.workdir) if options.workdir else folder
@@ -170,7 +171,7 @@ def _run_script(setting: Setting, side: str, env: Mapping[str, str], folder: Pat
 
 @contextmanager
 def _collecting_subgraphs(workdir: Path, folder: Path) -> Iterator[None]:
-    """GE writes subgraphs below the working directory, over those of any earlier run. Keep the two apart."""
+    """Move this run's subgraphs to `folder`. GE would write them over those of an earlier run."""
     if workdir == folder:
         yield
         return

@@ -9,7 +9,7 @@ import numpy as np
 from fusebench.autofuse.ge_library import find_library
 from fusebench.autofuse.ge_plan import ReplayCall
 from fusebench.autofuse.ge_process import replay_once
-from fusebench.autofuse.ge_replay import objection
+from fusebench.autofuse.ge_replay import reject_replay
 from fusebench.autofuse.ge_subgraph import Input
 from fusebench.autofuse.operators import SIDES, Node, Operator
 from fusebench.autofuse.setting import Setting
@@ -40,7 +40,7 @@ def check_replay(
     seen: dict[str, object] = {"library": str(found.path), "revision": found.revision}
     for side in SIDES:
         replayed = replay_once(setting, found, [call], side, "self-test")
-        if finding := objection(call.operator, side, replayed, []):
+        if finding := reject_replay(call.operator, side, replayed, []):
             raise FusebenchError(f"The replay of (abs(x) + x) * 0.5 gave no time. {finding.reason}")
         seen[side] = [
             {"name": kernel.name, "type": kernel.op_type, "duration_us": kernel.duration_us}
@@ -73,10 +73,10 @@ def _write_call(folder: Path) -> ReplayCall:
 
 
 def _op(name: str, kind: str, reads: dict[str, str], **attrs: Any) -> dict[str, Any]:
-    """As GE saves an operator. It looks inputs and outputs up by the names that their definitions give."""
+    """Describe an operator as GE saves it, with the port names that its definition gives."""
     for side, ports in (("input", list(reads)), ("output", ["y"])):
         if ports:
-            attrs[f"_{side}_name_key"] = {"list": {"s": [one.encode() for one in ports]}}
+            attrs[f"_{side}_name_key"] = {"list": {"s": [port.encode() for port in ports]}}
             attrs[f"_{side}_name_value"] = {"list": {"i": range(len(ports))}}
     return {
         "name": name.encode(),

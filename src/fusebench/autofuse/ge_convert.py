@@ -23,7 +23,7 @@ def graphs_as_json(setting: Setting, material: Material) -> Material:
 
 
 def dumps_as_npy(setting: Setting, material: Material) -> Inventory:
-    """For the user to look at. Only fused operators are converted, since the rest can be many times larger.
+    """Convert the dumps of fused operators, for the user to look at. The rest can be many times larger.
 
     The replay reads the dumps themselves, whose headers tell each tensor's type and layout.
     """

@@ -32,10 +32,6 @@ class Library:
     revision: Revision
     python: str
 
-    @property
-    def command(self) -> list[str]:
-        return [self.python, ge_replay.__file__]
-
 
 def find_library(setting: Setting) -> Library:
     options = setting.config.replay

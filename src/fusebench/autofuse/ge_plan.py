@@ -50,12 +50,6 @@ class ReplayCall:
 
 
 @dataclass(frozen=True)
-class ReplayPlan:
-    calls: Sequence[ReplayCall]
-    skipped: Sequence[Finding]
-
-
-@dataclass(frozen=True)
 class Inventory:
     """The fused operators, with the files that there are for each."""
 
@@ -69,7 +63,7 @@ class Inventory:
 
 
 def build_graphs(path: Path) -> list[Path]:
-    """A graph file, or the Build graphs at any depth of a folder. A JSON stands for the txt beside it."""
+    """List a graph file, or the Build graphs below a folder. A JSON stands for the txt beside it."""
     if not path.is_dir():
         return [path]
     found = {
@@ -93,7 +87,7 @@ def given_material(config: AutofuseConfig) -> Material:
 
 
 def survey(material: Material, patterns: Sequence[str] = ()) -> Inventory:
-    """Raises InputError where nothing could be replayed, or a file that is needed is damaged."""
+    """List the fused operators and their files. Raise InputError if none is usable or a file is damaged."""
     ops, ambiguous = _fused_ops(material.graphs)
     ops = {name: ops[name] for name in chosen_names(sorted(ops), patterns)}
     timed = [name for name, op in ops.items() if op.type in FUSED_TYPES]
@@ -127,12 +121,12 @@ def _check_whole(tensor: Tensor) -> None:
 
 @lru_cache(maxsize=64)
 def _fused_in(path: Path, *version: int) -> list[Op]:
-    """Cached by time and size: a graph is slow to parse, and is checked before the run starts too."""
+    """Read a graph's fused operators. The cache, by time and size, saves parsing it a second time."""
     return [op for op in read_graph(path).ops if op.type in (*FUSED_TYPES, NO_KERNEL_TYPE)]
 
 
 def _fused_ops(graphs: Sequence[Path]) -> tuple[dict[str, Op], frozenset[str]]:
-    """By name; and the names that stand for different operators in different graphs."""
+    """Return the fused operators by name, and the names that differ in meaning between graphs."""
     found = [op for path in graphs for op in _fused_in(path, path.stat().st_mtime_ns, path.stat().st_size)]
     if not any(op.type in FUSED_TYPES for op in found):
         where = graphs[0] if len(graphs) == 1 else f"{graphs[0]} and {len(graphs) - 1} more"
@@ -166,10 +160,10 @@ def _subgraphs(folder: Path, names: Sequence[str]) -> dict[str, Path]:
     return found
 
 
-def plan_replay(found: Inventory, folder: Path) -> ReplayPlan:
-    """Writes each call's graph and inputs below `folder`. What cannot be replayed is set aside."""
+def plan_replay(found: Inventory, folder: Path) -> tuple[list[ReplayCall], list[Finding]]:
+    """Write each call's graph and inputs below `folder`. Return the calls, and what cannot be replayed."""
     calls, skipped = [], []
-    surroundings = ge_subgraph.read_surroundings(found.stages, (*FUSED_TYPES, NO_KERNEL_TYPE))
+    unfused_graphs = ge_subgraph.read_unfused_graphs(found.stages, (*FUSED_TYPES, NO_KERNEL_TYPE))
     for number, (name, op) in enumerate(found.ops.items()):
         operator = Operator(name, _listed_nodes(op))
         if op.type == NO_KERNEL_TYPE:
@@ -181,11 +175,11 @@ def plan_replay(found: Inventory, folder: Path) -> ReplayPlan:
             source, own = _subgraph_of(found, name), folder.absolute() / f"{number}-{safe_name(name)}"
             operator = Operator(name, _drawn_nodes(source, op))
             dumped, target = _inputs(op, found.executions.get(name), own), own / source.name
-            inputs = ge_subgraph.write_replayable(source, target, dumped, surroundings.get(name, ()))
+            inputs = ge_subgraph.write_replayable(source, target, dumped, unfused_graphs.get(name, ()))
             calls.append(ReplayCall(Operator(name, _drawn_nodes(target, op)), target, inputs))
         except OperatorError as error:
             skipped.append(Finding(operator, "failed", str(error)))
-    return ReplayPlan(calls, skipped)
+    return calls, skipped
 
 
 def _subgraph_of(found: Inventory, name: str) -> Path:
@@ -221,15 +215,13 @@ def _inputs(op: Op, execution: Execution | None, folder: Path) -> dict[int, Inpu
             raise OperatorError(
                 f"Input {index}, {descriptor_text(desc)} in the graph: {error} ({tensors[place].path})."
             ) from None
-        np.save(folder / f"input.{index}.npy", array, allow_pickle=False)
-        inputs[index] = Input(
-            folder / f"input.{index}.npy", array.shape, dtypes.BY_NAME[desc.dtype].ge_number
-        )
+        np.save(path := folder / f"input.{index}.npy", array, allow_pickle=False)
+        inputs[index] = Input(path, array.shape, dtypes.BY_NAME[desc.dtype].ge_number)
     return inputs
 
 
 def _device_array(desc: Descriptor, tensor: Tensor) -> dtypes.Array:
-    """Contiguous, in the logical shape, and with exactly the bytes that the library will read."""
+    """Load an input contiguously, in its logical shape, with exactly the bytes that the library reads."""
     dtype = dtypes.BY_NAME.get(desc.dtype)
     if dtype is None or dtype.bits is None or dtype.name == "DT_UNDEFINED":
         raise ValueError(f"{desc.dtype} cannot be replayed")
@@ -251,7 +243,7 @@ def _device_array(desc: Descriptor, tensor: Tensor) -> dtypes.Array:
 
 
 def _shaped(array: dtypes.Array, declared: Sequence[int]) -> dtypes.Array:
-    """The dump's own shape resolves dynamic axes. msaccucmp gives a scalar the shape (1,)."""
+    """Give an array the declared shape, unless its own fits. msaccucmp gives a scalar the shape (1,)."""
     if fits(array.shape, declared):
         return array
     if min(declared, default=0) >= 0 and array.ndim <= 1 and array.size == math.prod(declared):
@@ -260,7 +252,7 @@ def _shaped(array: dtypes.Array, declared: Sequence[int]) -> dtypes.Array:
 
 
 def _listed_nodes(op: Op) -> list[Node]:
-    """What the Build graph tells of an operator's contents: names and types, but no edges."""
+    """List an operator's contents as the Build graph tells them: names and types, but no edges."""
     types = (*op.original_types, *["?"] * len(op.original_names))
     ports = [
         Node(f"input {at}", "", (), "input", descriptor_text(desc))
@@ -271,7 +263,7 @@ def _listed_nodes(op: Op) -> list[Node]:
 
 
 def _drawn_nodes(subgraph: Path, fused: Op) -> list[Node]:
-    """Under the model's own names, and without constants."""
+    """List a subgraph's nodes under the model's own names, and without constants."""
     graph = read_graph(subgraph).graphs[0]
     by_name = {op.name: op for op in graph.ops if op.type != "Const"}
     labels = {name: name.removeprefix(f"{graph.name}/") for name in by_name}

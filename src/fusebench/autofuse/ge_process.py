@@ -21,6 +21,7 @@ from fusebench.errors import FusebenchError
 from fusebench.files import write_json
 from fusebench.logs import log_tail
 from fusebench.profiles.readers.mstx import RangeKernel, kernels_by_range
+from fusebench.worker import ge_replay
 from fusebench.worker.backends.npu import plain_folder
 
 Kernels = list[RangeKernel]
@@ -34,7 +35,7 @@ _DATABASES = ("PROF_*/msprof_*.db", "*_ascend_pt/ASCEND_PROFILER_OUTPUT/ascend_p
 
 
 @dataclass(frozen=True)
-class Replayed:
+class ReplayResult:
     """By operator's name."""
 
     calls: dict[str, list[Kernels]] = field(default_factory=dict)
@@ -45,8 +46,8 @@ class Replayed:
 
 def replay_once(
     setting: Setting, library: Library, calls: Sequence[ReplayCall], side: str, label: str
-) -> Replayed:
-    """Raises FusebenchError for a fault that no one operator is to blame for."""
+) -> ReplayResult:
+    """Replay the calls in a fresh process. Raise FusebenchError for a fault that is no one operator's."""
     options = setting.config.replay
     profile_dir, work = setting.run_dir / side / label, setting.run_dir / "replay" / f"{side}-{label}"
     log = setting.logs / f"replay-{side}-{label}.log"
@@ -55,7 +56,7 @@ def replay_once(
     ranges = {
         call.operator.name: _messages(number, call, options.repeats) for number, call in enumerate(calls)
     }
-    env, index = setting.env, setting.device_index
+    env, index = setting.env, setting.device.index
     if library.revision == "26.0":
         # That library gives GE no options, so GE takes the first device that it sees.
         visible = {**os.environ, **env}.get(ascend.VISIBLE)
@@ -85,7 +86,9 @@ def replay_once(
         fault = error
     journal = _read_journal(work / "journal.jsonl")
     if journal and (culprit := journal[-1].get("started")):
-        return Replayed(failures={culprit: _death(work, options.operator_timeout_s, log)}, died_in=culprit)
+        return ReplayResult(
+            failures={culprit: _crash_reason(work, options.operator_timeout_s, log)}, died_in=culprit
+        )
     if not (journal and journal[-1].get("finished")):
         raise fault or FusebenchError(f"The replay ended early. The end of {log}:\n{log_tail(log)}")
     # Vendor libraries can crash while the interpreter exits, after the profile is complete.
@@ -97,7 +100,9 @@ def replay_once(
     failures = _logged_failures(log, calls) | failures
     found = _kernels_by_message(profile_dir, log)
     measured = {name: [found.get(message, []) for message in messages] for name, messages in ranges.items()}
-    return Replayed({name: kernels for name, kernels in measured.items() if name not in failures}, failures)
+    return ReplayResult(
+        {name: kernels for name, kernels in measured.items() if name not in failures}, failures
+    )
 
 
 def _messages(number: int, call: ReplayCall, repeats: int) -> list[str]:
@@ -108,7 +113,7 @@ def _messages(number: int, call: ReplayCall, repeats: int) -> list[str]:
 def _run_profiled(
     library: Library, job: dict[str, object], work: Path, folder: Path, env: dict[str, str], limit_s: float
 ) -> None:
-    command, log = [*library.command, str(work / "job.json")], Path(str(job["log"]))
+    command, log = [library.python, ge_replay.__file__, str(work / "job.json")], Path(str(job["log"]))
     if library.revision == "26.1":
         write_json(work / "job.json", job)
         options = MsprofOptions(msproftx=True)
@@ -129,14 +134,14 @@ def _read_journal(path: Path) -> list[dict[str, str]]:
     return [json.loads(line) for line in lines if line.endswith("}")]
 
 
-def _death(work: Path, limit_s: float, log: Path) -> str:
+def _crash_reason(work: Path, limit_s: float, log: Path) -> str:
     if (work / "watchdog.txt").stat().st_size:
         return f"It timed out after {limit_s:g} s (replay.operator_timeout_s)"
     return f"It crashed the replay process (see logs/{log.name})"
 
 
 def _logged_failures(log: Path, calls: Sequence[ReplayCall]) -> dict[str, str]:
-    """A run can fail after some of its kernels, whose time would then pass for the whole."""
+    """Find the runs that failed after some of their kernels, whose time would pass for the whole."""
     names = {str(call.subgraph): call.operator.name for call in calls}
     with log.open("rb") as lines:
         matches = [_LOGGED_FAILURE.search(os.fsdecode(line)) for line in lines if b"graphPath" in line]
@@ -152,9 +157,9 @@ def _databases(folder: Path) -> list[Path]:
 
 
 def _kernels_by_message(folder: Path, log: Path) -> dict[str, Kernels]:
-    ranges = [one for database in _databases(folder) for one in kernels_by_range(database, _PREFIX)]
+    ranges = [span for database in _databases(folder) for span in kernels_by_range(database, _PREFIX)]
     if not ranges:
         what = "has none of the replay's MSTX ranges" if _databases(folder) else "wrote no database"
         raise FusebenchError(f"{folder}: the profiler {what}. The end of {log}:\n{log_tail(log)}")
     # The compiler's own child processes can each leave a database.
-    return {one.message: one.kernels for one in sorted(ranges, key=lambda one: len(one.kernels))}
+    return {span.message: span.kernels for span in sorted(ranges, key=lambda span: len(span.kernels))}

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from fusebench.autofuse.ge_library import Library
 from fusebench.autofuse.ge_plan import FUSED_TYPES, Inventory, ReplayCall, plan_replay
-from fusebench.autofuse.ge_process import Kernels, Replayed, replay_once
+from fusebench.autofuse.ge_process import Kernels, ReplayResult, replay_once
 from fusebench.autofuse.operators import DISABLED, ENABLED, SIDES, Finding, Operator, Timing, side_order
-from fusebench.autofuse.results import fixed_estimate, judged, store_findings, store_samples
+from fusebench.autofuse.results import judge_passes, store_findings, store_samples
 from fusebench.autofuse.setting import Setting
 from fusebench.errors import FusebenchError
 from fusebench.profiles.readers.mstx import PMU_TIMES, RangeKernel
@@ -25,10 +25,10 @@ _WORDS = {DISABLED: "with fusion off", ENABLED: "with fusion on"}
 
 
 def replay(setting: Setting, library: Library, found: Inventory) -> list[Finding]:
-    """Stores the findings after each pass, so that a run that ends early keeps hours of work."""
+    """Replay all operators. Each pass is stored, so that a run that ends early keeps hours of work."""
     setting.add_facts({"execute_graph": library.revision})
-    plan = plan_replay(found, setting.run_dir / "replay" / "inputs")
-    calls, passes = plan.calls, setting.config.replay.passes
+    calls, skipped = plan_replay(found, setting.run_dir / "replay" / "inputs")
+    passes = setting.config.replay.passes
     measured: dict[str, dict[str, Passes]] = {
         call.operator.name: {side: [] for side in SIDES} for call in calls
     }
@@ -48,17 +48,15 @@ def replay(setting: Setting, library: Library, found: Inventory) -> list[Finding
             for call in left:
                 if finding := _accept(call.operator, side, replayed, measured[call.operator.name]):
                     dropped[call.operator.name] = finding
-        findings = store_findings(
-            setting.run_dir, [*plan.skipped, *_findings(setting, calls, measured, dropped)]
-        )
+        findings = store_findings(setting.run_dir, [*skipped, *_findings(setting, calls, measured, dropped)])
     return findings
 
 
 def _replay_side(
     setting: Setting, library: Library, calls: Sequence[ReplayCall], side: str, number: int
-) -> Replayed:
-    """One process for all. Operators that another one's failure may have cost their result run again."""
-    merged, batches = Replayed(), [calls]
+) -> ReplayResult:
+    """Replay all calls in one process, and again those that another's failure may have spoiled."""
+    merged, batches = ReplayResult(), [calls]
     labels = (f"pass-{number + 1}" + (f"-{attempt}" if attempt > 1 else "") for attempt in itertools.count(1))
     while batches:
         if not (batch := batches.pop(0)):
@@ -70,24 +68,26 @@ def _replay_side(
             at = [call.operator.name for call in batch].index(replayed.died_in)
             batches += [batch[:at], batch[at + 1 :]]
             continue
-        troubled = False
+        earlier_failure = False
         for call in batch:
             name = call.operator.name
             failed = name in replayed.failures or not all(replayed.calls[name])
-            if failed and troubled:
+            if failed and earlier_failure:
                 # An error on the device can outlive the operator that caused it.
                 batches.append([call])
             elif name in replayed.failures:
                 merged.failures[name] = replayed.failures[name]
             else:
                 merged.calls[name] = replayed.calls[name]
-            troubled = troubled or failed
+            earlier_failure = earlier_failure or failed
     return merged
 
 
-def _accept(operator: Operator, side: str, replayed: Replayed, sides: dict[str, Passes]) -> Finding | None:
+def _accept(
+    operator: Operator, side: str, replayed: ReplayResult, sides: dict[str, Passes]
+) -> Finding | None:
     """Add one process's calls to `sides`, or return why the operator is given up."""
-    finding = objection(operator, side, replayed, sides[side])
+    finding = reject_replay(operator, side, replayed, sides[side])
     if finding is None:
         sides[side].append(replayed.calls[operator.name])
     elif side == ENABLED and sides[DISABLED]:
@@ -96,8 +96,8 @@ def _accept(operator: Operator, side: str, replayed: Replayed, sides: dict[str, 
     return finding
 
 
-def objection(operator: Operator, side: str, replayed: Replayed, earlier: Passes) -> Finding | None:
-    """Why the times of one process cannot be believed."""
+def reject_replay(operator: Operator, side: str, replayed: ReplayResult, earlier: Passes) -> Finding | None:
+    """Return why the times of one process cannot be believed, or None if they can."""
     calls = replayed.calls.get(operator.name, [])
     counts = {len(call) for call in (*calls, *itertools.chain(*earlier))}
     fused = [any(map(_is_fused, call)) for call in calls]
@@ -131,7 +131,7 @@ def objection(operator: Operator, side: str, replayed: Replayed, earlier: Passes
 
 
 def _is_fused(kernel: RangeKernel) -> bool:
-    """An unfused kernel's name starts the same way: GE puts `<fused operator>_origin_subgraph/` before it."""
+    """Tell whether a kernel is fused. An unfused one is named `<fused operator>_origin_subgraph/...`."""
     named = kernel.name.startswith("autofuse_") and "_origin_subgraph" not in kernel.name
     return kernel.op_type in FUSED_TYPES or named
 
@@ -144,7 +144,8 @@ def _findings(
 ) -> list[Finding]:
     samples = {
         name: {
-            side: [[_duration_us(call) for call in one] for one in passes] for side, passes in sides.items()
+            side: [[_duration_us(call) for call in process] for process in passes]
+            for side, passes in sides.items()
         }
         for name, sides in measured.items()
     }
@@ -152,21 +153,21 @@ def _findings(
     findings = list(dropped.values())
     for operator in (call.operator for call in calls if call.operator.name not in dropped):
         sides = measured[operator.name]
-        gain = fixed_estimate(*(samples[operator.name][side] for side in SIDES))
-        finding = judged(operator, gain, setting.config.measure.min_effect_pct, "Raise replay.passes.")
-        off = replace(_timing(sides[DISABLED]), duration_us=1e6 * gain.baseline_s)
-        on = replace(_timing(sides[ENABLED]), duration_us=1e6 * gain.variant_s)
+        finding = judge_passes(operator, samples[operator.name], setting.config.measure.min_effect_pct)
+        assert finding.gain is not None
+        off = replace(_timing(sides[DISABLED]), duration_us=1e6 * finding.gain.baseline_s)
+        on = replace(_timing(sides[ENABLED]), duration_us=1e6 * finding.gain.variant_s)
         findings.append(replace(finding, disabled=off, enabled=on))
     return findings
 
 
 def _duration_us(call: Kernels) -> float:
-    """Kernels without counters, such as those of the AI CPU, count too."""
+    """Sum a call's kernels. Those without counters, such as the AI CPU's, count too."""
     return math.fsum(kernel.duration_us for kernel in call)
 
 
 def _timing(passes: Passes) -> Timing:
-    calls = [call for one in passes for call in one]
+    calls = [call for process in passes for call in process]
     pipes: dict[str, float | None] = {}
     for pipe in PMU_TIMES:
         counted = [[us for kernel in call if (us := kernel.pmu_us[pipe]) is not None] for call in calls]

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fusebench.autofuse.operators import OperatorError, tensor_text
+from fusebench.autofuse.operators import OperatorError
 from fusebench.dumps import dtypes
 from fusebench.dumps.graph import Descriptor, Op, Port, fits, port, read_graph
 from fusebench.dumps.graph_file import read_model
@@ -42,9 +42,13 @@ class Input:
     def type_name(self) -> str:
         return dtypes.BY_GE_NUMBER[self.dtype].name
 
+    @property
+    def text(self) -> str:
+        return _text(self.type_name, self.shape)
+
 
 @dataclass(frozen=True)
-class Surroundings:
+class UnfusedGraph:
     """Where one fused operator stood before fusion."""
 
     nodes: Mapping[str, Message]
@@ -62,7 +66,7 @@ _Feed = Input | _Constant
 
 
 def stage_files(build_graphs: Iterable[Path]) -> list[tuple[Path, Path]]:
-    """The graphs before and after each fusion, from the folders of the Build graphs."""
+    """List the graphs before and after each fusion, from the folders of the Build graphs."""
     pairs = []
     for folder in sorted({graph.parent for graph in build_graphs}):
         latest: dict[str, Path] = {}
@@ -74,28 +78,32 @@ def stage_files(build_graphs: Iterable[Path]) -> list[tuple[Path, Path]]:
     return pairs
 
 
-def read_surroundings(
+def read_unfused_graphs(
     stages: Iterable[tuple[Path, Path]], types: Sequence[str]
-) -> dict[str, list[Surroundings]]:
-    """For each operator of these fused types. A graph that was compiled twice gives two."""
+) -> dict[str, list[UnfusedGraph]]:
+    """Find where each operator of these fused types stood. A graph that was compiled twice gives two."""
     found = defaultdict(list)
     for before, after in stages:
         fused = [op for op in read_graph(after).ops if op.type in types]
-        origins = {(op.name, at): one.origin for op in fused for at, one in enumerate(op.outputs)}
+        origins = {(op.name, at): desc.origin for op in fused for at, desc in enumerate(op.outputs)}
         graphs = read_model(before).graph if fused else ()
         nodes = {_name(node): node for graph in graphs for node in graph.op}
         for op in fused:
-            found[op.name].append(Surroundings(nodes, [one and origins.get(one, one) for one in op.sources]))
+            found[op.name].append(
+                UnfusedGraph(nodes, [source and origins.get(source, source) for source in op.sources])
+            )
     return dict(found)
 
 
 def write_replayable(
-    source: Path, target: Path, inputs: Mapping[int, Input], surroundings: Sequence[Surroundings]
+    source: Path, target: Path, inputs: Mapping[int, Input], unfused_graphs: Sequence[UnfusedGraph]
 ) -> list[Input]:
     """Returns what to pass to `target`, in order. `inputs` is by the fused operator's index."""
     model, view = read_model(source), read_graph(source).graphs[0]
     data = sorted((op for op in view.ops if op.type == "Data"), key=lambda op: op.attrs.get("index") or 0)
-    ways = [[_traced(op, view.name, view.ops, inputs, one) for op in data] for one in surroundings]
+    ways = [
+        [_trace_feed(op, view.name, view.ops, inputs, unfused) for op in data] for unfused in unfused_graphs
+    ]
     if any(list(map(_content, way)) != list(map(_content, ways[0])) for way in ways):
         raise OperatorError("Two compilations give it different inputs or constants. Capture a single one.")
     feeds = ways[0] if ways else _by_type_and_shape(data, list(inputs.values()))
@@ -108,13 +116,13 @@ def descriptor_text(desc: Descriptor) -> str:
     return _text(desc.dtype, desc.shape)
 
 
-def _traced(
-    data: Op, graph: str, ops: Sequence[Op], inputs: Mapping[int, Input], around: Surroundings
+def _trace_feed(
+    data: Op, graph: str, ops: Sequence[Op], inputs: Mapping[int, Input], unfused: UnfusedGraph
 ) -> _Feed:
     """Follows the edge that a Data node stands for, in the graph from before fusion."""
     reader = next((op for op in ops if (data.name, 0) in op.sources), data)
     name = reader.name.removeprefix(f"{graph}/")
-    original = around.nodes.get(name)
+    original = unfused.nodes.get(name)
     edges = [edge for edge in original.input if not edge.endswith(b":-1")] if original else []
     if (
         not original
@@ -123,24 +131,26 @@ def _traced(
     ):
         raise OperatorError(f"Its node {name} is not in the graph from before fusion. Take all from one run.")
     source = port(edges[reader.sources.index((data.name, 0))].decode(errors="ignore"))
-    producer = around.nodes.get(source[0]) if source else None
+    producer = unfused.nodes.get(source[0]) if source else None
     constant = producer is not None and producer.type in _CONSTANTS
     if constant and _has_value(producer):
         return _Constant(producer)
     what = f"Its node {name} reads {source[0] if source else 'nothing'}"
-    if source not in around.ports:
+    if source not in unfused.ports:
         if constant:
             raise OperatorError(f"{what}, a constant that was dumped without its value. {_RECAPTURE}")
         raise OperatorError(f"{what}, which the fused operator does not take, so its values were not dumped.")
-    given = inputs.get(around.ports.index(source))
-    if given is None or not _suits(given, data):
-        found = _text(given.type_name, given.shape) if given else "nothing"
-        raise OperatorError(f"{what} as {_wanted(data)}, but its dump has {found}. Take all from one run.")
+    given = inputs.get(unfused.ports.index(source))
+    if given is None or not _matches(given, data):
+        found = given.text if given else "nothing"
+        raise OperatorError(
+            f"{what} as {_declared_text(data)}, but its dump has {found}. Take all from one run."
+        )
     return given
 
 
 def _has_value(constant: Message) -> bool:
-    """Large weights are not read from a text graph. They are inputs of the fused operator, and are dumped."""
+    """Tell whether a constant's value was read. Large weights are not, but are dumped as inputs."""
     tensor = _value(constant)
     dtype = dtypes.BY_FILE_NUMBER.get(tensor.desc.dtype) if tensor else None
     return dtype is not None and dtype.byte_size(math.prod(tensor.desc.shape.dim)) == len(tensor.data)
@@ -155,30 +165,30 @@ def _content(feed: _Feed) -> Input | bytes:
 
 
 def _by_type_and_shape(data: Sequence[Op], inputs: Sequence[Input]) -> list[_Feed]:
-    """Without the graph from before fusion: only where no other pairing could give other kernels or sizes."""
+    """Pair inputs with Data nodes by type and shape, if no other pairing gives other kernels or sizes."""
     readers: dict[tuple[Input, ...], list[str]] = defaultdict(list)
     for op in data:
-        readers[tuple(one for one in inputs if _suits(one, op))].append(op.name)
+        readers[tuple(given for given in inputs if _matches(given, op))].append(op.name)
     feeds: dict[str, Input] = {}
-    for suited, names in readers.items():
+    for matching, names in readers.items():
         # Integers can be indices or axes, so there it matters which is which.
-        floats = len({(one.dtype, one.shape) for one in suited}) == 1 and _is_float(suited[0])
-        if len(suited) == len(names) and (len(names) == 1 or floats):
-            feeds |= zip(names, suited, strict=True)
-        elif len(suited) == 1 and floats and suited[0].shape:
+        floats = len({(given.dtype, given.shape) for given in matching}) == 1 and _is_float(matching[0])
+        if len(matching) == len(names) and (len(names) == 1 or floats):
+            feeds |= zip(names, matching, strict=True)
+        elif len(matching) == 1 and floats and matching[0].shape:
             # Only a scalar can be a constant that the fused operator does not take.
-            feeds |= dict.fromkeys(names, suited[0])
+            feeds |= dict.fromkeys(names, matching[0])
     if len(feeds) < len(data) or not sum(map(len, readers)) == len(set(feeds.values())) == len(inputs):
         raise OperatorError(
-            f"Its subgraph takes ({', '.join(map(_wanted, data))}), and its dump has "
-            f"({', '.join(_text(one.type_name, one.shape) for one in inputs)}). They cannot be paired with "
+            f"Its subgraph takes ({', '.join(map(_declared_text, data))}), and its dump has "
+            f"({', '.join(given.text for given in inputs)}). They cannot be paired with "
             f"certainty, since a tensor may be read twice or be a constant. {_RECAPTURE}"
         )
     return [feeds[op.name] for op in data]
 
 
 def _rewire(graph: Message, feeds: Mapping[str, _Feed]) -> list[Input]:
-    """Of the Data nodes that share a feed, the first stays or becomes the constant, and the rest go."""
+    """Merge the Data nodes that share a feed: the first stays or becomes the constant, and the rest go."""
     nodes = {_name(node): node for node in graph.op}
     passed: list[Input] = []
     kept: dict[Input | str, bytes] = {}
@@ -220,16 +230,18 @@ def _declared(data: Op) -> Descriptor | None:
     return next((desc for desc in (*data.outputs, *data.inputs) if desc.dtype != "DT_UNDEFINED"), None)
 
 
-def _suits(given: Input, data: Op) -> bool:
+def _matches(given: Input, data: Op) -> bool:
     desc = _declared(data)
     shapes = [shape for shape in (desc.shape, desc.origin_shape) if shape is not None] if desc else []
-    return desc is None or (given.type_name == desc.dtype and any(fits(given.shape, one) for one in shapes))
+    return desc is None or (
+        given.type_name == desc.dtype and any(fits(given.shape, shape) for shape in shapes)
+    )
 
 
-def _wanted(data: Op) -> str:
+def _declared_text(data: Op) -> str:
     desc = _declared(data)
     return descriptor_text(desc) if desc else "?"
 
 
 def _text(dtype: str, shape: Sequence[int]) -> str:
-    return tensor_text(dtype.removeprefix("DT_").lower(), shape)
+    return f"{dtype.removeprefix('DT_').lower()}[{','.join(map(str, shape))}]"

@@ -12,13 +12,13 @@ _NO_ARITHMETIC = _FREE | {"broadcast", "reshape", "copy"}
 
 
 @dataclass(frozen=True)
-class Compiled:
+class HloSummary:
     kernels: int
     fusions: int
     """Kernels that join two or more operations. A lone one that XLA wraps in a `fusion` is not one."""
 
 
-def read_hlo(text: str) -> Compiled:
+def read_hlo(text: str) -> HloSummary:
     bodies: dict[str, list[tuple[str, str]]] = {}
     body: list[tuple[str, str]] = []
     entry = ""
@@ -37,10 +37,10 @@ def read_hlo(text: str) -> Compiled:
             for inner in (instructions(callee, through) if opcode in through else [(opcode, callee)])
         ]
 
-    kernels = [one for one in instructions(entry, ("call",)) if one[0] not in _FREE]
+    kernels = [call for call in instructions(entry, ("call",)) if call[0] not in _FREE]
     sizes = [
         sum(inner not in _NO_ARITHMETIC for inner, _ in instructions(callee, ("call", "fusion")))
         for opcode, callee in kernels
         if opcode == "fusion"
     ]
-    return Compiled(len(kernels), sum(size > 1 for size in sizes))
+    return HloSummary(len(kernels), sum(size > 1 for size in sizes))

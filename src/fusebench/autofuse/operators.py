@@ -68,20 +68,16 @@ class Finding:
     check: Check = Check()
 
 
-def tensor_text(dtype: str, shape: Sequence[int]) -> str:
-    return f"{dtype}[{','.join(map(str, shape))}]"
-
-
 def side_order(number: int) -> tuple[str, ...]:
-    """Off-on, on-off, and so on, so that drift falls on both sides alike."""
+    """Return the order of the sides in a pass. It alternates, so that drift falls on both alike."""
     return SIDES if number % 2 == 0 else SIDES[::-1]
 
 
 def chosen_names(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """The names that the config's `operators` selects."""
+    """Return the names that the config's `operators` selects."""
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise InputError(
                 f"operators: '{pattern}' matches no fused operator. {suggest(pattern, names[:50])}"
             )
-    return [name for name in names if not patterns or any(fnmatchcase(name, one) for one in patterns)]
+    return [name for name in names if not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fusebench import runs
-from fusebench.autofuse.operators import WHOLE_MODEL, Check, Finding, Operator, Timing
+from fusebench.autofuse.operators import DISABLED, ENABLED, WHOLE_MODEL, Check, Finding, Operator, Timing
 from fusebench.files import read_json, to_json, write_text
 from fusebench.measure.statistics import MIN_ROUNDS, Estimate, estimate, round_ratio
 from fusebench.measure.verdict import speed_reason, speed_verdict
@@ -19,17 +19,19 @@ Rounds = Sequence[Sequence[float]]
 """One side's values, a list for each fresh process."""
 
 
-def fixed_estimate(disabled_us: Rounds, enabled_us: Rounds) -> Estimate:
-    """The gain over a number of passes fixed beforehand: with no early look, the one look has all the 5%."""
+def judge_passes(operator: Operator, times_us: Mapping[str, Rounds], min_effect_pct: float) -> Finding:
+    """Judge a number of passes that was fixed beforehand, so that the one test has all of the 5%."""
     ratios = [
         round_ratio([value / 1e6 for value in off], [value / 1e6 for value in on])
-        for off, on in zip(disabled_us, enabled_us, strict=True)
+        for off, on in zip(times_us[DISABLED], times_us[ENABLED], strict=True)
     ]
-    return estimate(ratios, MIN_ROUNDS, last=True)
+    return judge_gain(
+        operator, estimate(ratios, MIN_ROUNDS, last=True), min_effect_pct, "Raise replay.passes."
+    )
 
 
-def judged(operator: Operator, gain: Estimate, min_effect_pct: float, remedy: str) -> Finding:
-    """`remedy` says what would settle an inconclusive result."""
+def judge_gain(operator: Operator, gain: Estimate, min_effect_pct: float, remedy: str) -> Finding:
+    """Make a finding from a gain. `remedy` says what would settle an inconclusive result."""
     verdict, reason = speed_verdict(gain, min_effect_pct), speed_reason(gain, min_effect_pct, remedy)
     return Finding(
         operator, verdict, reason, gain, Timing(1e6 * gain.baseline_s), Timing(1e6 * gain.variant_s)
@@ -44,14 +46,14 @@ def store_samples(run_dir: Path, samples_us: Mapping[str, Mapping[str, Rounds]])
 
 
 def with_check(finding: Finding, check: Check) -> Finding:
-    """A wrong output outranks any speed, but not a failure to measure."""
+    """Add a check to a finding. A wrong output outranks any speed, but not a failure to measure."""
     if check.accuracy == "failed" and finding.verdict not in (None, "failed", "not_applied"):
         return replace(finding, verdict="wrong", reason=check.reason, check=check)
     return replace(finding, check=check)
 
 
 def store_findings(run_dir: Path, findings: list[Finding]) -> list[Finding]:
-    """Each stage stores all that is known, so that a later one's failure loses nothing."""
+    """Store all that is known so far, so that a later stage's failure loses nothing."""
     rows = sorted(map(_row, findings), key=lambda row: row["name"])
     operators = [row for row in rows if row["name"] != WHOLE_MODEL]
     whole = [row for row in rows if row["name"] == WHOLE_MODEL]
@@ -96,7 +98,7 @@ def _comparison(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _totals(rows: Sequence[dict[str, Any]]) -> dict[str, float | None]:
-    """Sums over one call of each operator. A wrong output wins nothing, so it is left out."""
+    """Sum one call of each operator. A wrong output wins nothing, so it is left out."""
     timed = [row for row in rows if row["saved_us"] is not None and row["verdict"] != "wrong"]
 
     def saved_by(*verdicts: str) -> float:

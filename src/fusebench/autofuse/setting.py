@@ -27,12 +27,8 @@ class Setting:
 
     @property
     def env(self) -> dict[str, str]:
-        """What child processes add to our environment. It may hold secrets, so it is never stored."""
+        """Return what child processes add to our environment. It may hold secrets, so it is never stored."""
         return {**secrets.resolve_env(self.config.env), **self.device.env}
-
-    @property
-    def device_index(self) -> int:
-        return int(self.device.name.partition(":")[2] or 0)
 
     @property
     def logs(self) -> Path:

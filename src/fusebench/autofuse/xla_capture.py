@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from fusebench.accuracy.metrics import compare_tensors
-from fusebench.autofuse.ge_accuracy import check_of
-from fusebench.autofuse.hlo import Compiled, read_hlo
+from fusebench.autofuse.ge_accuracy import grade_outputs
+from fusebench.autofuse.hlo import HloSummary, read_hlo
 from fusebench.autofuse.operators import (
     DISABLED,
     ENABLED,
@@ -46,7 +46,7 @@ class Group:
     """A group, or the whole model, that is ready to be timed."""
 
     operator: Operator
-    compiled: Compiled
+    compiled: HloSummary
     check: Check
 
 
@@ -81,7 +81,7 @@ def _folder_name(name: str) -> str:
     return WHOLE if name == WHOLE_MODEL else name
 
 
-class Workers:
+class WorkerPool:
     """Hands out one worker, and a fresh one after a fault or once it holds enough groups."""
 
     def __init__(self, setting: Setting, stack: ExitStack, log: str) -> None:
@@ -90,7 +90,7 @@ class Workers:
         self._uses = 0
 
     @contextmanager
-    def one(self) -> Iterator[Worker]:
+    def lease(self) -> Iterator[Worker]:
         if self._worker is None or self._uses >= GROUPS_A_WORKER:
             self._stack.close()
             side, limits = side_of(self._setting, "", "xla_replay"), self._setting.config.limits
@@ -102,16 +102,16 @@ class Workers:
 
 
 def capture_groups(setting: Setting) -> tuple[list[Group], list[Finding]]:
-    """The groups to time, and the findings about those that cannot be."""
+    """Return the groups to time, and the findings about those that cannot be timed."""
     groups, dropped = [], []
     with ExitStack() as stack:
-        workers = Workers(setting, stack, "capture.log")
-        with workers.one() as worker:
+        workers = WorkerPool(setting, stack, "capture.log")
+        with workers.lease() as worker:
             operators, random_types = _capture(setting, worker)
         logger.info("Compiling %d groups", len(operators), extra={"progress": 0.2})
         for operator in operators:
             try:
-                with workers.one() as worker:
+                with workers.lease() as worker:
                     proved = _prove(setting, worker, operator, random_types)
             except SideFault as fault:
                 proved = failure(operator, fault)
@@ -194,4 +194,4 @@ def _compare(setting: Setting, reference: dict[int, Path], actual: dict[int, Pat
         if expected.shape != found.shape:
             return Check("failed", f"Output {index} has the shape {found.shape}, not {expected.shape}.")
         graded.append((index, compare_tensors(expected, found)))
-    return check_of(graded, setting.config.accuracy)
+    return grade_outputs(graded, setting.config.accuracy)

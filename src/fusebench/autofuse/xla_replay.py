@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from fusebench.autofuse.operators import DISABLED, ENABLED, SIDES, Finding
-from fusebench.autofuse.results import judged, store_samples, with_check
+from fusebench.autofuse.results import judge_gain, store_samples, with_check
 from fusebench.autofuse.setting import Setting
-from fusebench.autofuse.xla_capture import Group, Workers, failure, replay_side
+from fusebench.autofuse.xla_capture import Group, WorkerPool, failure, replay_side
 from fusebench.measure.conditions import cores_for, threads_of
 from fusebench.measure.pair import loops_for
 from fusebench.measure.turns import Allowance, Round, Tally, take_rounds, take_turns
@@ -30,22 +30,24 @@ def time_groups(setting: Setting, groups: Sequence[Group]) -> list[Finding]:
 
     def one_round(name: str, allowance: Allowance, swapped: bool) -> Round | None:
         try:
-            with workers.one() as worker:
+            with workers.lease() as worker:
                 return _one_round(setting, worker, name, allowance, swapped, rng)
         except SideFault as fault:
             failed[name] = failure(operators[name], fault)
             return None
 
     with ExitStack() as stack:
-        workers = Workers(setting, stack, "replay.log")
+        workers = WorkerPool(setting, stack, "replay.log")
         for number, _ in enumerate(take_rounds(tallies, one_round, rng), 1):
             stack.close()
-            workers = Workers(setting, stack, "replay.log")
+            workers = WorkerPool(setting, stack, "replay.log")
             store_samples(setting.run_dir, {name: _samples_us(tally) for name, tally in tallies.items()})
             left = sum(not (tally.done or name in failed) for name, tally in tallies.items())
             progress = {"progress": 0.3 + 0.65 * number / settings.max_processes}
             logger.info("Process %d: %d groups are still open", number, left, extra=progress)
-    return [failed.get(one.operator.name) or _finding(one, tallies[one.operator.name]) for one in groups]
+    return [
+        failed.get(group.operator.name) or _finding(group, tallies[group.operator.name]) for group in groups
+    ]
 
 
 def _one_round(
@@ -55,11 +57,8 @@ def _one_round(
     for side in (on, off) if swapped else (off, on):
         worker.load(side)
         worker.step(side.name)
-    cores = (
-        cores_for(off, setting.config.measure, threads_of(off, setting.config.measure))
-        if setting.device.kind == "cpu"
-        else None
-    )
+    measure, on_cpu = setting.config.measure, setting.device.kind == "cpu"
+    cores = cores_for(off, measure, threads_of(off, measure)) if on_cpu else None
     worker.ask(Session.settle, off.name, cores)
     loops = loops_for(max(worker.step(side.name) for side in (off, on)))
     return take_turns(
@@ -70,7 +69,7 @@ def _one_round(
 def _finding(group: Group, tally: Tally) -> Finding:
     assert tally.gain is not None
     remedy = tally.what_would_settle() if tally.verdict == "inconclusive" else ""
-    finding = judged(group.operator, tally.gain, tally.settings.min_effect_pct, remedy)
+    finding = judge_gain(group.operator, tally.gain, tally.settings.min_effect_pct, remedy)
     assert finding.enabled is not None
     enabled = replace(finding.enabled, kernels=group.compiled.kernels)
     return with_check(replace(finding, enabled=enabled), group.check)
@@ -78,6 +77,6 @@ def _finding(group: Group, tally: Tally) -> Finding:
 
 def _samples_us(tally: Tally) -> dict[str, list[list[float]]]:
     return {
-        DISABLED: [[1e6 * step for step in one.baseline_s] for one in tally.rounds],
-        ENABLED: [[1e6 * step for step in one.variant_s] for one in tally.rounds],
+        DISABLED: [[1e6 * step for step in round_.baseline_s] for round_ in tally.rounds],
+        ENABLED: [[1e6 * step for step in round_.variant_s] for round_ in tally.rounds],
     }

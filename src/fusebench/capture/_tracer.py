@@ -47,16 +47,16 @@ class Tracer:
         if self.rank is not None:
             torch.autograd._add_metadata_json("distributedInfo", json.dumps({"rank": self.rank}))
         self.note("running")
-        self.yield_to(torch.autograd.profiler.profile, "__enter__")
-        self.yield_to(torch.profiler.profile, "prepare_trace")
+        self.stop_before(torch.autograd.profiler.profile, "__enter__")
+        self.stop_before(torch.profiler.profile, "prepare_trace")
         atexit.register(self.finish, "complete")
 
     def note(self, state: str) -> None:
         with open(self.stem + ".state", "w") as file:
             json.dump({"state": state, "rank": self.rank}, file)
 
-    def yield_to(self, profile_class: Any, method: str) -> None:
-        """Two profilers at once crash torch, so ours ends where the program starts its own."""
+    def stop_before(self, profile_class: Any, method: str) -> None:
+        """End our trace where the program starts its own profiler, since two at once crash torch."""
         start = getattr(profile_class, method)
 
         def start_alone(profile: Any) -> Any:

@@ -26,7 +26,7 @@ _TASK_TIMES = {"Level0": "l0", "Level1": "l1", "Level2": "l2"}
 
 
 @dataclass(frozen=True)
-class Captured:
+class CaptureResult:
     profiler: Literal["msprof", "torch.profiler"] | None
     """None when no profiler saw an operator."""
     usage: Usage | None = None
@@ -44,7 +44,7 @@ def launch_of(
     workspace: Path | None = None,
     ranks: int | None = None,
 ) -> Invocation:
-    """The launch that a benchmark's worker would make, with `env` under its own variables."""
+    """Return the launch that a benchmark's worker would make, with `env` under its own variables."""
     try:
         launch = prepare(
             params,
@@ -62,19 +62,19 @@ def launch_of(
 
 def capture_on_npu(
     launch: Invocation, folder: Path, options: MsprofOptions, log: Path, timeout_s: float
-) -> Captured:
-    """The data may still be raw: see `msprof.export`."""
+) -> CaptureResult:
+    """Run a program under msprof. The data may still be raw: see `msprof.export`."""
     made = msprof.collect(
         launch.command, folder, options, env=launch.env, cwd=launch.cwd, log=log, timeout_s=timeout_s
     )
     # A helper process that loads CANN but opens no device leaves a capture too.
     idle = [capture for capture in made if not any(capture.glob("device_*"))]
-    return Captured("msprof", notes=_set_aside(idle if len(idle) < len(made) else [], folder))
+    return CaptureResult("msprof", notes=_set_aside(idle if len(idle) < len(made) else [], folder))
 
 
 def capture_on_host(
     launch: Invocation, folder: Path, options: TorchOptions, log: Path, timeout_s: float
-) -> Captured:
+) -> CaptureResult:
     """Watch any program, and trace each Python in it that imports torch. See `raise_if_failed`."""
     folder.mkdir(parents=True, exist_ok=True)
     cuda = launch.values["device"].startswith("cuda")
@@ -89,10 +89,10 @@ def capture_on_host(
         }
         usage = run_watched(launch.command, env=env, cwd=launch.cwd, log=log, timeout_s=timeout_s)
     traced, notes = _sort_traces(folder)
-    return Captured("torch.profiler" if traced else None, usage, notes)
+    return CaptureResult("torch.profiler" if traced else None, usage, notes)
 
 
-def raise_if_failed(capture: Captured, launch: Invocation, log: Path) -> None:
+def raise_if_failed(capture: CaptureResult, launch: Invocation, log: Path) -> None:
     if capture.usage and capture.usage.returncode != 0:
         ending = processes.describe_exit(capture.usage.returncode)
         tail = log_tail(log)

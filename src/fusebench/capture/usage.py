@@ -45,7 +45,6 @@ class _Sampler:
         self.pid = pid
         self.interval_s = _FIRST_INTERVAL_S
         self.samples: list[tuple[float, int]] = []
-        self.peak: int | None = None
         self.seen: dict[int, ProcessUsage] = {}
 
     def sample(self, at_s: float) -> None:
@@ -61,7 +60,6 @@ class _Sampler:
                     total += rss
         if total:
             self.samples.append((at_s, total))
-            self.peak = max(self.peak or 0, total)
         if len(self.samples) >= _MAX_SAMPLES:
             pairs = zip(self.samples[::2], self.samples[1::2], strict=True)
             self.samples = [max(pair, key=lambda sample: sample[1]) for pair in pairs]
@@ -89,7 +87,7 @@ def run_watched(
         user_s,
         system_s,
         busy_cores,
-        sampler.peak,
+        max((rss for _, rss in sampler.samples), default=None),
         [at_s for at_s, _ in sampler.samples],
         [rss for _, rss in sampler.samples],
         sorted(sampler.seen.values(), key=lambda usage: -usage.cpu_s)[:_MAX_PROCESSES],

@@ -26,7 +26,7 @@ class Kernel:
 
     @property
     def typical(self) -> Launch:
-        """The launch of median duration: the one that is shown in detail."""
+        """Return the launch of median duration, which is the one that is shown in detail."""
         timed = [launch for launch in self.launches if launch.duration_us is not None] or self.launches
         return sorted(timed, key=lambda launch: launch.duration_us or 0)[(len(timed) - 1) // 2]
 
@@ -56,7 +56,7 @@ class KernelPair:
 
 
 def kernels_of(launches: Sequence[Launch]) -> list[Kernel]:
-    """Longest first."""
+    """Group launches by kernel, longest first."""
     groups = defaultdict(list)
     for launch in launches:
         groups[launch.source, launch.name].append(launch)
@@ -64,7 +64,7 @@ def kernels_of(launches: Sequence[Launch]) -> list[Kernel]:
 
 
 def compare(baseline: Sequence[Launch], variant: Sequence[Launch], timed: bool = True) -> list[KernelPair]:
-    """Without `timed`, a side ran with debug prints, and no gain is given."""
+    """Pair the kernels of two sides. Without `timed`, a side ran with debug prints, and no gain is given."""
     shared = {launch.source for launch in baseline} & {launch.source for launch in variant}
     if not shared:
         raise InputError(
@@ -72,7 +72,9 @@ def compare(baseline: Sequence[Launch], variant: Sequence[Launch], timed: bool =
             "Their times cannot be compared: profile both in the same way."
         )
     source = min(shared)
-    old, new = (kernels_of([one for one in side if one.source == source]) for side in (baseline, variant))
+    old, new = (
+        kernels_of([launch for launch in side if launch.source == source]) for side in (baseline, variant)
+    )
     pairs: list[tuple[Kernel | None, Kernel | None]] = []
     # By name; then without the hash of a build; and last, the only kernel of each side, whatever its name.
     only = len(old) == len(new) == 1
@@ -112,10 +114,13 @@ def _minus(after: float | None, before: float | None) -> float | None:
 
 def _measures(launch: Launch) -> dict[tuple[str, str, str], float]:
     measures = {("Pipes", f"{pipe.core_kind} {pipe.pipe}", "us"): pipe.mean_us for pipe in launch.pipes}
-    for one in launch.balance:
-        measures["Blocks", f"{one.core_kind} cores", ""] = one.cores
-        measures["Blocks", f"slowest {one.core_kind} core", "us"] = one.max_us
-    measures |= {(one.topic, f"{one.core_kind} {one.name}", one.unit): one.mean for one in launch.figures}
+    for balance in launch.balance:
+        measures["Blocks", f"{balance.core_kind} cores", ""] = balance.cores
+        measures["Blocks", f"slowest {balance.core_kind} core", "us"] = balance.max_us
+    measures |= {
+        (figure.topic, f"{figure.core_kind} {figure.name}", figure.unit): figure.mean
+        for figure in launch.figures
+    }
     cycles: Counter[tuple[str, str, str]] = Counter()
     for spot in launch.instructions:
         cycles["Instructions", f"{spot.pipe} {spot.what}", "cycles"] += spot.cycles

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fusebench.custom_kernels.discovery import natural
 from fusebench.custom_kernels.rows import Row, read_rows
 from fusebench.errors import InputError
+from fusebench.files import natural_key
 
 TIME = "time(us)"
 
@@ -37,7 +37,7 @@ class Core:
 
     @property
     def kind(self) -> str:
-        """cube or vector; `core` on a chip whose cores do both."""
+        """Return cube or vector, or `core` on a chip whose cores do both."""
         return next((kind for kind in ("cube", "vector") if self.sub_block.startswith(kind)), "core")
 
     @property
@@ -49,7 +49,7 @@ class Core:
         return self.value(TIME)
 
     def value(self, column: str) -> float | None:
-        """From the first file that has it, starting with PipeUtilization."""
+        """Return a counter from the first file that has it, starting with PipeUtilization."""
         return next((group[column] for group in self.counters.values() if column in group), None)
 
 
@@ -71,7 +71,7 @@ def read_basic_info(path: Path) -> BasicInfo:
 
 
 def read_cores(files: Mapping[str, Path]) -> list[Core]:
-    """`files` maps each kind, such as Memory, to its path."""
+    """Read each core's counters. `files` maps each kind, such as Memory, to its path."""
     cores: dict[tuple[int, str], Core] = {}
     for kind, path in sorted(files.items(), key=lambda item: item[0] != "PipeUtilization"):
         for row in read_rows(path, ("block_id",)):
@@ -80,7 +80,7 @@ def read_cores(files: Mapping[str, Path]) -> list[Core]:
             if kind in core.counters:
                 raise InputError(f"{path}: block {core.label} is listed twice. Keep one row.")
             core.counters[kind] = _counters(row, core.kind)
-    return sorted(cores.values(), key=lambda core: (core.block, natural(core.sub_block)))
+    return sorted(cores.values(), key=lambda core: (core.block, natural_key(core.sub_block)))
 
 
 def _counters(row: Row, kind: str) -> dict[str, float]:

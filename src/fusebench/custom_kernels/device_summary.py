@@ -6,6 +6,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from fusebench.custom_kernels.bound import bound_by
 from fusebench.custom_kernels.counters import BasicInfo, Core
 from fusebench.custom_kernels.model import Balance, Bound, Figure, Launch, Pipe
@@ -63,7 +65,7 @@ def _by_kind(cores: Sequence[Core]) -> dict[str, list[Core]]:
 
 
 def _pipes(cores: Sequence[Core], duration_us: float | None) -> list[Pipe]:
-    """From the times. The files' own ratios divide by the core's time or by the task's, by kernel."""
+    """Work out pipe use from times, since the files' ratios divide by the core's time or the task's."""
     pipes = []
     for kind, group in _by_kind(cores).items():
         for pipe in PIPES:
@@ -112,12 +114,8 @@ def _figures(cores: Sequence[Core], expected: int | None) -> Iterator[Figure]:
             values = [scale * core.counters[file][column] for core in having]
             unit = "%" if scale == 100 else _unit(column)
             weights = [_accesses(core, column) for core in having] if topic == "L2 cache" else []
-            if unit == "%" and any(weights):
-                mean = sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(
-                    weights
-                )
-            else:
-                mean = statistics.fmean(values)
+            weighted = unit == "%" and any(weights)
+            mean = float(np.average(values, weights=weights)) if weighted else statistics.fmean(values)
             all_there = len([core for core in cores if file in core.counters]) == expected
             adds_up = all_there and len(having) == len(group) and unit in ("", "KB")
             total = math.fsum(values) if adds_up else None
@@ -125,7 +123,7 @@ def _figures(cores: Sequence[Core], expected: int | None) -> Iterator[Figure]:
 
 
 def topic_of(file: str, column: str) -> str | None:
-    """None for what the pipes' table already says."""
+    """Return the topic of a counter, or None for what the pipes' table already says."""
     if column in ("time(us)", "total_cycles"):
         return None
     if "(gb/s)" in column:
@@ -144,7 +142,7 @@ def _unit(column: str) -> str:
 
 
 def _accesses(core: Core, rate: str) -> float:
-    """A hit rate over several cores is weighted by how often each of them asked."""
+    """Count a core's accesses to the cache, which is its weight in a hit rate over several cores."""
     direction = next((word for word in ("read", "write") if word in rate), "")
     counts = core.counters["L2Cache"].items()
     return sum(n for name, n in counts if direction in name and re.search("_(hit|miss|miss_allocate)$", name))
@@ -169,7 +167,7 @@ def _warnings(info: BasicInfo, cores: Sequence[Core], sound: Sequence[Core]) -> 
 
 
 def _advice(balance: Sequence[Balance], figures: Sequence[Figure]) -> Iterator[str]:
-    longest = max(balance, key=lambda one: one.max_us, default=None)
+    longest = max(balance, key=lambda balance: balance.max_us, default=None)
     if longest and (longest.imbalance_pct or 0) >= _UNEVEN_PCT:
         yield (
             f"The {longest.core_kind} blocks are uneven: {longest.min_us:,.2f} to {longest.max_us:,.2f} us. "

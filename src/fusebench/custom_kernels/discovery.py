@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fusebench.files import natural_key
+
 # OPPROF_*/device0/<kernel>/<launch>/simulator/<core>/, and two folders above it.
 MAX_DEPTH = 8
 MAX_FOLDERS = 100_000
@@ -24,7 +26,7 @@ _MODEL_PROFILE = re.compile(r"PROF_.*|.*_ascend_pt|ASCEND_PROFILER_OUTPUT|mindst
 
 
 def is_kernel_profile(path: Path) -> bool:
-    """Is this a folder of `msprof op`, a part of one, or a folder that holds some and no model profile?"""
+    """Tell whether this is output of `msprof op`, or a folder that holds some and no model profile."""
     if path.is_file():
         return _is_kernel_file(path.name)
     if path.absolute().name.startswith("OPPROF_"):
@@ -42,18 +44,13 @@ def holds_kernel_files(root: Path) -> bool:
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with the names of its files, in a stable order. Links to folders are not followed."""
+    """Yield each folder with its files' names, in a stable order. Links to folders are not followed."""
     for count, (folder, children, names) in enumerate(os.walk(root)):
         if count >= MAX_FOLDERS:
             return
         deep = len(Path(folder).relative_to(root).parts) >= MAX_DEPTH
-        children[:] = [] if deep else sorted(set(children) - {"__MACOSX", "dump"}, key=natural)
+        children[:] = [] if deep else sorted(set(children) - {"__MACOSX", "dump"}, key=natural_key)
         yield Path(folder), sorted(names)
-
-
-def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts core2 before core10."""
-    return [(int(digits or -1), text) for digits, text in re.findall(r"([0-9]{1,18})|([^0-9]+)", name)]
 
 
 def _is_kernel_file(name: str) -> bool:

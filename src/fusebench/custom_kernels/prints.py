@@ -69,7 +69,7 @@ class Prints:
 
 
 @dataclass
-class _Open:
+class _OpenTensor:
     core: str
     items: dict[str, str]
     occurrence: int
@@ -92,7 +92,7 @@ def parse_prints(lines: Iterable[str]) -> Prints:
     prints = Prints()
     seen: Counter[tuple[str, str]] = Counter()
     section: str | None = None
-    tensor: _Open | None = None
+    tensor: _OpenTensor | None = None
     for number, line in enumerate(lines, 1):
         line = _COLOUR.sub("", line).replace("\u00a0", " ").rstrip()
         if (crowded := len(_PREFIX.findall(line))) > 1:
@@ -123,7 +123,7 @@ def parse_prints(lines: Iterable[str]) -> Prints:
             before, _, rest = line.partition("DumpTensor:")
             if before.strip() and (owner := core or section):
                 prints.text[owner].append(before)
-            tensor = _Open(core or section or _UNKNOWN_CORE, dict(_ITEM.findall(rest)), 0, number)
+            tensor = _OpenTensor(core or section or _UNKNOWN_CORE, dict(_ITEM.findall(rest)), 0, number)
             # A tensor that turns out unreadable keeps its number, so that later ones match another log's.
             tensor.occurrence = seen[tensor.core, tensor.desc]
             seen[tensor.core, tensor.desc] += 1
@@ -134,7 +134,7 @@ def parse_prints(lines: Iterable[str]) -> Prints:
     return prints
 
 
-def _continues(tensor: _Open, line: str) -> bool:
+def _continues(tensor: _OpenTensor, line: str) -> bool:
     if not line:
         return True
     if not tensor.parts and (shape := _SHAPE.match(line)):
@@ -147,11 +147,11 @@ def _continues(tensor: _Open, line: str) -> bool:
     return True
 
 
-def _problem(tensor: _Open, cause: str) -> str:
+def _problem(tensor: _OpenTensor, cause: str) -> str:
     return f"Line {tensor.line}: the tensor desc={tensor.desc} of {tensor.core} is left out, as {cause}."
 
 
-def _close(tensor: _Open, prints: Prints) -> None:
+def _close(tensor: _OpenTensor, prints: Prints) -> None:
     try:
         values = _values(tensor)
     except ValueError as error:
@@ -163,7 +163,7 @@ def _close(tensor: _Open, prints: Prints) -> None:
     )
 
 
-def _values(tensor: _Open) -> NDArray[Any]:
+def _values(tensor: _OpenTensor) -> NDArray[Any]:
     shape, words = _nested(re.findall(r"[\[\]]|[^\s,\[\]]+", "\n".join(tensor.parts)))
     places = len(words)
     while words and words[-1] == "-":
@@ -181,7 +181,7 @@ def _values(tensor: _Open) -> NDArray[Any]:
 
 
 def _nested(tokens: list[str]) -> tuple[tuple[int, ...], list[str]]:
-    """The shape and the values of a bracketed list, which must be rectangular."""
+    """Return the shape and the values of a bracketed list, which must be rectangular."""
     quoted = ",".join(token if token in ("[", "]") else json.dumps(token) for token in tokens)
     if "[," * (_MAX_DIMENSIONS + 1) in quoted:
         raise ValueError(f"it has more than {_MAX_DIMENSIONS} dimensions")

@@ -20,7 +20,7 @@ KeyT = TypeVar("KeyT")
 
 
 def read_launches(path: Path) -> list[Launch]:
-    """One file stands for its folder, since a launch's files only make sense together."""
+    """Read every launch below `path`. A file stands for its folder, as a launch's files belong together."""
     if not path.exists():
         raise InputError(f"{path}: no such folder.")
     root = (path.parent if path.is_file() else path).absolute()
@@ -79,7 +79,7 @@ def _trace(folder: Path) -> Path | None:
 
 
 def _name_from(folder: Path) -> str:
-    """With several kernels the folders are <kernel>/<launch>. A single simulated kernel has no name."""
+    """Take a kernel's name from the folders <kernel>/<launch>. A single simulated kernel has none."""
     return folder.parent.name if folder.name.isdigit() else "kernel"
 
 

@@ -16,7 +16,7 @@ _PATHS = {
 
 
 def rooflines(info: BasicInfo, cores: Sequence[Core]) -> list[Roofline]:
-    """One for each unit that computed. It takes the duration, and both files for every core."""
+    """Work out a roofline for each unit that computed. It takes the duration, and both files of each core."""
     counted = [core for core in cores if {"ArithmeticUtilization", "Memory"} <= core.counters.keys()]
     if not info.duration_us or len(counted) != info.cores:
         return []
@@ -49,7 +49,7 @@ def rooflines(info: BasicInfo, cores: Sequence[Core]) -> list[Roofline]:
 
 
 def _base_us(core: Core, info: BasicInfo) -> float:
-    """What this core's ratios are shares of: its own time, or in a mix kernel the task's."""
+    """Return the time that this core's ratios are shares of: its own, or in a mix kernel the task's."""
     ratio, busy = max(
         (core.value(f"{pipe}_ratio") or 0, core.value(f"{pipe}_time(us)") or 0)
         for pipe in ("cube", "vec", "scalar", "mte2", "mte3")

@@ -32,7 +32,7 @@ class Row:
 
 
 def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
-    """`required` are titles in lower case. An added column of remarks is passed over."""
+    """Read a file with the `required` titles, in lower case. An added column of remarks is passed over."""
     header = CsvFile(path, {title: [title] for title in required}, required).header
     joiner = " " if " " in required[0] else "_"
     spellings = {bare(title): title for title in (*required, *_TEXT)}
@@ -58,7 +58,7 @@ def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
 
 
 def _tidy(title: str, joiner: str) -> str:
-    """A title as the tool writes it, in lower case: OpBasicInfo joins words by spaces, the others by _."""
+    """Write a title as the tool does, in lower case: OpBasicInfo joins words by spaces, the others by _."""
     text = unicodedata.normalize("NFKC", title).lower().replace("μ", "u")
     return joiner.join(re.split(r"[\s_]+", text.strip())).replace(f"{joiner}(", "(")
 

@@ -49,7 +49,7 @@ def record_profile(
     origin: Path,
     baseline: tuple[Sequence[Launch], Path] | None = None,
 ) -> None:
-    """Call `record_prints` first, if there is a log."""
+    """Store launches, and their comparison with a baseline. Call `record_prints` first if there is a log."""
     printed = any(map(_ran_with_prints, [run_dir, origin, *([baseline[1]] if baseline else [])]))
     pairs = compare(baseline[0], launches, timed=not printed) if baseline else []
     write_text(run_dir / DETAILS, to_json(Details(list(launches), pairs)))
@@ -63,7 +63,7 @@ def record_profile(
 
 
 def _ran_with_prints(path: Path) -> bool:
-    """Is this a run's folder, or a profile inside one, whose program printed?"""
+    """Tell whether this is a run's folder, or a profile inside one, whose program printed."""
     folders = [path.absolute(), *path.absolute().parents][:6]
     return any((folder / PRINTS).is_dir() and (folder / runs.RESULT).is_file() for folder in folders)
 

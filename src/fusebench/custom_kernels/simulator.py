@@ -10,11 +10,10 @@ from pathlib import Path
 import msgspec
 
 from fusebench.custom_kernels.bound import bound_by
-from fusebench.custom_kernels.discovery import natural
 from fusebench.custom_kernels.model import Balance, HotSpot, Launch, Pipe, PipeLane
 from fusebench.custom_kernels.rows import read_rows
 from fusebench.errors import InputError
-from fusebench.files import read_text
+from fusebench.files import natural_key, read_text
 
 MAX_TRACE_BYTES = 1 << 30
 _DRAWN_CORES = 3
@@ -42,7 +41,7 @@ class _Trace(msgspec.Struct, rename="camel"):
 
 
 def read_simulation(name: str, tables: Mapping[tuple[str, str], Path], traces: Sequence[Path]) -> Launch:
-    """`tables` maps a core and `instr` or `code` to its file. `traces` hold each core once."""
+    """Read a launch. `tables` maps a core and `instr` or `code` to a file. `traces` hold each core once."""
     instructions = _summed(spot for key, path in tables.items() if key[1] == "instr" for spot in _instr(path))
     lines = _summed(spot for key, path in tables.items() if key[1] == "code" for spot in _code(path))
     warnings = [] if lines else ["There are no source lines. Build the kernel with -g to get them."]
@@ -55,7 +54,7 @@ def read_simulation(name: str, tables: Mapping[tuple[str, str], Path], traces: S
         return replace(launch, warnings=[*warnings, "There is no timeline: trace.json is missing or empty."])
     spans = {core: _span(lanes) for core, lanes in cores.items()}
     times = {core: end - start for core, (start, end) in spans.items()}
-    drawn = sorted(sorted(times, key=times.__getitem__)[-_DRAWN_CORES:], key=natural)
+    drawn = sorted(sorted(times, key=times.__getitem__)[-_DRAWN_CORES:], key=natural_key)
     timeline = [
         PipeLane(core, pipe, _thinned(slices, times[core]))
         for core in drawn
@@ -72,7 +71,7 @@ def read_simulation(name: str, tables: Mapping[tuple[str, str], Path], traces: S
 
 def _timed(launch: Launch, cores: _Cores, times: Mapping[str, float], duration_us: float) -> Launch:
     kinds = defaultdict(list)
-    for core in sorted(cores, key=natural):
+    for core in sorted(cores, key=natural_key):
         kinds["cube" if "cube" in core else "vector" if "vec" in core else "core"].append(core)
     pipes = []
     for kind, group in kinds.items():
@@ -110,7 +109,7 @@ def _instr(path: Path) -> Iterator[HotSpot]:
 
 
 def _address(cell: str) -> str | None:
-    """In hex, as the trace and a disassembly have it. A spreadsheet may have grouped the decimal digits."""
+    """Write an address in hex, as the trace does. A spreadsheet may have grouped its decimal digits."""
     digits = re.sub(r"[.,]0{1,2}$|[\s.,](?=[0-9]{3})", "", cell)
     return hex(int(digits)) if re.fullmatch("[0-9]{1,20}", digits) else cell or None
 
@@ -164,7 +163,7 @@ def _span(lanes: Mapping[str, _Slices]) -> tuple[float, float]:
 
 
 def _busy_us(slices: _Slices) -> float:
-    """Instructions overlap while they queue, so this is their union. Waiting for a flag is not work."""
+    """Return the union of the instructions, which overlap while they queue. Waiting is not work."""
     busy, reached = 0.0, float("-inf")
     for start, length, name in slices:
         if not _SYNCHRONISING.fullmatch(name) and start + length > reached:
@@ -174,12 +173,12 @@ def _busy_us(slices: _Slices) -> float:
 
 
 def _thinned(slices: _Slices, span_us: float) -> _Slices:
-    """Few enough to draw: those that start within one sliver of the span become one."""
+    """Merge the slices that start within one sliver of the span, so that few enough remain to draw."""
     if len(slices) <= _DRAWN_SLICES:
         return slices
     slivers = defaultdict(list)
-    for one in slices:
-        slivers[int((one[0] - slices[0][0]) / (span_us or 1) * _DRAWN_SLICES)].append(one)
+    for piece in slices:
+        slivers[int((piece[0] - slices[0][0]) / (span_us or 1) * _DRAWN_SLICES)].append(piece)
     merged = []
     for group in slivers.values():
         name = Counter(name for _, _, name in group).most_common(1)[0][0]

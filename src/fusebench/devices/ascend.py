@@ -32,11 +32,7 @@ def tool() -> str | None:
 
 def _ask(*arguments: str, env: Mapping[str, str]) -> str:
     command = [tool() or "npu-smi", "info", *arguments]
-    finished = processes.run(command, timeout_s=_LIMIT_S, env=env)
-    if not finished.ok:
-        said = " ".join(finished.output.split())[-300:]
-        raise FusebenchError(f"`{' '.join(command)}` {finished.ending}. {said}".strip())
-    return finished.output
+    return processes.run(command, timeout_s=_LIMIT_S, env=env).checked_output(f"`{' '.join(command)}`")
 
 
 def installed(env: Mapping[str, str]) -> list[Card]:

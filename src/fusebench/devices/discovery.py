@@ -59,6 +59,10 @@ class Device:
     """How the vendor's tool names it."""
     cann: Cann | None = None
 
+    @property
+    def index(self) -> int:
+        return int(self.name.partition(":")[2] or 0)
+
 
 def resolve_device(
     name: str,
@@ -88,7 +92,7 @@ def devices_after(first: Device, ranks: int, env: Mapping[str, str] = {}) -> lis
     """Returns the accelerators of the ranks after the first. Ranks on a CPU share it."""
     if first.kind == "cpu" or ranks == 1:
         return []
-    cards, start = visible_devices(first.kind, env), int(first.name.partition(":")[2])
+    cards, start = visible_devices(first.kind, env), first.index
     if start + ranks > len(cards):
         raise InputError(
             f"workload.ranks: {ranks} ranks need {first.name} to {first.kind}:{start + ranks - 1}, "

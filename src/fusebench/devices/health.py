@@ -24,7 +24,7 @@ _MEASURES = ("utilization_pct", "memory_used_mb", "temperature_c", "power_w")
 _MAX_DUTY = 0.01
 
 
-class _Strangers:
+class _ForeignProcesses:
     """Tells the processes on an accelerator that are not ours.
 
     In a container the driver lists the host's ids, which match nothing that we can see. Each process of
@@ -64,12 +64,12 @@ class _Strangers:
         ]
 
 
-class Watch:
+class HealthMonitor:
     def __init__(self, device: Device, options: DeviceOptions) -> None:
         self._device = device
         self._hot_c = options.hot_c
         self._host = host.HostLoad() if device.kind == "cpu" else None
-        self._strangers = _Strangers()
+        self._foreign = _ForeignProcesses()
         self._started = time.monotonic()
         self._guard = threading.Lock()
         self._samples: list[dict[str, float | None]] = []
@@ -117,7 +117,7 @@ class Watch:
         if reading.processes is None:
             return reading, {"other_processes": None}
         with self._guard:
-            return reading, {"other_processes": self._strangers.count(reading.processes, family, on_device)}
+            return reading, {"other_processes": self._foreign.count(reading.processes, family, on_device)}
 
     def finish(self) -> None:
         self.sample()
@@ -127,7 +127,7 @@ class Watch:
         """Returns the readings so far as plain data. `shared` and `hot` are None where nothing tells."""
         with self._guard:
             others_pct = self._host.others_pct() if self._host else None
-            others = [] if self._host else self._strangers.found()
+            others = [] if self._host else self._foreign.found()
             shared = bool(others) if "other_processes" in self._peaks else None
             if self._host and others_pct is not None and (shared := others_pct >= SHARED_CPU_PCT):
                 others += self._host.busiest_others() if self._busiest is None else self._busiest
@@ -176,9 +176,9 @@ class Watch:
 
 
 @contextmanager
-def watch(device: Device, options: DeviceOptions) -> Iterator[Watch]:
+def watch(device: Device, options: DeviceOptions) -> Iterator[HealthMonitor]:
     """Sample in the background. Enter it with the device locked and before any worker starts."""
-    watcher = Watch(device, options)
+    watcher = HealthMonitor(device, options)
     interval_s = options.sample_s or (1 if device.kind == "cpu" else 5)
     stopped = threading.Event()
 

@@ -93,16 +93,14 @@ class HostLoad:
                 others_pct = _percent((busy_s - ours_s) / total_s)
                 self._total_s += total_s
                 self._others_s += busy_s - ours_s
-        memory = psutil.virtual_memory()
-        used_mb = (memory.total - memory.available) >> 20
-        return Reading(busy_pct, used_mb, memory.total >> 20, _temperature_c()), others_pct
+        return Reading(busy_pct, *memory_mb(), _temperature_c()), others_pct
 
     def others_pct(self) -> float | None:
         """Returns the percentage of our cores that others used, over all readings so far."""
         return _percent(self._others_s / self._total_s) if self._total_s else None
 
     def busiest_others(self) -> list[tuple[int, str]]:
-        """Ids and names of those still alive, leaving out any that used under 5% of a core."""
+        """Return the ids and names of other live processes that used at least 5% of a core."""
         least_s = 0.05 * self._total_s / len(self._cores)
         ours = self._ours()
         found = []
@@ -112,6 +110,12 @@ class HostLoad:
                 if used_s > least_s and process not in ours:
                     found.append((used_s, process.pid, process.name()))
         return [(pid, name) for _, pid, name in sorted(found, reverse=True)[:5]]
+
+
+def memory_mb() -> tuple[int, int]:
+    """Return the memory that is in use, and all there is."""
+    memory = psutil.virtual_memory()
+    return (memory.total - memory.available) >> 20, memory.total >> 20
 
 
 def _percent(share: float) -> float:

@@ -38,8 +38,8 @@ for name in sys.argv[1:]:
 _INSTALLED = """
 from importlib import metadata
 answer = {"sys.path": sys.path}
-for one in metadata.distributions():
-    answer.setdefault(str(one.metadata["Name"]), one.version)
+for package in metadata.distributions():
+    answer.setdefault(str(package.metadata["Name"]), package.version)
 """
 
 _SIGNATURES = """

@@ -26,20 +26,11 @@ def tool() -> str | None:
 
 
 def _ask(query: str, fields: str, *arguments: str, env: Mapping[str, str]) -> list[list[str]]:
-    command = [
-        tool() or "nvidia-smi",
-        f"--query-{query}={fields}",
-        "--format=csv,noheader,nounits",
-        *arguments,
-    ]
-    finished = processes.run(command, timeout_s=_LIMIT_S, env=env)
-    if not finished.ok:
-        raise FusebenchError(
-            f"nvidia-smi {finished.ending}. {' '.join(finished.output.split())[-300:]}".strip()
-        )
+    options = [f"--query-{query}={fields}", "--format=csv,noheader,nounits", *arguments]
+    finished = processes.run([tool() or "nvidia-smi", *options], timeout_s=_LIMIT_S, env=env)
     # Names are not quoted, so they are asked for last.
     commas = fields.count(",")
-    rows = (line.split(",", commas) for line in finished.output.splitlines())
+    rows = (line.split(",", commas) for line in finished.checked_output("nvidia-smi").splitlines())
     return [[cell.strip() for cell in row] for row in rows if len(row) > commas]
 
 

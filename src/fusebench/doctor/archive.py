@@ -41,17 +41,17 @@ class Anonymizer:
         self._home = re.compile(rf"(?<![\w.]){re.escape(str(Path.home()))}(?=/)")
 
     def text(self, text: str) -> str:
-        return self._unnamed(secrets.mask(text))
+        return self._hide_names(secrets.mask(text))
 
     def as_json(self, value: object) -> str:
         """Returns JSON, masked value by value, since masking its text could break an escape or a key."""
-        return to_json(self._unnamed(secrets.mask_data(value)), indent=1) + "\n"
+        return to_json(self._hide_names(secrets.mask_data(value)), indent=1) + "\n"
 
-    def _unnamed(self, value: T) -> T:
+    def _hide_names(self, value: T) -> T:
         if isinstance(value, dict):
-            return cast(T, {key: self._unnamed(item) for key, item in value.items()})
+            return cast(T, {key: self._hide_names(item) for key, item in value.items()})
         if isinstance(value, list):
-            return cast(T, list(map(self._unnamed, value)))
+            return cast(T, list(map(self._hide_names, value)))
         return (
             cast(T, self._names.sub("xxx", self._home.sub("~", value))) if isinstance(value, str) else value
         )
@@ -70,12 +70,12 @@ class Anonymizer:
 
 def write_archive(folder: Path, target: Path) -> None:
     """Zips the folder, small files first. `left-out.txt` lists what was too large or could not be masked."""
-    hide, room, left_out = Anonymizer(), MAX_TOTAL_BYTES, []
+    anonymizer, room, left_out = Anonymizer(), MAX_TOTAL_BYTES, []
     files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
     with atomic(target) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
         for path in sorted(files, key=lambda path: (path.suffix != ".log", path.stat().st_size)):
-            name = hide.text(str(path.relative_to(folder))).encode(errors="replace").decode()
-            data = _content(path, hide)
+            name = anonymizer.text(str(path.relative_to(folder))).encode(errors="replace").decode()
+            data = _content(path, anonymizer)
             if data is None or len(data) > room:
                 left_out.append(f"{name} ({path.stat().st_size:,} bytes)\n")
             else:
@@ -84,18 +84,18 @@ def write_archive(folder: Path, target: Path) -> None:
         archive.writestr("left-out.txt", "".join(left_out))
 
 
-def _content(path: Path, hide: Anonymizer) -> bytes | None:
+def _content(path: Path, anonymizer: Anonymizer) -> bytes | None:
     size = path.stat().st_size
     with suppress(OSError), path.open("rb") as file:
         if path.suffix == ".log" and size > _KEPT_LOG_BYTES:
             # Whole lines only, since half a secret would not be recognised.
             start = file.read(_KEPT_LOG_BYTES // 2).rpartition(b"\n")[0]
             file.seek(-_KEPT_LOG_BYTES // 2, 2)
-            return hide.data(start + b"\n[...]\n" + file.read().partition(b"\n")[2])
+            return anonymizer.data(start + b"\n[...]\n" + file.read().partition(b"\n")[2])
         if size <= MAX_FILE_BYTES:
             data = file.read()
             if path.suffix == ".json":
                 with suppress(ValueError, RecursionError):
-                    return hide.as_json(json.loads(data)).encode(errors="backslashreplace")
-            return hide.data(data)
+                    return anonymizer.as_json(json.loads(data)).encode(errors="backslashreplace")
+            return anonymizer.data(data)
     return None

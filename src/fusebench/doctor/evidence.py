@@ -24,7 +24,7 @@ _LIMIT_S = 30
 
 
 @contextmanager
-def noting_commands(path: Path) -> Iterator[None]:
+def log_commands(path: Path) -> Iterator[None]:
     """Write down each program that this process starts meanwhile."""
     logger, handler = processes.logger, logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     level, propagate = logger.level, logger.propagate

@@ -58,12 +58,11 @@ def _advice(line: str, torch: str | None) -> str:
             "at github.com/Ascend/pytorch."
         )
     # Keeping the installed torch is the smaller change.
-    fitting = [version for version in PAIRS[line] if _release(version) == _release(torch or "")] or PAIRS[
-        line
-    ]
+    fitting = [version for version in PAIRS[line] if _release(version) == _release(torch or "")]
+    newest = (fitting or PAIRS[line])[-1]
     torches = ", ".join(dict.fromkeys(map(_release, PAIRS[line])))
     return (
         f"CANN {line} goes with torch {torches}: "
-        f"pip install torch=={_release(fitting[-1])} torch_npu=={fitting[-1]} "
+        f"pip install torch=={_release(newest)} torch_npu=={newest} "
         "(add PyTorch's index of CPU builds with --extra-index-url: torch_npu may pin torch's +cpu build)"
     )

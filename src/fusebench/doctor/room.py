@@ -35,7 +35,7 @@ def free_gb(folder: Path) -> float:
     return shutil.disk_usage(existing).free / 1e9
 
 
-def lack_of_room(settings: Mapping[str, Any], device: Mapping[str, Any] | None) -> Iterator[str]:
+def missing_resources(settings: Mapping[str, Any], device: Mapping[str, Any] | None) -> Iterator[str]:
     """Says what disk or memory a job's config lacks. `device` is the survey's entry for its device."""
     weights = {name: _WEIGHTS[name] for name in _repositories(settings) if name in _WEIGHTS}
     download_gb = sum(max(0, need.disk_gb - _fetched_gb(name)) for name, need in weights.items())

@@ -15,7 +15,7 @@ from fusebench.devices.discovery import Device, resolve_device
 from fusebench.devices.lock import hold
 from fusebench.doctor.archive import Anonymizer, write_archive
 from fusebench.doctor.checks import DeviceCheck, DeviceChecks, NotApplicable
-from fusebench.doctor.evidence import describe_machine, noting_commands
+from fusebench.doctor.evidence import describe_machine, log_commands
 from fusebench.errors import FusebenchError, InputError
 from fusebench.files import safe_name, write_text
 from fusebench.measure.worker import SideFault
@@ -37,16 +37,16 @@ def with_self_test(findings: dict[str, Any], device: str | None, out: Path | Non
     report = parent / f"self-test-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
     with tempfile.TemporaryDirectory(prefix="fusebench-self-test-", ignore_cleanup_errors=True) as temporary:
         folder = Path(temporary)
-        with noting_commands(folder / "commands.txt"):
+        with log_commands(folder / "commands.txt"):
             checks = _run(name.strip().lower(), findings["python"], folder, asked=device is not None)
             describe_machine(findings["python"], folder / "machine")
         findings = findings | {"self_test": {"device": name, "checks": checks}}
-        hide = Anonymizer()
+        anonymizer = Anonymizer()
         logs = {
-            log.name: hide.text(log.read_bytes().decode(errors="replace"))[-_LOG_BYTES:]
+            log.name: anonymizer.text(log.read_bytes().decode(errors="replace"))[-_LOG_BYTES:]
             for log in sorted(folder.glob("*.log"))
         }
-        text = hide.as_json(findings | {"logs": logs})
+        text = anonymizer.as_json(findings | {"logs": logs})
         for path in (report, folder / "report.json"):
             write_text(path, text)
         write_archive(folder, report.with_suffix(".zip"))
@@ -67,10 +67,10 @@ def _run(name: str, python: str, folder: Path, asked: bool) -> list[dict[str, An
         # CANN gives the cause of most failures only in logs of its own.
         device = replace(device, env={**device.env, "ASCEND_PROCESS_LOG_PATH": str(folder / "cann-logs")})
     with hold(device, options.wait_s, "fusebench doctor --self-test"):
-        return _each_check(device, python, folder)
+        return _run_checks(device, python, folder)
 
 
-def _each_check(device: Device, python: str, folder: Path) -> list[dict[str, Any]]:
+def _run_checks(device: Device, python: str, folder: Path) -> list[dict[str, Any]]:
     checks = DeviceChecks(device, python, folder)
     results: dict[str, dict[str, Any]] = {}
     interrupted = False
@@ -114,6 +114,5 @@ def _attempt(check: DeviceCheck, folder: Path) -> tuple[str, str]:
         write_text(folder / "tracebacks" / f"{safe_name(check.title)}.txt", traceback.format_exc())
         if isinstance(error, SideFault):
             return "failed", error.reason
-        return "failed", str(error) if isinstance(
-            error, FusebenchError
-        ) else f"{type(error).__name__}: {error}"
+        prefix = "" if isinstance(error, FusebenchError) else f"{type(error).__name__}: "
+        return "failed", f"{prefix}{error}"

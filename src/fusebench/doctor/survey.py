@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import psutil
-
 from fusebench import __version__, runs
 from fusebench.config.base import JobConfig
 from fusebench.config.kind import kinds
@@ -20,10 +18,11 @@ from fusebench.config.presets import presets
 from fusebench.devices.cann import INSTALL_ADVICE, Cann, find_cann
 from fusebench.devices.cann_packages import CANN_PACKAGES, compiler_needs, has_numpy_2
 from fusebench.devices.discovery import VENDORS, cpu_model, visible_devices
+from fusebench.devices.host import memory_mb
 from fusebench.devices.interpreter import package_versions, why_unusable
 from fusebench.devices.readings import Reading
 from fusebench.doctor.pairing import check_pairing
-from fusebench.doctor.room import free_gb, lack_of_room
+from fusebench.doctor.room import free_gb, missing_resources
 from fusebench.errors import FusebenchError, InputError
 from fusebench.worker.optimizations.traits import catalogue
 
@@ -125,10 +124,7 @@ def _device(
 
 
 def _cpu() -> dict[str, Any]:
-    memory = psutil.virtual_memory()
-    reading = Reading(
-        memory_used_mb=(memory.total - memory.available) >> 20, memory_total_mb=memory.total >> 20
-    )
+    reading = Reading(None, *memory_mb())
     return _device("cpu", f"{cpu_model()}, {os.cpu_count()} cores", None, reading, usable=True)
 
 
@@ -192,7 +188,7 @@ def _requirements(config: JobConfig, machine: _Machine) -> tuple[str | None, lis
         lacks.append(f"a torch that can use {device}")
     if device_kind == "npu":
         lacks += machine.compiler_needs
-    lacks += lack_of_room(settings, machine.devices.get(device or ""))
+    lacks += missing_resources(settings, machine.devices.get(device or ""))
     under_msprof = needs_cann or (kind == "profile" and device_kind == "npu")
     if under_msprof and not machine.tools["msprof"]:
         lacks.append("CANN's msprof")

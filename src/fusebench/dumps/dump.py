@@ -17,6 +17,7 @@ from fusebench.dumps.dtypes import Array, DType
 from fusebench.dumps.layouts import Shape
 from fusebench.dumps.messages import Message, message_class
 from fusebench.errors import InputError
+from fusebench.files import reading
 
 Kind = Literal["input", "output"]
 
@@ -100,22 +101,19 @@ class RawDump:
 
 def read_dump(path: Path) -> RawDump:
     """Reads the header of a dump of either generation, and checks it against the file's size."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            size, start = os.fstat(file.fileno()).st_size, file.read(8)
-            if size < 8:
-                raise InputError(f"{path}: truncated, with only {size} bytes. {_RECOPY}")
-            if start.startswith(_NANO_MAGIC):
-                raise InputError(f"{path}: a 'nano' dump, which is not supported. Convert it with msaccucmp.")
-            if start.startswith(b"\x93NUMPY"):
-                raise InputError(f"{path}: already an npy file, not a raw dump.")
-            claimed = int.from_bytes(start, "little")
-            if claimed <= min(size - 8, MAX_HEADER_BYTES):
-                return _second_generation(path, file.read(claimed), size)
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
-                return _first_generation(path, whole, claimed)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    with reading(path), path.open("rb", buffering=0) as file:
+        size, start = os.fstat(file.fileno()).st_size, file.read(8)
+        if size < 8:
+            raise InputError(f"{path}: truncated, with only {size} bytes. {_RECOPY}")
+        if start.startswith(_NANO_MAGIC):
+            raise InputError(f"{path}: a 'nano' dump, which is not supported. Convert it with msaccucmp.")
+        if start.startswith(b"\x93NUMPY"):
+            raise InputError(f"{path}: already an npy file, not a raw dump.")
+        claimed = int.from_bytes(start, "little")
+        if claimed <= min(size - 8, MAX_HEADER_BYTES):
+            return _second_generation(path, file.read(claimed), size)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+            return _first_generation(path, whole, claimed)
 
 
 def _second_generation(path: Path, data: bytes, file_size: int) -> RawDump:

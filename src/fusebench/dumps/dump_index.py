@@ -13,6 +13,7 @@ from fusebench.dumps.dump import Kind, RawTensor, read_dump
 from fusebench.dumps.dump_names import mangle
 from fusebench.dumps.npy import load_npy
 from fusebench.errors import InputError
+from fusebench.files import natural_key
 
 _CONVERTED = re.compile(r"(.+)\.(input|output)\.([0-9]{1,9})(\.[0-9]+(?:x[0-9]+)*)?\.npy")
 # What the vendor's scripts save from TensorFlow, ONNX and Caffe: <name>.<output>.<time>.npy
@@ -138,12 +139,8 @@ def index_dumps(source: Path) -> DumpIndex:
 
 
 def _order(execution: Execution) -> tuple[int, list[str], int, list[str]]:
-    return execution.time_us or 0, _natural(str(execution.folder)), execution.task, _natural(execution.name)
-
-
-def _natural(text: str) -> list[str]:
-    """Sorts layer2 before layer10."""
-    return [part.zfill(24) if part.isdigit() else part for part in re.split(r"([0-9]+)", text)]
+    folder, name = natural_key(str(execution.folder)), natural_key(execution.name)
+    return execution.time_us or 0, folder, execution.task, name
 
 
 def _raw_execution(path: Path, meant: str) -> Execution:

@@ -45,9 +45,7 @@ def _run_atc(atc: str, source: Path, out: Path, env: Mapping[str, str]) -> None:
     with tempfile.TemporaryDirectory(prefix="fusebench-atc-") as scratch:
         made = Path(scratch) / "graph.json"
         command = [str(Path(atc).absolute()), "--mode=5", f"--om={source.absolute()}", f"--json={made}"]
-        finished = processes.run(command, timeout_s=_ATC_TIMEOUT_S, env=env, cwd=Path(scratch))
-        if not finished.ok:
-            raise FusebenchError(f"atc {finished.ending}: {' '.join(finished.output.split())[-300:]}")
+        processes.run(command, timeout_s=_ATC_TIMEOUT_S, env=env, cwd=Path(scratch)).checked_output("atc")
         try:
             read_graph_file(made)
         except InputError:

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from fusebench.dumps.dtypes import BY_NAME
 from fusebench.dumps.messages import Message, message_class
 from fusebench.errors import InputError
-from fusebench.files import decode_text
+from fusebench.files import decode_text, reading
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +44,8 @@ def within_memory(path: Path) -> Iterator[None]:
 
 def read_graph_file(path: Path) -> Message | dict[str, Any]:
     """Reads a `Model` with at least one operator, or such a model as atc's JSON."""
-    try:
-        with within_memory(path):
-            model = _parse(path, _read(path))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    with reading(path), within_memory(path):
+        model = _parse(path, _read(path))
     if isinstance(model, dict) and isinstance(model.get("graph"), list):
         if any(isinstance(graph, dict) and graph.get("op") for graph in model["graph"]):
             return model

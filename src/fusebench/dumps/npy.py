@@ -8,14 +8,14 @@ from numpy.lib.format import open_memmap
 
 from fusebench.dumps.dtypes import Array
 from fusebench.errors import InputError
+from fusebench.files import reading
 
 
 def load_npy(path: Path) -> Array:
     """Loads an array of numbers. A large file stays mapped; a small one is read, to free its descriptor."""
     try:
-        mapped = open_memmap(path, "r")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+        with reading(path):
+            mapped = open_memmap(path, "r")
     except (ValueError, TypeError, SyntaxError, TokenError, OverflowError, RecursionError) as error:
         cause = f"truncated, pickled or not an npy file ({' '.join(str(error).split())[:100]})"
         if "Python objects" in str(error):

@@ -14,12 +14,7 @@ from fusebench.profiles.analysis import summarize_captures
 from fusebench.profiles.comparison import compare_analyses
 from fusebench.profiles.json_summary import comparison_summary
 from fusebench.profiles.readers.discovery import find_captures
-from fusebench.profiles.results import (
-    Analysis,
-    Bottleneck,
-    DeviceProfile,
-    ProfileComparison,
-)
+from fusebench.profiles.results import Analysis, Bottleneck, DeviceProfile, ProfileComparison
 from fusebench.profiles.summary import typical_step
 from fusebench.profiles.tables import MB, UNKNOWN, Array, Profile, end_ns, known
 
@@ -27,7 +22,7 @@ _MOST = 0.5
 
 
 @dataclass(frozen=True)
-class Stretch:
+class MarkerInterval:
     """The time from one marker to the next."""
 
     label: str
@@ -53,12 +48,12 @@ class Tensors:
 
 
 @dataclass
-class Findings:
+class SessionResult:
     name: str
     mode: str
     total_s: float
     cpu_s: float
-    stretches: list[Stretch]
+    intervals: list[MarkerInterval]
     rss_mb: tuple[float, float, float]
     """At the start, at the peak and at the end."""
     analysis: Analysis | None = None
@@ -67,8 +62,12 @@ class Findings:
 
     @property
     def devices(self) -> list[DeviceProfile]:
-        """Those on which an operator ran."""
-        return [one for one in self.analysis.devices if one.ops or one.operators] if self.analysis else []
+        """Return the devices on which an operator ran."""
+        return (
+            [device for device in self.analysis.devices if device.ops or device.operators]
+            if self.analysis
+            else []
+        )
 
     @property
     def bottleneck(self) -> Bottleneck | None:
@@ -82,7 +81,7 @@ class Findings:
     @property
     def recommendations(self) -> list[str]:
         advice = [
-            f"{one.title}. {one.evidence} {one.change}" for device in self.devices for one in device.advice
+            f"{tip.title}. {tip.evidence} {tip.change}" for device in self.devices for tip in device.advice
         ]
         if self.bottleneck and not self.devices:
             waits = self.cpu_s < _MOST * self.total_s
@@ -91,8 +90,8 @@ class Findings:
                 if waits
                 else "The time goes to code outside torch: cProfile or py-spy will name the functions."
             )
-        longest = max(self.stretches, key=lambda stretch: stretch.share)
-        if len(self.stretches) > 2 and longest.share > _MOST:
+        longest = max(self.intervals, key=lambda interval: interval.share)
+        if len(self.intervals) > 2 and longest.share > _MOST:
             advice.append(
                 f"Look between '{longest.label}' and '{longest.until}': {longest.share:.0%} of the time."
             )
@@ -100,9 +99,9 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class SessionChange:
-    baseline: Findings
-    variant: Findings
+class SessionComparison:
+    baseline: SessionResult
+    variant: SessionResult
     operators: ProfileComparison | None
     """None unless both ran operators."""
 
@@ -120,14 +119,14 @@ class SessionChange:
         }
 
 
-def compare(baseline: Findings, variant: Findings) -> SessionChange:
+def compare(baseline: SessionResult, variant: SessionResult) -> SessionComparison:
     if baseline.analysis and variant.analysis and baseline.devices and variant.devices:
-        return SessionChange(baseline, variant, compare_analyses(baseline.analysis, variant.analysis))
-    return SessionChange(baseline, variant, None)
+        return SessionComparison(baseline, variant, compare_analyses(baseline.analysis, variant.analysis))
+    return SessionComparison(baseline, variant, None)
 
 
 def read_recording(folder: Path, calls: ModuleCalls | None, kind: str) -> tuple[Analysis, list[Tensors]]:
-    """`calls` is given in memory mode. Raises InputError where the profiler left nothing to read."""
+    """Analyse a recording, or raise InputError if it is empty. `calls` is given in memory mode."""
     rises: dict[str, tuple[float | None, float | None]] = {}
 
     def finish(profile: Profile, device: DeviceProfile, _: str) -> None:
@@ -151,7 +150,7 @@ def read_recording(folder: Path, calls: ModuleCalls | None, kind: str) -> tuple[
 
 
 def _rises(profile: Profile) -> tuple[float | None, float | None]:
-    """The highest rise of allocated memory within any module call, and within the whole block."""
+    """Return the highest rise of allocated memory within any module call, and within the whole block."""
     # torch's own pool: PTA on an NPU, and without a name elsewhere.
     records, made = profile.memory[profile.memory.component.isin(["PTA", ""])], profile.allocations
     records = records.sort_values("start_ns", kind="stable")
@@ -163,7 +162,7 @@ def _rises(profile: Profile) -> tuple[float | None, float | None]:
         return None, None
 
     def rise(start: int, end: int) -> float:
-        """From the level just before the first allocation: the allocator's own zero may be long past."""
+        """Measure from just before the first allocation, as the allocator's own zero may be long past."""
         first = int(np.searchsorted(made.start_ns, start))
         if first == len(made) or made.start_ns.iloc[first] > end:
             return 0.0

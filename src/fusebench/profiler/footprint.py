@@ -92,7 +92,7 @@ class ModuleCalls:
         self._depth += module is self._outermost
 
     def _leave(self, module: Any, *call: Any) -> None:
-        """`call` is (args, kwargs, output); after an exception torch passes only (args, None)."""
+        """Count a call, which is (args, kwargs, output). After an exception torch passes (args, None)."""
         if not self._is_watched() or module is not self._outermost:
             return
         self._depth -= 1
@@ -106,7 +106,7 @@ class ModuleCalls:
         self.outputs |= _by_device(self._sizes(call[-1], whole=False))
 
     def _sizes(self, value: Any, whole: bool) -> dict[tuple[str, int], int]:
-        """Each piece of memory once. A batch may be a view of a whole data set, and counts only as itself."""
+        """Size each piece of memory once. A batch that is a view of a data set counts only as itself."""
         sizes: dict[tuple[str, int], int] = {}
         for tensor in self._tensors(value, _MAX_DEPTH):
             # Sparse and other special tensors have no plain storage.

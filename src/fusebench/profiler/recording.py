@@ -65,7 +65,7 @@ class Recording:
             self._profile.stop()
 
     def files(self) -> Path:
-        """The folder of the capture, ready to be read."""
+        """Return the folder of the capture, ready to be read."""
         if not self._written and self.kind == "npu":
             for capture in self._folder.glob("*_ascend_pt"):
                 parse_capture(capture)

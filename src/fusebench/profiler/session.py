@@ -17,12 +17,12 @@ from urllib.parse import quote, unquote
 from fusebench.errors import FusebenchError, InputError, suggest
 from fusebench.files import atomic, write_json
 from fusebench.profiler import views
-from fusebench.profiler.findings import Findings, Stretch, compare, read_recording
+from fusebench.profiler.findings import MarkerInterval, SessionResult, compare, read_recording
 from fusebench.profiler.footprint import HostMemory, ModuleCalls
 from fusebench.profiler.recording import Mode, Recording
+from fusebench.profiles.tables import MB
 from fusebench.render.terminal import print_document
 
-_MB = 1 << 20
 _MARK = "fusebench::mark::"
 _QUOTED_MARK = re.compile(rf'"({_MARK}[\w%./~-]*)"'.encode())
 
@@ -57,7 +57,7 @@ class Profiler:
         self._markers: list[_Marker] = []
         self._recording: Recording | None = None
         self._calls: ModuleCalls | None = None
-        self._found: Findings | None = None
+        self._cached_result: SessionResult | None = None
         self._in_with_block = False
 
     def __enter__(self) -> "Profiler":
@@ -84,7 +84,7 @@ class Profiler:
         recording = Recording(torch, self.mode) if torch else None
         if recording:
             recording.start()
-        self._recording, self._found, self._thread = recording, None, threading.get_ident()
+        self._recording, self._cached_result, self._thread = recording, None, threading.get_ident()
         self._calls = ModuleCalls(torch) if torch and self.mode == "memory" else None
         self._memory = HostMemory(0.005 if self.mode == "memory" else 0.05)
         self._markers = [_Marker("start", 0.0, self._memory.start_bytes)]
@@ -128,31 +128,31 @@ class Profiler:
                 self._recording.stop()
 
     def get_total_time(self) -> float:
-        """Seconds from the start to the stop, the profiler's overhead on each operator included."""
+        """Return the seconds from start to stop, the profiler's overhead on each operator included."""
         self._require_result()
         return self._markers[-1].at_s
 
     def get_recommendations(self) -> list[str]:
-        """What to change, with the evidence; the most time at stake first."""
-        return self._findings().recommendations
+        """Return what to change, with the evidence. The most time at stake comes first."""
+        return self._result().recommendations
 
     def report(self) -> None:
         """Print the time, the bottleneck, the markers, the top operators, memory and advice."""
-        print_document(views.report(self._findings()))
+        print_document(views.report(self._result()))
 
     def print_operator_summary(self, top: int = 20) -> None:
         """Print the `top` operators by time."""
-        print_document(views.operator_summary(self._findings(), top))
+        print_document(views.operator_summary(self._result(), top))
 
     def print_memory_summary(self, top: int = 10) -> None:
         """Print the process's memory; in memory mode also the tensors', and the `top` operators by it."""
-        print_document(views.memory_summary(self._findings(), top))
+        print_document(views.memory_summary(self._result(), top))
 
     def compare_with(self, other: "Profiler") -> dict[str, Any]:
         """Print and return how `other`, the variant, differs from this one, the baseline."""
         if not isinstance(other, Profiler):
             raise InputError(f"compare_with takes another Profiler, not {type(other).__name__}.")
-        difference = compare(self._findings(), other._findings())
+        difference = compare(self._result(), other._result())
         print_document(views.comparison(difference))
         return _Printed(difference.summary())
 
@@ -177,7 +177,7 @@ class Profiler:
         return f"<Profiler {self.name!r}, {self.mode} mode, {state}>"
 
     def _repr_html_(self) -> str | None:
-        return views.fragment(views.report(self._findings())) if self._has_result() else None
+        return views.fragment(views.report(self._result())) if self._has_result() else None
 
     def _has_result(self) -> bool:
         return bool(self._markers) and Profiler._running is not self
@@ -193,31 +193,31 @@ class Profiler:
         for label, at_s, rss_bytes in self._markers:
             events.append({"ph": "i", "s": "p", "name": label, "ts": 1e6 * at_s, **where})
             events.append(
-                {"ph": "C", "name": "Memory", "ts": 1e6 * at_s, "args": {"MB": rss_bytes / _MB}, **where}
+                {"ph": "C", "name": "Memory", "ts": 1e6 * at_s, "args": {"MB": rss_bytes / MB}, **where}
             )
         return events
 
-    def _stretches(self) -> list[Stretch]:
+    def _intervals(self) -> list[MarkerInterval]:
         total_s = self._markers[-1].at_s
         return [
-            Stretch(
-                one.label,
+            MarkerInterval(
+                begin.label,
                 end.label,
-                one.at_s,
-                end.at_s - one.at_s,
-                (end.at_s - one.at_s) / total_s,
-                end.rss_bytes / _MB,
+                begin.at_s,
+                end.at_s - begin.at_s,
+                (end.at_s - begin.at_s) / total_s,
+                end.rss_bytes / MB,
             )
-            for one, end in pairwise(self._markers)
+            for begin, end in pairwise(self._markers)
         ]
 
-    def _findings(self) -> Findings:
+    def _result(self) -> SessionResult:
         total_s = self.get_total_time()
-        if self._found:
-            return self._found
+        if self._cached_result:
+            return self._cached_result
         memory, recording = self._memory, self._recording
-        rss_mb = memory.start_bytes / _MB, memory.peak_bytes / _MB, memory.end_bytes / _MB
-        found = Findings(self.name, self.mode, total_s, self._cpu_s, self._stretches(), rss_mb)
+        rss_mb = memory.start_bytes / MB, memory.peak_bytes / MB, memory.end_bytes / MB
+        found = SessionResult(self.name, self.mode, total_s, self._cpu_s, self._intervals(), rss_mb)
         if self._missed_torch:
             found.notes.append(
                 "torch was imported after the start, so no operator was recorded. Import it first."
@@ -229,7 +229,7 @@ class Profiler:
                 found.analysis, found.tensors = read_recording(recording.files(), self._calls, recording.kind)
             except InputError as error:
                 found.notes.append(f"The profiler left no operators to read: {error}")
-        self._found = found
+        self._cached_result = found
         return found
 
 

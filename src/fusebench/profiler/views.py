@@ -7,7 +7,7 @@ from importlib import resources
 import msgspec
 
 from fusebench import render
-from fusebench.profiler.findings import Findings, SessionChange
+from fusebench.profiler.findings import SessionComparison, SessionResult
 from fusebench.profiles.names import shortened
 from fusebench.profiles.results import DeviceProfile
 from fusebench.render.document import Block, Column, Document, Section, Table, Text, cut_note
@@ -18,7 +18,7 @@ _MB = ",.2f"
 _MARKER_ROWS = 30
 
 
-def report(found: Findings) -> Document:
+def report(found: SessionResult) -> Document:
     summary: list[Block] = [Text(_seconds(found.total_s), heading="Total time")]
     if bottleneck := found.bottleneck:
         summary.append(Text(bottleneck.evidence, heading=f"Bottleneck: {bottleneck.kind}"))
@@ -30,19 +30,19 @@ def report(found: Findings) -> Document:
     return Document(found.name, sections, f"{found.mode} mode")
 
 
-def operator_summary(found: Findings, top: int) -> Document:
+def operator_summary(found: SessionResult, top: int) -> Document:
     blocks: list[Block] = [*_operators(found, top), *_remarks(found)]
     return Document(found.name, [Section("", blocks or [Text("No torch operator ran.")])])
 
 
-def memory_summary(found: Findings, top: int) -> Document:
+def memory_summary(found: SessionResult, top: int) -> Document:
     sections = [Section("", [table]) for table in _memory(found, top)]
     if found.mode != "memory":
         sections.append(Section("", [Text('Tensors are recorded only with mode="memory".')]))
     return Document(found.name, sections)
 
 
-def comparison(difference: SessionChange) -> Document:
+def comparison(difference: SessionComparison) -> Document:
     baseline, variant = difference.baseline, difference.variant
     gain = difference.improvement_pct
     change = f"{abs(gain):.1f}% {'less' if gain >= 0 else 'more'}"
@@ -76,7 +76,7 @@ def comparison(difference: SessionChange) -> Document:
 
 
 def fragment(document: Document) -> str:
-    """The page's body, with its styles kept from the rest of the notebook."""
+    """Return the page's body, with its styles kept from the rest of the notebook."""
     untitled = [block for section in document.sections if not section.title for block in section.blocks]
     sections = [Section("", untitled), *(section for section in document.sections if section.title)]
     body = re.search(
@@ -94,17 +94,17 @@ def _seconds(seconds: float) -> str:
     return f"{seconds:,.3f} s" if seconds >= 1 else f"{1000 * seconds:.3f} ms"
 
 
-def _remarks(found: Findings) -> list[Block]:
+def _remarks(found: SessionResult) -> list[Block]:
     own: list[Block] = [Text(note, "warn") for note in found.notes]
     return own + (remarks(found.analysis.gaps, found.analysis.notes) if found.analysis else [])
 
 
-def _where(title: str, found: Findings, device: DeviceProfile) -> str:
+def _where(title: str, found: SessionResult, device: DeviceProfile) -> str:
     return title if len(found.devices) == 1 else f"{title}: {device.label}"
 
 
-def _markers(found: Findings) -> list[Table]:
-    if len(found.stretches) < 2:
+def _markers(found: SessionResult) -> list[Table]:
+    if len(found.intervals) < 2:
         return []
     columns = [
         Column("From"),
@@ -115,13 +115,20 @@ def _markers(found: Findings) -> list[Table]:
         Column("Then held (MB)", ",.1f"),
     ]
     rows = [
-        (one.label, one.until, 1000 * one.start_s, 1000 * one.duration_s, one.share, one.rss_mb)
-        for one in found.stretches[:_MARKER_ROWS]
+        (
+            interval.label,
+            interval.until,
+            1000 * interval.start_s,
+            1000 * interval.duration_s,
+            interval.share,
+            interval.rss_mb,
+        )
+        for interval in found.intervals[:_MARKER_ROWS]
     ]
-    return [Table("Markers", columns, rows, cut_note(found.stretches, _MARKER_ROWS))]
+    return [Table("Markers", columns, rows, cut_note(found.intervals, _MARKER_ROWS))]
 
 
-def _operators(found: Findings, top: int) -> list[Table]:
+def _operators(found: SessionResult, top: int) -> list[Table]:
     columns = [
         Column("Operator"),
         Column("Calls", ",d"),
@@ -143,14 +150,21 @@ def _operators(found: Findings, top: int) -> list[Table]:
     ]
 
 
-def _memory(found: Findings, top: int) -> list[Table]:
+def _memory(found: SessionResult, top: int) -> list[Table]:
     columns = [Column(title, ",.1f") for title in ("At the start", "Peak", "At the end")]
     tables = [Table("Host memory of the process (MB)", columns, [found.rss_mb])]
     if found.tensors:
         titles = ("Weights", "Inputs", "Activations", "Outputs", "Peak of new tensors")
         rows = [
-            [one.place, one.weights_mb, one.inputs_mb, one.activations_mb, one.outputs_mb, one.peak_mb]
-            for one in found.tensors
+            [
+                sizes.place,
+                sizes.weights_mb,
+                sizes.inputs_mb,
+                sizes.activations_mb,
+                sizes.outputs_mb,
+                sizes.peak_mb,
+            ]
+            for sizes in found.tensors
         ]
         note = "Activations are the most that one module call allocated at once, its output included."
         tables.append(
@@ -170,7 +184,7 @@ def _memory(found: Findings, top: int) -> list[Table]:
             Column("Largest", _MB),
         ]
         rows = [
-            [shortened(one.name), one.count, one.total_mb, one.largest_mb] for one in memory.by_operator[:top]
+            [shortened(row.name), row.count, row.total_mb, row.largest_mb] for row in memory.by_operator[:top]
         ]
         tables.append(
             Table(_where("Allocations (MB)", found, device), columns, rows, cut_note(memory.by_operator, top))

@@ -1,7 +1,9 @@
 """What needs the whole capture, and so is worked out before any step is chosen."""
 
+import numpy as np
+
 from fusebench.profiles import critical_path, step_clock, step_time
-from fusebench.profiles.tables import UNKNOWN, PathPieces, Profile, StepTrace, is_timed
+from fusebench.profiles.tables import UNKNOWN, PathPieces, Profile, StepTrace, is_timed, of_steps
 
 
 def devices_of(profile: Profile) -> list[int]:
@@ -26,7 +28,8 @@ def account(profile: Profile) -> None:
             trace = trace[trace.device == device]
         steps = step_time.windows(profile, tasks)
         walls = step_clock.timed_steps(profile, tasks, steps)
-        profile.steps = profile.steps.assign(wall_us=step_time.wall_times(profile.steps, walls))
+        wall_us = of_steps(walls, "duration_us", profile.steps.step, np.nan)
+        profile.steps = profile.steps.assign(wall_us=wall_us)
         trace = step_time.account_for_steps(profile, tasks, trace, walls)
         traces.append(trace.assign(device=device))
         if profile.platform == "cpu":

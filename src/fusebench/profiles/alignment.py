@@ -10,6 +10,8 @@ from fusebench.profiles.results import Replacement, TypicalStep
 # A fused kernel's neighbour may match a call amid those it replaced, which splits one change in two.
 _MAX_CHANCE_MATCHES = 2
 _SHAPES_AGREE = 0.9
+# The fields of a `Replacement` that add up.
+FIGURES = ("times", "before_us", "after_us", "new_conversions_us", "saving_us")
 
 
 class Gap(NamedTuple):

@@ -38,16 +38,13 @@ _SHARED_SHARE = 0.8
 def _pairs(baseline: Analysis, variant: Analysis) -> tuple[list[Pair], list[str]]:
     if len(baseline.devices) == len(variant.devices) == 1:
         return [Pair(baseline.devices[0], variant.devices[0])], []
-    every = baseline.devices + variant.devices
     ranked = all(
         len({device.rank for device in side.devices} - {None}) == len(side.devices)
         for side in (baseline, variant)
     )
-    keys = [device.rank if ranked else (device.rank, device.device_id) for device in every]
-    count = len(baseline.devices)
     before, after = (
-        dict(zip(keys[:count], every[:count], strict=True)),
-        dict(zip(keys[count:], every[count:], strict=True)),
+        {device.rank if ranked else (device.rank, device.device_id): device for device in side.devices}
+        for side in (baseline, variant)
     )
     pairs = [Pair(device, after[key]) for key, device in before.items() if key in after]
     if not pairs:
@@ -68,12 +65,11 @@ def _pairs(baseline: Analysis, variant: Analysis) -> tuple[list[Pair], list[str]
 def _waterfall(pairs: Sequence[Pair], per_step: bool) -> list[tuple[str, float]]:
     """Split the difference into parts that add up to it. What no operator explains is a part too."""
     pairs = [pair for pair in pairs if all(device.all_steps for device in pair)] or pairs
-    tables = {name: compare_table(VIEWS[name], pairs, per_step) for name in ("overall", "ops", "classes")}
-    tables |= {name: largest_first(tables[name]) for name in ("ops", "classes")}
+    overall = {row.name: row for row in compare_table(VIEWS["overall"], pairs, per_step)}
     whole = all(device.ops_whole for pair in pairs for device in pair)
-    overall = {row.name: row for row in tables.get("overall", [])}
-    ops = tables.get("ops", [])
-    work = ops if ops and all(row.delta is not None for row in ops) else tables.get("classes", [])
+    work = largest_first(compare_table(OPS, pairs, per_step))
+    if not work or any(row.delta is None for row in work):
+        work = largest_first(compare_table(VIEWS["classes"], pairs, per_step))
     if not whole or any(row.delta is None for row in work):
         work = []
     parts = [(row.name, row.delta or 0) for row in work[:_WATERFALL_OPS]]
@@ -144,8 +140,8 @@ def _calls(pairs: Sequence[Pair], notes: list[str]) -> tuple[list[Replacement], 
 
 
 def _added(row: Replacement, other: Replacement) -> Replacement:
-    figures = ("times", "before_us", "after_us", "new_conversions_us", "saving_us", "where")
-    return replace(row, **{name: getattr(row, name) + getattr(other, name) for name in figures})
+    sums = {name: getattr(row, name) + getattr(other, name) for name in (*alignment.FIGURES, "where")}
+    return replace(row, **sums)
 
 
 def _spread(devices: Sequence[DeviceProfile]) -> Spread | None:

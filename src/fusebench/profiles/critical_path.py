@@ -27,10 +27,13 @@ from fusebench.profiles.tables import (
     PathPieces,
     Profile,
     Table,
+    contains,
     end_ns,
     is_timed,
     mapped,
+    op_keys,
     pick,
+    starts_with,
 )
 
 # A task that starts within this time of its launch, or of the task before it, needs no other explanation.
@@ -132,7 +135,7 @@ def _waits(profile: Profile, tasks: Table, queue: _Queue) -> tuple[Array, Array]
     synchronises = mapped(api.name, SYNCHRONISES.match, bool)
     last = queue.last_ended(ends + _SKEW_NS)
     # A copy, or a launch in blocking mode, waits for the very task that it starts.
-    may_block = (ends - starts >= _BLOCKED_NS) | mapped(api.name, lambda name: "Memcpy" in name, bool)
+    may_block = (ends - starts >= _BLOCKED_NS) | contains(api.name, "Memcpy")
     by_launch = np.argsort(queue.launches, kind="stable")
     own = pick(by_launch, np.searchsorted(queue.launches[by_launch], starts, "right") - 1)
     blocks = may_block & (pick(queue.launches, own) == starts) & (pick(queue.ends, own) <= ends)
@@ -156,9 +159,9 @@ def _unrecorded_waits(profile: Profile, queue: _Queue) -> Array:
     begun = np.searchsorted(launches, ends)
     silent = (begun <= np.cumsum(linked)[dry]) & (ends - pick(launches, begun - 1) >= _BLOCKED_NS)
     if is_timed(profile.operators):
-        working = _host_calls(profile.operators)
+        working = host_calls(profile.operators)
         working = working[~mapped(working.name, re.compile(r"aten::(item|to|copy_|is_nonzero)$").match, bool)]
-        silent &= Cover.of(working).within(ends, ends + 1) == 0
+        silent &= ~Cover.of(working).covers(ends)
     drained: Array = queue.last_to_end()[dry[silent]]
     return drained
 
@@ -192,7 +195,7 @@ def _pieces(edges: Array, kinds: Array, rows: Array, tasks: Table, steps: Table)
         start_ns=starts,
         duration_us=(ends - starts) / 1000,
         task=pick(tasks.index, rows),
-        name=pick(np.where(tasks.op_type == "", tasks.name, tasks.op_type), rows, ""),
+        name=pick(op_keys(tasks), rows, ""),
     )
     return pieces[pieces.step.isin(steps.step)] if len(steps) else pieces
 
@@ -225,15 +228,10 @@ def _on_launching_threads(spans: Table, tasks: Table) -> Array:
     return found if found.any() else np.ones(len(spans), bool)
 
 
-def _host_calls(operators: Table) -> Table:
+def host_calls(operators: Table) -> Table:
     """Return the calls that say what the host is doing: the outermost operators, and the data loader."""
-    loader = mapped(operators.name, lambda name: name.startswith(names.DATA_LOADER), bool)
+    loader = starts_with(operators.name, names.DATA_LOADER)
     return operators[operators.outermost | loader]
-
-
-def leading_calls(profile: Profile) -> Table:
-    """Return the outermost host calls that are on the path."""
-    return _host_calls(profile.operators[profile.operators.path_us > 0])
 
 
 def mark_path(profile: Profile) -> None:
@@ -245,14 +243,13 @@ def mark_path(profile: Profile) -> None:
     spent = path[path.kind <= COPY].groupby("task").duration_us.sum()
     tasks["path_us"] = spent.reindex(tasks.index, fill_value=0.0)
     host, launching = Cover.of(path[path.kind == HOST]), Cover.of(path[path.kind.isin((LAUNCH, GAP))])
-    for spans in (profile.operators, profile.modules, profile.api, profile.ranges, profile.pauses):
+    for spans in profile.host_tables:
         if not is_timed(spans):
             continue
-        times = spans.start_ns.to_numpy(), end_ns(spans)
         # A collection stops every thread.
         leads = True if spans is profile.pauses else _on_launching_threads(spans, tasks)
-        on_path = host.within(*times) * leads
+        on_path = host.overlap(spans) * leads
         if spans is profile.api and profile.platform == "npu":
             # torch_npu hands its launches to a thread of its own.
-            on_path += launching.within(*times)
+            on_path += launching.overlap(spans)
         spans["path_us"] = on_path / 1000

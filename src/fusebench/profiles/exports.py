@@ -14,9 +14,7 @@ from fusebench.files import atomic
 from fusebench.profiles.readers.discovery import OWN_TRACE
 from fusebench.profiles.results import FORMAT_VERSION
 from fusebench.profiles.tables import (
-    COLLECTIVE,
     COPY,
-    KERNEL,
     KIND_NAMES,
     UNKNOWN,
     Profile,
@@ -24,6 +22,7 @@ from fusebench.profiles.tables import (
     categorical,
     is_timed,
     origin_ns,
+    task_lanes,
 )
 
 DEVICE_CALLS = "device_calls.parquet"
@@ -98,11 +97,8 @@ def _path_names(path: Table) -> pd.Categorical:
 
 
 def _write_trace(profile: Profile, path: Path) -> None:
-    tasks = profile.tasks
     every: dict[str, Table] = {
-        "Kernels": tasks[tasks.kind == KERNEL],
-        "Collectives": tasks[tasks.kind == COLLECTIVE],
-        "Copies": tasks[tasks.kind == COPY],
+        **task_lanes(profile.tasks),
         "Host operators": profile.operators,
         "Modules": profile.modules,
         "Ranges": profile.ranges,

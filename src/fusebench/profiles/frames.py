@@ -1,7 +1,6 @@
 """An analysis and a comparison as DataFrames, for the Python API."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import pandas as pd
 from msgspec import Struct
@@ -32,7 +31,9 @@ _OF_A_DEVICE: dict[str, tuple[str, type[Struct]]] = {
 def analysis_frames(analysis: Analysis) -> dict[str, pd.DataFrame]:
     devices = analysis.devices
     return {
-        "devices": _frame([[getattr(device, name) for name in _DEVICE] for device in devices], _DEVICE),
+        "devices": pd.DataFrame(
+            [[getattr(device, name) for name in _DEVICE] for device in devices], columns=_DEVICE
+        ),
         **{
             name: _by_device(kind, [(device, getattr(device, field)) for device in devices])
             for name, (field, kind) in _OF_A_DEVICE.items()
@@ -52,7 +53,7 @@ def comparison_frames(comparison: ProfileComparison) -> dict[str, pd.DataFrame]:
     sides = zip(("baseline", "variant"), comparison.walls, strict=True)
     walls = [(role, *astuple(wall)) for role, wall in sides if wall]
     return {
-        "step_wall": _frame(walls, ["side", *results.Spread.__struct_fields__]),
+        "step_wall": pd.DataFrame(walls, columns=["side", *results.Spread.__struct_fields__]),
         **{
             name: _of(results.Change, comparison.tables.get(name, ())).assign(
                 per_step=comparison.per_step and view.per_step
@@ -65,21 +66,17 @@ def comparison_frames(comparison: ProfileComparison) -> dict[str, pd.DataFrame]:
     }
 
 
-def _frame(rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> pd.DataFrame:
-    return pd.DataFrame(list(rows), columns=list(columns))
-
-
 def _of(kind: type[Struct], rows: Iterable[Struct]) -> pd.DataFrame:
-    return _frame(list(map(astuple, rows)), kind.__struct_fields__)
+    return pd.DataFrame(list(map(astuple, rows)), columns=kind.__struct_fields__)
 
 
 def _by_device(
     kind: type[Struct], each: Iterable[tuple[DeviceProfile, Iterable[Struct] | None]]
 ) -> pd.DataFrame:
     rows = [(device.rank, device.device_id, *astuple(row)) for device, own in each for row in own or ()]
-    return _frame(rows, [*_WHERE, *kind.__struct_fields__])
+    return pd.DataFrame(rows, columns=[*_WHERE, *kind.__struct_fields__])
 
 
 def _notes(found: Analysis | ProfileComparison) -> pd.DataFrame:
     rows = [(True, gap) for gap in found.gaps] + [(False, note) for note in found.notes]
-    return _frame(rows, ["incomplete", "text"])
+    return pd.DataFrame(rows, columns=["incomplete", "text"])

@@ -5,7 +5,7 @@ import numpy as np
 from fusebench.profiles.tables import Array, Table, end_ns
 
 
-def first_come(starts: Array, ends: Array) -> tuple[Array, Array]:
+def disjoint_parts(starts: Array, ends: Array) -> tuple[Array, Array]:
     """Return each interval less what those that began earlier cover. The pieces share no instant."""
     order = np.argsort(starts, kind="stable")
     reach = np.maximum.accumulate(ends[order])
@@ -50,6 +50,13 @@ class Cover:
         """Return the nanoseconds of each interval that are covered."""
         covered: Array = self._until(ends) - self._until(starts)
         return covered
+
+    def overlap(self, table: Table) -> Array:
+        """Return the nanoseconds of each row that are covered."""
+        return self.within(table.start_ns.to_numpy(), end_ns(table))
+
+    def covers(self, times: Array) -> Array:
+        return self.within(times, times + 1) > 0
 
     def _until(self, times: Array) -> Array:
         if not len(self.starts):

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from fusebench.profiles.critical_path import leading_calls
-from fusebench.profiles.intervals import first_come, split
+from fusebench.profiles.critical_path import host_calls
+from fusebench.profiles.intervals import disjoint_parts, split
 from fusebench.profiles.results import CriticalPath, PathLink, PathShare, Track
 from fusebench.profiles.tables import (
     COPY,
@@ -26,8 +26,8 @@ _LARGEST, _CHAIN_LINKS = 200, 2000
 def named_pieces(profile: Profile) -> Table:
     """Return the path, with the host's pieces cut at its operators and named after them."""
     path = profile.path
-    calls = leading_calls(profile)
-    starts, ends = first_come(calls.start_ns.to_numpy(), end_ns(calls))
+    calls = host_calls(profile.operators[profile.operators.path_us > 0])
+    starts, ends = disjoint_parts(calls.start_ns.to_numpy(), end_ns(calls))
     order = np.flatnonzero(ends > starts)
     order = order[np.argsort(starts[order])]
     starts, ends, called = starts[order], ends[order], calls.name.to_numpy()[order]

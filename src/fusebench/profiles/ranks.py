@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fusebench.profiles import names
+from fusebench.profiles.critical_path import host_calls
 from fusebench.profiles.intervals import Cover
 from fusebench.profiles.results import DeviceProfile, LongCollective, SlowRank
 from fusebench.profiles.tables import (
@@ -15,10 +16,10 @@ from fusebench.profiles.tables import (
     UNKNOWN,
     Profile,
     Table,
-    categorical,
     end_ns,
     is_timed,
-    mapped,
+    op_keys,
+    starts_with,
 )
 
 # A collective is long from this share of a step. A rank is late if the others waited this share of it.
@@ -80,7 +81,7 @@ def activity_of(profile: Profile, device: DeviceProfile) -> Activity | None:
     if calls.empty:
         return None
     # HCCL numbers each group's calls in their names. Elsewhere only their order tells them apart.
-    numbered = mapped(calls.name, lambda name: name.startswith("hcom_"), bool)
+    numbered = starts_with(calls.name, "hcom_")
     calls = pd.DataFrame(
         {
             "step": calls.step,
@@ -93,11 +94,8 @@ def activity_of(profile: Profile, device: DeviceProfile) -> Activity | None:
     )
     calls["turn"] = calls.groupby(["step", "name", "group"]).cumcount()
     work, kept = tasks[tasks.kind != COPY], ["name", "start_ns", "duration_us"]
-    work = work[kept].assign(name=categorical(np.where(work.op_type == "", work.name, work.op_type)))
-    loader = mapped(operators.name, lambda name: name.startswith(names.DATA_LOADER), bool)
-    return Activity(
-        device, calls, work, operators.loc[(operators.outermost | loader) & is_timed(operators), kept]
-    )
+    host = host_calls(operators) if is_timed(operators) else operators.iloc[:0]
+    return Activity(device, calls, work[kept].assign(name=op_keys(work)), host[kept])
 
 
 def long_collectives(ranks: Sequence[Activity], job_ranks: int | None) -> list[LongCollective]:

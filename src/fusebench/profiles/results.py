@@ -243,7 +243,7 @@ class Sums(Struct, kw_only=True):
     api: list[HostTotal]
 
 
-class DeviceProfile(Struct, kw_only=True):
+class DeviceProfile(Sums, kw_only=True):
     """One device of one rank, or the host if the profile has no device. Times cover all selected steps."""
 
     kind: Literal["npu", "cuda", "host"]
@@ -262,19 +262,8 @@ class DeviceProfile(Struct, kw_only=True):
     ops_whole: bool
     kernel_count: int | None
     kernel_total_us: float | None
-    ops: list[Total] | None
-    by_shape: list[Total]
-    by_name: list[Total]
-    by_core: list[Total]
-    by_class: list[Total]
-    collectives: list[Total] | None
-    copies: list[Total]
-    traffic: list[Traffic]
     step_times: list[StepTime]
     all_steps: StepTime | None
-    operators: list[HostTotal]
-    modules: list[HostTotal]
-    api: list[HostTotal]
     host_whole: bool
     ranges: list[RangeTotal]
     memory: Memory | None

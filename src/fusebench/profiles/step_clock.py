@@ -18,8 +18,8 @@ from fusebench.profiles.tables import (
     end_ns,
     is_serving,
     is_timed,
-    look_up,
     mapped,
+    of_steps,
     pick,
 )
 
@@ -95,11 +95,8 @@ def timed_steps(profile: Profile, tasks: Table, steps: Table) -> Table:
 
 def _lags_us(profile: Profile, tasks: Table, steps: Table) -> tuple[Array, Array]:
     """Find the lag at the start and at the end of each step."""
-    work, marks = (
-        tasks.loc[tasks.kind != COPY, ["step", "start_ns", "duration_us", "launch_ns"]],
-        profile.steps,
-    )
-    step_start = pick(marks.start_ns, look_up(work.step.to_numpy(), marks.step.to_numpy()))
+    work = tasks.loc[tasks.kind != COPY, ["step", "start_ns", "duration_us", "launch_ns"]]
+    step_start = of_steps(profile.steps, "start_ns", work.step)
     launches = np.where(work.launch_ns != UNKNOWN, work.launch_ns, step_start)
     order = np.argsort(launches, kind="stable")
     reach = np.maximum.accumulate(end_ns(work)[order])
@@ -132,7 +129,7 @@ def _host_keeps_pace(profile: Profile, steps: Table) -> bool:
     waits = profile.api[
         mapped(profile.api.name, SYNCHRONISES.match, bool) & (profile.api.start_ns != UNKNOWN)
     ]
-    within = waits.start_ns < pick(end_ns(steps), look_up(waits.step.to_numpy(), steps.step.to_numpy()))
+    within = waits.start_ns < of_steps(steps.assign(end_ns=end_ns(steps)), "end_ns", waits.step)
     if steps.step.isin(waits.step[within]).all():
         return True
     profile.notes.append("Step times are unknown: the host's marks may have run ahead of the device.")

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from fusebench.profiles.intervals import Cover, first_come
+from fusebench.profiles.intervals import Cover, disjoint_parts
 from fusebench.profiles.results import StepTime
 from fusebench.profiles.tables import (
     COLLECTIVE,
     COPY,
     UNKNOWN,
-    Array,
     Profile,
     Steps,
     StepTrace,
@@ -19,9 +18,8 @@ from fusebench.profiles.tables import (
     end_ns,
     is_timed,
     known,
-    look_up,
-    mapped,
-    pick,
+    of_steps,
+    starts_with,
 )
 
 _PARTS = ["computing_us", "exposed_us", "free_us"]
@@ -75,7 +73,7 @@ def windows(profile: Profile, tasks: Table) -> Table:
 def host_work(profile: Profile) -> Table:
     """Return a host's calls that compute, without annotations and waits for a collective."""
     operators = profile.operators
-    real = ~operators.annotation & ~mapped(operators.name, lambda name: name.startswith(_WAITS), bool)
+    real = ~operators.annotation & ~starts_with(operators.name, _WAITS)
     return operators[real] if real.any() or len(profile.tasks) else operators
 
 
@@ -87,17 +85,13 @@ def account_for_steps(profile: Profile, tasks: Table, trace: Table, steps: Table
         trace = _of_device(tasks[tasks.kind != COPY], profile.steps)
     if (trace.step != UNKNOWN).any():
         trace = trace[trace.step.isin(counted_steps(profile))]
-    return trace.assign(wall_us=wall_times(trace, steps))
-
-
-def wall_times(table: Table, steps: Table) -> Array:
-    return pick(steps.duration_us, look_up(table.step.to_numpy(), steps.step.to_numpy()), np.nan)
+    return trace.assign(wall_us=of_steps(steps, "duration_us", trace.step, np.nan))
 
 
 def _busy(kernels: Table, collectives: Table) -> Table:
     """Sum busy time by step. An instant that several steps cover goes to the one that began first."""
-    computing = first_come(kernels.start_ns.to_numpy(), end_ns(kernels))
-    communicating = first_come(collectives.start_ns.to_numpy(), end_ns(collectives))
+    computing = disjoint_parts(kernels.start_ns.to_numpy(), end_ns(kernels))
+    communicating = disjoint_parts(collectives.start_ns.to_numpy(), end_ns(collectives))
     hidden = Cover(*computing).within(*communicating)
     none, nothing = np.zeros(len(kernels), np.int64), np.zeros(len(collectives), np.int64)
     parts = {
@@ -116,9 +110,9 @@ def _of_device(work: Table, marks: Table) -> Table:
     times = times.drop(UNKNOWN, errors="ignore") if len(times) > 1 else times
     firsts = work.start_ns.groupby(work.step).min()[times.index].to_numpy()
     lasts = pd.Series(end_ns(work), work.index).groupby(work.step).max()[times.index].to_numpy()
-    starts, ends = first_come(firsts, lasts)
+    starts, ends = disjoint_parts(firsts, lasts)
     free = ends - starts - Cover.of(work).within(starts, ends)
-    began = pick(marks.start_ns, look_up(times.index.to_numpy(), marks.step.to_numpy()))
+    began = of_steps(marks, "start_ns", times.index)
     preparing = np.where(began == UNKNOWN, np.nan, (firsts - began) / 1000)
     return StepTrace(step=times.index, free_us=free / 1000, preparing_us=preparing, **times)
 
@@ -131,7 +125,7 @@ def _of_host(profile: Profile) -> Table:
         times["overlapped_us"] = np.nan
     if (times.index != UNKNOWN).any():
         times = times.reindex(counted_steps(profile)).fillna({"computing_us": 0, "exposed_us": 0})
-        lengths = pick(marks.duration_us, look_up(times.index.to_numpy(), marks.step.to_numpy()), np.nan)
+        lengths = of_steps(marks, "duration_us", times.index, np.nan)
     else:
         tables = [table for table in (profile.operators, profile.tasks) if len(table)]
         lengths = (

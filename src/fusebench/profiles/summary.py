@@ -13,15 +13,7 @@ from fusebench.profiles.links import traffic
 from fusebench.profiles.memory import summarize_memory
 from fusebench.profiles.path_summary import named_pieces, path_lane, summarize_path
 from fusebench.profiles.phases import split_phases
-from fusebench.profiles.results import (
-    LARGEST_CALLS,
-    DeviceProfile,
-    SlowCall,
-    Sums,
-    Total,
-    Track,
-    TypicalStep,
-)
+from fusebench.profiles.results import LARGEST_CALLS, DeviceProfile, SlowCall, Sums, Total, Track, TypicalStep
 from fusebench.profiles.tables import (
     COLLECTIVE,
     COPY,
@@ -31,10 +23,12 @@ from fusebench.profiles.tables import (
     Profile,
     Table,
     Tasks,
-    categorical,
     is_timed,
     mapped,
+    op_keys,
     origin_ns,
+    starts_with,
+    task_lanes,
 )
 from fusebench.profiles.totals import host_totals, range_totals, totals
 
@@ -43,14 +37,6 @@ MAX_ALIGNED_CALLS = 30_000
 _HEAT_ROWS, _HEAT_COLUMNS, _HEAT_STEPS = 15, 40, 200
 _STRAY_SHARE = 0.001
 _HOST_TABLES = ("operators", "modules", "api")
-
-
-def op_keys(kernels: Table) -> pd.Series:
-    """Return the type of each call, or its name where it has none."""
-    untyped = kernels.op_type == ""
-    if untyped.all() or not untyped.any():
-        return kernels.name if untyped.any() else kernels.op_type
-    return pd.Series(categorical(np.where(untyped, kernels.name, kernels.op_type)), kernels.index)
 
 
 def as_tasks(operators: Table, durations: pd.Series) -> Table:
@@ -93,6 +79,7 @@ def summarize(profile: Profile, source: str) -> DeviceProfile:
     typed = bool((kernels.op_type != "").any()) or kernels.empty
     keys, steps = op_keys(kernels), step_time.counted_steps(profile)
     times = step_time.step_times(profile.step_trace)
+    all_steps = step_time.summed(times)
     single = kernels if on_host else tasks[tasks.kind != COPY]
     single = single if (single["count"] == 1).all() else Tasks()
     on_device = listed and not on_host
@@ -117,15 +104,13 @@ def summarize(profile: Profile, source: str) -> DeviceProfile:
         kernel_count=int(kernels["count"].sum()) if on_device else None,
         kernel_total_us=round(float(kernels.duration_us.sum()), 4) if on_device else None,
         step_times=times,
-        all_steps=step_time.summed(times),
+        all_steps=all_steps,
         host_whole=profile.host_whole,
         ranges=range_totals(profile.ranges, Tasks() if on_host else kernels),
         memory=summarize_memory(profile.memory, profile.allocations),
         pipes_by_core=pipes.utilisation(kernels, kernels.core),
         pipes_by_type=pipes.utilisation(kernels, keys),
-        bottleneck=pipes.bottleneck(
-            step_time.summed(times), kernels[~kernels.step.isin(profile.left_out_steps)], on_host
-        ),
+        bottleneck=pipes.bottleneck(all_steps, kernels[~kernels.step.isin(profile.left_out_steps)], on_host),
         call_count=len(single),
         largest_calls=_largest_calls(single, origin),
         timeline=timeline,
@@ -204,7 +189,7 @@ def classes_of(kernels: Table) -> Array:
     own, by_operator = mapped(op_keys(kernels), names.class_of), mapped(kernels.operator, names.class_of)
     # A library's kernel names say less than the operator that launched them.
     unknown = (own == names.OTHER) & ~mapped(kernels.name, names.is_descriptive, bool)
-    unknown &= mapped(kernels.operator, lambda name: name.startswith("aten::"), bool)
+    unknown &= starts_with(kernels.operator, "aten::")
     vague = (kernels.op_type == "").to_numpy() & (unknown | (own == names.MATMUL))
     return np.where(vague & mapped(by_operator, names.HEAVY.__contains__, bool), by_operator, own)
 
@@ -231,13 +216,7 @@ def _largest_calls(calls: Table, origin: int) -> list[SlowCall]:
 def _timeline(profile: Profile, path: Table, origin: int) -> tuple[list[Track], bool]:
     """Return the longest slices of each lane, and whether there are more."""
     outer = profile.operators[profile.operators.outermost]
-    tasks = profile.tasks
-    lanes = {
-        "Host operators": as_tasks(outer, outer.duration_us),
-        "Kernels": tasks[tasks.kind == KERNEL],
-        "Collectives": tasks[tasks.kind == COLLECTIVE],
-        "Copies": tasks[tasks.kind == COPY],
-    }
+    lanes = {"Host operators": as_tasks(outer, outer.duration_us), **task_lanes(profile.tasks)}
     lanes = {name: calls for name, calls in lanes.items() if is_timed(calls)}
     drawn = [path_lane(path, origin, LANE_SLICES)] if len(path) else []
     for name, calls in lanes.items():

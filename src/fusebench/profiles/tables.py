@@ -1,6 +1,7 @@
 """The one set of tables that every reader fills. Each is a DataFrame, made by its schema."""
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal, InvalidOperation
@@ -221,6 +222,10 @@ class Profile(Struct):
     """Each makes the result incomplete."""
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def host_tables(self) -> tuple[Table, ...]:
+        return self.operators, self.modules, self.api, self.ranges, self.pauses
+
 
 def end_ns(table: Table) -> Array:
     ends: Array = table.start_ns.to_numpy() + np.rint(table.duration_us.to_numpy() * 1000).astype(np.int64)
@@ -233,6 +238,20 @@ def is_timed(table: Table) -> bool:
 
 def is_serving(profile: Profile) -> bool:
     return bool((profile.steps.phase != "").any())
+
+
+def op_keys(kernels: Table) -> pd.Series:
+    """Return the type of each call, or its name where it has none."""
+    untyped = kernels.op_type == ""
+    if untyped.all() or not untyped.any():
+        return kernels.name if untyped.any() else kernels.op_type
+    return pd.Series(categorical(np.where(untyped, kernels.name, kernels.op_type)), kernels.index)
+
+
+def task_lanes(tasks: Table) -> dict[str, Table]:
+    """Split tasks into the lanes of a timeline."""
+    kinds = {"Kernels": KERNEL, "Collectives": COLLECTIVE, "Copies": COPY}
+    return {title: tasks[tasks.kind == kind] for title, kind in kinds.items()}
 
 
 def origin_ns(profile: Profile) -> int:
@@ -256,6 +275,14 @@ def mapped(column: Any, function: Callable[[Any], Any], dtype: type = object) ->
     codes, values = pd.factorize(column)
     results: Array = np.array([function(value) for value in values.tolist()], dtype)[codes]
     return results
+
+
+def starts_with(column: Any, prefix: str | tuple[str, ...]) -> Array:
+    return mapped(column, lambda text: text.startswith(prefix), bool)
+
+
+def contains(column: Any, pattern: str | re.Pattern[str]) -> Array:
+    return mapped(column, re.compile(pattern).search, bool)
 
 
 def nanoseconds(stamps: Sequence[Any]) -> Array:
@@ -293,6 +320,11 @@ def pick(column: Any, rows: Array, missing: object = UNKNOWN) -> Array:
     values = np.asarray(column)
     padded: Array = np.append(values, np.array([missing], values.dtype))[rows]
     return padded
+
+
+def of_steps(steps: Table, column: str, numbers: Any, missing: object = UNKNOWN) -> Array:
+    """Return a column of `steps` for each of the step `numbers`."""
+    return pick(steps[column], look_up(np.asarray(numbers), steps.step.to_numpy()), missing)
 
 
 def known(value: float) -> float | None:

@@ -119,37 +119,44 @@ def calls(folder, name):
 def plant(folder, operators):
     graphs = [[op("dense", "MatMul", outputs=[desc([2])]), op(NO_KERNEL, "AscBackendNoKernelOp")], []]
     unfused, before, planted = [], [], {}
-    for number, one in enumerate(operators):
-        chain = [f"scope{number}/{step['name']}" for step in one.off]
-        types = [step["type"] for step in one.off]
-        output, ports = values((3, 4), seed=100 + number), [described(array) for array in one.inputs]
+    for number, operator in enumerate(operators):
+        chain = [f"scope{number}/{step['name']}" for step in operator.off]
+        types = [step["type"] for step in operator.off]
+        output, ports = values((3, 4), seed=100 + number), [described(array) for array in operator.inputs]
         fused_from = {"_datadump_original_op_names": chain, "_datadump_original_op_types": types}
         result = desc(output.shape, origin=(chain[-1], 0))
-        declared = one.declared or ports
+        declared = operator.declared or ports
         sources = [f"x{number}_{at}:0" for at in range(len(declared))]
-        graphs[one.graph].append(op(one.name, one.type, sources, declared, [result], **fused_from))
+        graphs[operator.graph].append(
+            op(operator.name, operator.type, sources, declared, [result], **fused_from)
+        )
         reads = [
             source for source, port in zip(sources, declared, strict=True) if port["dtype"] != "DT_UNDEFINED"
         ]
         before += [op(source.removesuffix(":0"), "Data") for source in reads]
-        inner, arrays = [], one.unfused_inputs or one.inputs
+        inner, arrays = [], operator.unfused_inputs or operator.inputs
         for at, (name, kind) in enumerate(zip(chain, types, strict=True)):
             inner.append(op(name, kind, reads, list(map(described, arrays)), [described(output)]))
             write_dump(folder / "off/dump", kind, name, arrays, [output], time_us=10**15 + 100 * number + at)
             reads, arrays = [f"{name}:0"], [output]
         unfused += inner
         before += inner
-        write_subgraph(folder / "on/subgraphs", one.name, inner)
-        outputs = [output + np.float32(one.output_error)]
+        write_subgraph(folder / "on/subgraphs", operator.name, inner)
+        outputs = [output + np.float32(operator.output_error)]
         write_dump(
-            folder / "on/dump", one.type, one.name, one.dumped or one.inputs, outputs, time_us=10**15 + number
+            folder / "on/dump",
+            operator.type,
+            operator.name,
+            operator.dumped or operator.inputs,
+            outputs,
+            time_us=10**15 + number,
         )
         expected = [
             [list(array.shape), DTYPES[array.dtype.name], hashlib.sha256(array.tobytes()).hexdigest()]
-            for array in one.inputs
+            for array in operator.inputs
         ]
         kept = ("off", "on", "needs_pass", "fault", "compile_s")
-        planted[one.name] = {"inputs": expected, **{key: getattr(one, key) for key in kept}}
+        planted[operator.name] = {"inputs": expected, **{key: getattr(operator, key) for key in kept}}
     write_graph(folder / "on/graphs" / GRAPH, *filter(None, graphs))
     write_graph(folder / "on/graphs" / BEFORE, before)
     write_graph(folder / "on/graphs" / AFTER, *filter(None, graphs))

@@ -15,8 +15,18 @@ from fusebench.profiles.intervals import Cover
 from fusebench.profiles.names import CONVERSIONS, plural, shortened
 from fusebench.profiles.results import Advice, DeviceProfile
 from fusebench.profiles.step_time import host_work
-from fusebench.profiles.summary import classes_of, kernels_of, op_keys
-from fusebench.profiles.tables import COLLECTIVE, COPY, UNKNOWN, Array, Profile, Table, is_timed, mapped
+from fusebench.profiles.summary import classes_of, kernels_of
+from fusebench.profiles.tables import (
+    COLLECTIVE,
+    COPY,
+    UNKNOWN,
+    Array,
+    Profile,
+    Table,
+    contains,
+    is_timed,
+    op_keys,
+)
 from fusebench.profiles.totals import totals
 
 _HIDDEN_SHARE = 0.1
@@ -182,7 +192,7 @@ class Evidence:
 
 
 def named(spans: Table, pattern: str) -> Table:
-    return spans[mapped(spans.name, lambda name: bool(re.search(pattern, name)), bool)]
+    return spans[contains(spans.name, pattern)]
 
 
 Rule = Callable[[Evidence], Iterator[Advice]]

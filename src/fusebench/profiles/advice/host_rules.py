@@ -93,9 +93,7 @@ def _stall(
         gain = budget.take_idle(Cover.of(calls))
     if placed and facts.on_host:
         starts = facts.kernels.start_ns.to_numpy()
-        within = (Cover.of(calls).within(starts, starts + 1) > 0) & np.isin(
-            facts.kernels.stream, calls.thread
-        )
+        within = Cover.of(calls).covers(starts) & np.isin(facts.kernels.stream, calls.thread)
         gain += budget.take_kernels(np.flatnonzero(within))
     yield Advice(rule, title, evidence, change, spent, gain)
 
@@ -117,7 +115,7 @@ def copies(facts: Evidence) -> Iterator[Advice]:
     moves = named(tasks[tasks.kind == COPY], r"HtoD|DtoH|Host ?(To|->) ?Device|Device ?(To|->) ?Host")
     copying = named(facts.operators, r"^aten::copy_$")
     copying = copying[copying.start_ns != UNKNOWN]
-    waits = waits[Cover.of(copying).within(waits.start_ns.to_numpy(), end_ns(waits)) > 0]
+    waits = waits[Cover.of(copying).overlap(waits) > 0]
     parts = [part[["start_ns", "duration_us"]] for part in (moves, waits, _waits(facts, _COPIES))]
     spans = Cover.of(pd.concat(parts))
     if facts.budget.idle_during(spans) >= _sync_limit_us(facts):
@@ -246,7 +244,7 @@ def _host_doing(facts: Evidence, gaps: Cover) -> str:
     calls = facts.operators[facts.operators.outermost]
     if facts.on_host or not is_timed(calls):
         return ""
-    spent = pd.Series(gaps.within(calls.start_ns.to_numpy(), end_ns(calls)) / 1000, calls.index)
+    spent = pd.Series(gaps.overlap(calls) / 1000, calls.index)
     top = spent.groupby(calls.name, observed=True).sum().nlargest(2)
     top = top[top >= gaps.length_us / 10]
     listed = " and ".join(f"{names.shortened(name, 50)} for {us:,.0f} us" for name, us in top.items())

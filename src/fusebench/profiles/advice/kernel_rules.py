@@ -11,8 +11,7 @@ from fusebench.profiles.advice.labels import bare, is_light
 from fusebench.profiles.intervals import Cover
 from fusebench.profiles.pipes import ratios_of
 from fusebench.profiles.results import Advice
-from fusebench.profiles.summary import op_keys
-from fusebench.profiles.tables import PIPES, Array, Table, is_timed, mapped
+from fusebench.profiles.tables import PIPES, Array, Table, contains, is_timed, mapped, op_keys
 
 # The core counts of Ascend's 310P and 910 families.
 _CORE_COUNTS = {"cube": (8, 20, 24, 25, 30, 32), "vector": (40, 48, 50)}
@@ -69,7 +68,7 @@ def optimizer(facts: Evidence) -> Iterator[Advice]:
         return
     kernels = facts.undiagnosed()
     launches = (kernels.start_ns if facts.on_host else kernels.launch_ns).to_numpy()
-    kernels = kernels[Cover.of(updates).within(launches, launches + 1) > 0]
+    kernels = kernels[Cover.of(updates).covers(launches)]
     found = kernels[mapped(facts.labels[kernels.index], is_light, bool)]
     spent = float(found.duration_us.sum())
     if len(found) >= _CALLS_PER_PARAMETER_LOOP * len(updates) and spent >= facts.worth_us:
@@ -97,9 +96,7 @@ def batch_norm(facts: Evidence) -> Iterator[Advice]:
     yield from facts.advise(
         "batch_norm",
         "Batch norm runs apart from its convolution",
-        kernels[
-            mapped(facts.labels[kernels.index], lambda label: bool(_BATCH_NORM.search(bare(label))), bool)
-        ],
+        kernels[contains(mapped(facts.labels[kernels.index], bare), _BATCH_NORM)],
         f"In eval mode, fold it into the convolution's weights.{facts.remedy('batch_norm')}",
         why="No backward pass is recorded.",
     )
@@ -108,9 +105,7 @@ def batch_norm(facts: Evidence) -> Iterator[Advice]:
 def conversions(facts: Evidence) -> Iterator[Advice]:
     kernels = facts.undiagnosed()
     kernels = kernels[facts.classes[kernels.index] == names.CONVERSIONS]
-    layout = mapped(
-        op_keys(kernels), lambda name: bool(re.search("(?i)transdata|nchw|transpose", name)), bool
-    )
+    layout = contains(op_keys(kernels), "(?i)transdata|nchw|transpose")
     keep_format = (
         "Keep tensors in one format between cube operators: try the other setting of "
         "torch.npu.config.allow_internal_format, or convert weights once with torch_npu.npu_format_cast."

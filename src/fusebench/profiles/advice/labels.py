@@ -5,8 +5,7 @@ import re
 import numpy as np
 
 from fusebench.profiles import names
-from fusebench.profiles.summary import op_keys
-from fusebench.profiles.tables import Array, Table, mapped
+from fusebench.profiles.tables import Array, Table, mapped, op_keys
 
 CAST = "aten::_to_copy"
 # Ascend's types and aten's names of what a compiler can merge: work on each element, sums and copies.

@@ -10,7 +10,7 @@ from fusebench.profiles import names
 from fusebench.profiles.advice.evidence import Evidence, named
 from fusebench.profiles.advice.labels import dimensions
 from fusebench.profiles.results import Advice
-from fusebench.profiles.tables import Array, Table, mapped
+from fusebench.profiles.tables import Array, Table, contains, mapped
 
 _BOUND_SHARE, _FP32_SHARE = 0.5, 0.2
 # With fewer multiplications than this for each element read, a product waits for memory on any accelerator.
@@ -42,7 +42,7 @@ def matmul_bound(facts: Evidence) -> Iterator[Advice]:
         evidence += (
             f" The cube is busy for {np.average(counted.mac, weights=counted.duration_us):.0%} of their time."
         )
-    narrow = mapped(found.name, _NARROW.search, bool) | mapped(found["dtypes"], _NARROW.match, bool)
+    narrow = contains(found.name, _NARROW) | mapped(found["dtypes"], _NARROW.match, bool)
     change, findings = "If the model tolerates it, try a lower precision.", ["products"]
     if found.duration_us[_in_fp32(found)].sum() > spent / 2:
         change, findings = (
@@ -79,7 +79,7 @@ def _precision(facts: Evidence, kernels: Table) -> Iterator[Advice]:
 
 def _in_fp32(kernels: Table) -> Array:
     by_type = mapped(kernels["dtypes"], lambda text: text.lower().partition(";")[0] == "float", bool)
-    by_name = mapped(kernels.name, lambda name: bool(re.search("_sgemm_|_scudnn|tf32", name)), bool)
+    by_name = contains(kernels.name, "_sgemm_|_scudnn|tf32")
     wide: Array = by_type | (by_name & (kernels["dtypes"] == "").to_numpy())
     return wide
 
@@ -87,7 +87,7 @@ def _in_fp32(kernels: Table) -> Array:
 def _achieved_rate(facts: Evidence, found: Table) -> tuple[str, bool]:
     """Describe the FLOP/s if shapes are known, and tell whether most of the time is in thin products."""
     if facts.device.kind == "npu":
-        plain = mapped(found.formats, lambda text: "FRACTAL" not in text, bool)
+        plain = ~contains(found.formats, "FRACTAL")
         typed = mapped(found.op_type, lambda name: bool(re.fullmatch(r"(Batch)?MatMul(V\d)?", name)), bool)
         calls = found[plain & typed]
         sizes, times = [mapped(calls.shapes, _either_way_round, float)], calls.duration_us.to_numpy()

@@ -6,8 +6,8 @@ from fusebench.config.analyze import AdviceThresholds
 from fusebench.profiles.advice import communication, fusion, host_rules, kernel_rules, matmul_rules, settings
 from fusebench.profiles.advice.evidence import Evidence, Rule
 from fusebench.profiles.results import Advice, DeviceProfile
-from fusebench.profiles.summary import kernels_of, op_keys
-from fusebench.profiles.tables import Profile
+from fusebench.profiles.summary import kernels_of
+from fusebench.profiles.tables import Profile, op_keys
 from fusebench.profiles.totals import totals
 
 # A rule can gain only the time that those before it left, so a cause comes before its symptoms.

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fusebench.profiles.alignment import align, replacements
+from fusebench.profiles.alignment import FIGURES, align, replacements
 from fusebench.profiles.explaining.steps import Recorded
 from fusebench.profiles.results import TypicalStep
 from fusebench.profiles.summary import MAX_ALIGNED_CALLS
 
-_FIGURES = ("times", "before_us", "after_us", "new_conversions_us", "saving_us")
 _FLOATS = {
     "float64": r"double",
     "float32": r"float|DT_FLOAT|FLOAT32",
@@ -30,7 +29,10 @@ def replaced(
 
     `cyclic` steps are passes of a loop, which the two sides may have cut at different places.
     """
-    named = [[take for take in side if take.calls["module"].notna().any()] for side in (baseline, variant)]
+    named = [
+        [recording for recording in side if recording.calls["module"].notna().any()]
+        for side in (baseline, variant)
+    ]
     steps = [_typical(side) for side in (named if all(named) else (baseline, variant))]
     if not all(0 < len(step) <= MAX_ALIGNED_CALLS for step in steps):
         return []
@@ -39,26 +41,18 @@ def replaced(
     common = set.intersection(
         *({above for path in set(step["module"]) for above in _outwards(path)} for step in steps)
     )
-    groups = [
-        dict(
-            list(
-                step.groupby(
-                    [
-                        next((outer for outer in _outwards(path) if outer in common), "")
-                        for path in step["module"]
-                    ]
-                )
-            )
-        )
-        for step in steps
-    ]
+
+    def shared_module(path: str) -> str:
+        return next((outer for outer in _outwards(path) if outer in common), "")
+
+    groups = [dict(list(step.groupby([*map(shared_module, step["module"])]))) for step in steps]
     found: dict[tuple[tuple[str, ...], ...], Counter[str]] = defaultdict(Counter)
     places: dict[tuple[tuple[str, ...], ...], list[str]] = defaultdict(list)
     for module in sorted(groups[0].keys() | groups[1].keys()):
         before, after = (_as_step(group.get(module, steps[0][:0])) for group in groups)
         for replacement in replacements(before, after, align(before, after)):
             key = tuple(replacement.before), tuple(replacement.after)
-            found[key].update({name: getattr(replacement, name) for name in _FIGURES})
+            found[key].update({name: getattr(replacement, name) for name in FIGURES})
             places[key] += [module.rpartition("/")[2]] if module else []
     rows = [
         {"before": list(key[0]), "after": list(key[1]), **figures, "modules": places[key]}
@@ -84,13 +78,13 @@ def _outwards(path: str) -> list[str]:
     return ["/".join(parts[:count]) for count in range(len(parts), 0, -1)]
 
 
-def _typical(takes: Sequence[Recorded]) -> pd.DataFrame:
+def _typical(recordings: Sequence[Recorded]) -> pd.DataFrame:
     """Return the commonest sequence of calls, with each call's median time."""
     alike = defaultdict(list)
-    for take in takes:
-        for _, step in take.calls.groupby("step"):
+    for recording in recordings:
+        for _, step in recording.calls.groupby("step"):
             alike[tuple(step["op_type"])].append(step)
-    steps = max(alike.values(), key=len, default=[takes[0].calls])
+    steps = max(alike.values(), key=len, default=[recordings[0].calls])
     return steps[0].assign(
         us=np.median([step["us"] for step in steps], axis=0), module=steps[0]["module"].fillna("")
     )
@@ -103,8 +97,8 @@ def _as_step(calls: pd.DataFrame) -> TypicalStep:
 def changed_inputs(baseline: Recorded, variant: Recorded) -> list[dict[str, Any]]:
     """List the operators of both sides that spend most of their time on other inputs, costliest first."""
     sides = [
-        take.operators.groupby(["op_type", "shapes", "dtypes"])["us"].sum() / take.step_count
-        for take in (baseline, variant)
+        recording.operators.groupby(["op_type", "shapes", "dtypes"])["us"].sum() / recording.step_count
+        for recording in (baseline, variant)
     ]
     own = [side.drop(other.index, errors="ignore") for side, other in zip(sides, sides[::-1], strict=True)]
     rows = []

@@ -6,8 +6,8 @@ import numpy as np
 
 from fusebench.errors import InputError
 from fusebench.profiles.readers.reading import select_steps
-from fusebench.profiles.summary import calls_in_order, op_keys
-from fusebench.profiles.tables import UNKNOWN, Array, Profile, Steps, StepTrace, Table
+from fusebench.profiles.summary import calls_in_order
+from fusebench.profiles.tables import UNKNOWN, Array, Profile, Steps, StepTrace, Table, op_keys
 
 _MOST_STEPS = 50
 # A loop is a program's step if its passes are this alike, and if one takes about as long as a step does
@@ -19,14 +19,7 @@ _LEAST_RATIO, _USUAL_RATIO, _MOST_RATIO = 0.6, 1.1, 4
 def keep_loop(profile: Profile, step_us: float, folder: Path) -> None:
     """Make each pass of the program's loop a step, and drop all that ran outside them."""
     starts, ends = _find_loop(calls_in_order(profile), step_us)
-    for table in (
-        profile.tasks,
-        profile.operators,
-        profile.modules,
-        profile.api,
-        profile.ranges,
-        profile.pauses,
-    ):
+    for table in (profile.tasks, *profile.host_tables):
         at = np.searchsorted(starts, table.start_ns, "right") - 1
         table["step"] = np.where((at >= 0) & (table.start_ns < ends[at]), at, UNKNOWN)
     profile.steps = Steps(step=np.arange(len(starts)), start_ns=starts, duration_us=(ends - starts) / 1000)

@@ -44,7 +44,13 @@ def savings(rounds: Sequence[Sides], uneven: bool = False) -> Savings:
     Steps that differ by design are not trimmed. `uneven` says that the timing found them so.
     """
     types = sorted(
-        {name for sides in rounds for side in sides for take in side for name in take.operators["op_type"]}
+        {
+            name
+            for sides in rounds
+            for side in sides
+            for recording in side
+            for name in recording.operators["op_type"]
+        }
     )
     times, counts = (
         [[_by_step(side, types, what) for side in sides] for sides in rounds] for what in ("us", "count")
@@ -77,11 +83,11 @@ def savings(rounds: Sequence[Sides], uneven: bool = False) -> Savings:
     return Savings(sorted(rows, key=lambda row: -abs(row.saving_us)), pd.DataFrame(means, types), total)
 
 
-def _by_step(takes: Sequence[Recorded], types: Sequence[str], what: str) -> Array:
+def _by_step(recordings: Sequence[Recorded], types: Sequence[str], what: str) -> Array:
     """Tabulate a figure with a row for each step and a column for each operator."""
-    tables = [np.zeros((take.step_count, len(types))) for take in takes]
-    for table, take in zip(tables, takes, strict=True):
-        rows = take.operators
+    tables = [np.zeros((recording.step_count, len(types))) for recording in recordings]
+    for table, recording in zip(tables, recordings, strict=True):
+        rows = recording.operators
         columns = np.searchsorted(types, rows["op_type"].tolist())
         np.add.at(table, (rows["step"].to_numpy(), columns), rows[what].to_numpy())
     return np.concatenate(tables)

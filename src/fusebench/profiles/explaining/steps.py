@@ -16,7 +16,7 @@ from fusebench.profiles.readers.discovery import find_captures
 from fusebench.profiles.readers.nesting import Tree
 from fusebench.profiles.readers.reading import read_capture
 from fusebench.profiles.results import Advice
-from fusebench.profiles.summary import as_tasks, calls_in_order, op_keys, summarize
+from fusebench.profiles.summary import as_tasks, calls_in_order, summarize
 from fusebench.profiles.tables import (
     COPY,
     KERNEL,
@@ -25,7 +25,9 @@ from fusebench.profiles.tables import (
     Profile,
     Table,
     mapped,
+    op_keys,
     pick,
+    starts_with,
 )
 from fusebench.profiles.totals import range_totals
 
@@ -144,7 +146,7 @@ def _phases(profile: Profile, work: Table) -> dict[str, Array]:
 
     A kernel may run long after its phase, so one with no known launch goes with the one before.
     """
-    ours = profile.ranges[mapped(profile.ranges.name, lambda name: name.startswith(names.PHASE_RANGE), bool)]
+    ours = profile.ranges[starts_with(profile.ranges.name, names.PHASE_RANGE)]
     ours = ours.sort_values("start_ns")
     if ours.empty:
         return {}
@@ -177,7 +179,7 @@ def plain_name(name: str) -> str:
 
 
 def _modules(profile: Profile, calls: Table) -> Array:
-    ours = mapped(profile.ranges.name, lambda name: name.startswith(names.MODULE_RANGE), bool)
+    ours = starts_with(profile.ranges.name, names.MODULE_RANGE)
     if not ours.any():
         return np.full(len(calls), None, object)
     tree = Tree(profile.ranges[ours])
@@ -200,6 +202,6 @@ def _target_us(profile: Profile, steps: int) -> float | None:
 
 def _backward_us(profile: Profile) -> float:
     host = profile.operators
-    nodes = mapped(host.name, lambda name: name.startswith("autograd::engine::evaluate_function"), bool)
+    nodes = starts_with(host.name, "autograd::engine::evaluate_function")
     spent = host.duration_us if profile.platform == "cpu" else host.device_total_us
     return float(np.nansum(spent[nodes & host.outermost]))

@@ -41,13 +41,13 @@ def _is_tar(path: Path) -> bool:
         return archive.next() is not None
 
 
-class Unpacked:
+class UnpackedArchive:
     """`folder` stands for the archive, and is removed with the last reference to this object."""
 
     def __init__(self, archive: Path) -> None:
         self.archive = archive
         self.gaps: list[str] = []
-        self.passed_over: list[str] = []
+        self.nested_archives: list[str] = []
         """Archives within the archive."""
         self._members = self._bytes = 0
         try:
@@ -149,7 +149,7 @@ class Unpacked:
         """
         place, is_folder = self._place(name), name.endswith(("/", "\\"))
         if name.lower().endswith(SUFFIXES):
-            self.passed_over.append(name)
+            self.nested_archives.append(name)
         try:
             (place if is_folder else place.parent).mkdir(parents=True, exist_ok=True)
             if is_folder or not _WANTED.search(name):

@@ -23,7 +23,9 @@ from fusebench.profiles.tables import (
     StepTrace,
     Table,
     Tasks,
+    contains,
     mapped,
+    starts_with,
 )
 
 _DEVICE = {"device": ["Device_id"]}
@@ -102,18 +104,23 @@ _TEXTUAL = {"name", "type", "core", "start", "state", "shapes", "dtypes", "forma
 # Kernels start about a duration apart. Counted in nanoseconds, they seem a thousand durations apart.
 _NANOSECOND_SPACING = 300
 _WHOLE_PCT = 99
+_COLLECTIVE_CORES = ("HCCL", "COMMUNICATION")
 
 
 def task_kind(name: str, core: str) -> int | None:
     """Return the kind of a task, or None for a marker or a wait, which is no work."""
     core = core.upper()
-    if core in ("HCCL", "COMMUNICATION") or name.startswith("hcom_"):
+    if core in _COLLECTIVE_CORES or name.startswith("hcom_"):
         return COLLECTIVE
     if re.search("DMA|MEMCPY", core) or name == "MEMCPY_ASYNC":
         return COPY
     if re.match(r"AI_?(CORE|CPU|V)|MIX_AI|KERNEL_|DSA|DVPP", core):
         return KERNEL
     return KERNEL if core == "OTHER" and not re.fullmatch(r"[A-Z_\d/]*|(Notify|Write) \w+", name) else None
+
+
+def are_collectives(task_names: Array, cores: Array) -> Array:
+    return mapped(cores, _COLLECTIVE_CORES.__contains__, bool) | starts_with(task_names, "hcom_")
 
 
 def unquoted(shapes: str) -> str:
@@ -140,15 +147,13 @@ def _starts(rows: Rows) -> Array:
 
 def _kernels(rows: Rows) -> Table:
     name, core, op_type = rows.text("name"), mapped(rows.text("core"), str.upper), rows.text("type")
-    collective = mapped(core, lambda text: text in ("HCCL", "COMMUNICATION"), bool)
-    collective |= mapped(name, lambda text: text.startswith("hcom_"), bool)
-    copy = mapped(core, lambda text: "DMA" in text, bool)
+    copy = contains(core, "DMA")
     ratios = {key: rows.numbers(key) for key in _RATIOS if key in rows.file.positions}
     return Tasks(
         name=name,
         op_type=op_type,
         core=core,
-        kind=np.where(collective, COLLECTIVE, np.where(copy, COPY, KERNEL)),
+        kind=np.where(are_collectives(name, core), COLLECTIVE, np.where(copy, COPY, KERNEL)),
         start_ns=_starts(rows),
         duration_us=rows.numbers("duration"),
         shapes=mapped(rows.text("shapes"), unquoted),
@@ -184,12 +189,11 @@ def _task_times(rows: Rows) -> Table:
 
 def _statistics(rows: Rows) -> Table:
     op_type, core, count = rows.text("type"), mapped(rows.text("core"), str.upper), rows.integers("count")
-    collective = [task_kind(*row) == COLLECTIVE for row in zip(op_type, core, strict=True)]
     return Tasks(
         name=op_type,
         op_type=op_type,
         core=core,
-        kind=np.where(collective, COLLECTIVE, KERNEL),
+        kind=np.where(are_collectives(op_type, core), COLLECTIVE, KERNEL),
         count=count,
         duration_us=np.where(count == UNKNOWN, np.nan, rows.numbers("duration")),
         device=rows.integers("device"),
@@ -224,7 +228,7 @@ def _operators(rows: Rows) -> Table:
         device_total_us=rows.numbers("device_total"),
     )
     marks = (names.STEP_MARK, *names.KNOWN_RANGES)
-    return spans[~mapped(spans.name, lambda name: name.startswith(marks), bool)]
+    return spans[~starts_with(spans.name, marks)]
 
 
 def _api(rows: Rows) -> Table:

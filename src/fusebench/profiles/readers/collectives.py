@@ -18,6 +18,7 @@ from fusebench.profiles.tables import (
     end_ns,
     is_timed,
     mapped,
+    starts_with,
 )
 
 # All are matched against names in snake case.
@@ -60,7 +61,7 @@ def _launches_collectives(operator: str) -> bool:
 def take_host_collectives(profile: Profile) -> None:
     """Move the calls of Gloo and MPI, which work on the host's threads, from the operators to the tasks."""
     operators = profile.operators
-    found = mapped(operators.name, lambda name: name.startswith(_ON_HOST), bool)
+    found = starts_with(operators.name, _ON_HOST)
     if not found.any():
         return
     calls = operators[found]
@@ -89,7 +90,7 @@ def recognise_collectives(profile: Profile) -> None:
     if not (collective := (tasks.kind == COLLECTIVE).to_numpy()).any():
         return
     types = tasks.op_type.to_numpy(object, copy=True)
-    own = mapped(tasks.name[collective], lambda name: name.startswith("hcom_"), bool) | ~typed[collective]
+    own = starts_with(tasks.name[collective], "hcom_") | ~typed[collective]
     types[collective] = mapped(
         np.where(own, tasks.name[collective], types[collective]), names.collective_type
     )
@@ -104,11 +105,11 @@ def _hccl_parts(tasks: Table) -> Array:
 
 def _repeated(calls: Table) -> Array:
     """Find the rows that are the inside of another."""
-    whole = mapped(calls.name, lambda name: name.startswith("hcom_"), bool)
+    whole = starts_with(calls.name, "hcom_")
     if not is_timed(calls):
         return _hccl_parts(calls) & whole.any()
     repeated: Array = whole & calls.duplicated(["device", "name", "start_ns"]).to_numpy()
-    parts = ~whole & (_hccl_parts(calls) | mapped(calls.op_type, lambda name: name.startswith("hcom_"), bool))
+    parts = ~whole & (_hccl_parts(calls) | starts_with(calls.op_type, "hcom_"))
     starts, ends = calls.start_ns.to_numpy(), end_ns(calls)
     for device in calls.device[parts].unique():
         here = (calls.device == device).to_numpy()

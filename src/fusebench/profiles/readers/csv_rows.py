@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fusebench.errors import InputError
+from fusebench.files import reading
 from fusebench.profiles.readers.signatures import describe_other_format
 from fusebench.profiles.tables import UNKNOWN, Array, mapped, nanoseconds
 from fusebench.worker.text import encoding_of
@@ -48,11 +49,8 @@ class CsvFile:
 
     def __init__(self, path: Path, columns: Aliases, required: Sequence[str]) -> None:
         self.path, self._lists_kernels = path, "core" in columns
-        try:
-            with path.open("rb") as file:
-                head = file.read(_HEAD_BYTES)
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+        with reading(path), path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
         self._encoding = encoding_of(head)
         lines = re.split(r"\r\n|\r|\n", head.decode(self._encoding, "replace"), maxsplit=_LINES_ABOVE_HEADER)
         for self._header_line, line in enumerate(lines[:_LINES_ABOVE_HEADER], 1):
@@ -89,9 +87,9 @@ class CsvFile:
         widths = np.full(len(table), len(self.header))
         lines = np.setdiff1d(np.arange(len(table) + len(ragged)) + self._header_line + 1, list(ragged))
         if ragged:
-            mended = [self._mend(row) for row in ragged.values()]
-            more = {str(at): pa.array([row[at] for row, _ in mended], pa.string()) for at in used}
-            lines, widths = np.append(lines, list(ragged)), np.append(widths, [width for _, width in mended])
+            padded = [self._pad(row) for row in ragged.values()]
+            more = {str(at): pa.array([row[at] for row, _ in padded], pa.string()) for at in used}
+            lines, widths = np.append(lines, list(ragged)), np.append(widths, [width for _, width in padded])
             order = np.argsort(lines)
             table, lines, widths = (
                 pa.concat_tables([table, pa.table(more)]).take(order),
@@ -149,7 +147,7 @@ class CsvFile:
     def _is_wide(self) -> bool:
         return self._encoding.lower().startswith(("utf-16", "utf-32"))
 
-    def _mend(self, row: list[str]) -> tuple[list[str], int]:
+    def _pad(self, row: list[str]) -> tuple[list[str], int]:
         """Pad a row, and count its sound cells. The last cell of a short row may have been cut."""
         width = len(self.header)
         if len(row) > width:

@@ -5,12 +5,19 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fusebench.errors import InputError
 from fusebench.profiles.names import plural
-from fusebench.profiles.readers.ascend_text import busiest_unit, number_after, task_kind, unquoted
+from fusebench.profiles.readers.ascend_text import (
+    are_collectives,
+    busiest_unit,
+    number_after,
+    task_kind,
+    unquoted,
+)
 from fusebench.profiles.readers.communication import each_transfer_once
 from fusebench.profiles.readers.trace import modules_among, set_host_calls
 from fusebench.profiles.tables import (
@@ -35,6 +42,7 @@ from fusebench.profiles.tables import (
     look_up,
     mapped,
     pick,
+    starts_with,
 )
 
 _BATCH_ROWS = 1 << 16
@@ -169,9 +177,9 @@ def _read_host(db: Database, profile: Profile) -> None:
     profile.steps = first_filled(_valid(Steps(step=steps["id"], **_interval(steps))), profile.steps)
 
 
-def _launches(db: Database, connections: Array) -> dict[str, Array]:
-    """Find the operator that launched each task, or failing that the runtime call."""
-    connections = np.where(connections == _NO_CONNECTION, UNKNOWN, connections)
+def _placement(db: Database, rows: dict[str, Array]) -> dict[str, Any]:
+    """Find where and when each task ran, and the operator or else the runtime call that launched it."""
+    connections = np.where(rows["connectionId"] == _NO_CONNECTION, UNKNOWN, rows["connectionId"])
     calls = db.columns("CANN_API", startNs="i", globalTid="i", connectionId="i")
     call = look_up(connections, calls["connectionId"])
     operators = db.columns(
@@ -187,7 +195,8 @@ def _launches(db: Database, connections: Array) -> dict[str, Array]:
     def column(name: str) -> Array:
         return np.where(operator != UNKNOWN, pick(operators[name], operator), pick(calls[name], call))
 
-    return {"launch_ns": column("startNs"), "launch_thread": column("globalTid") & _THREAD_BITS}
+    launch = {"launch_ns": column("startNs"), "launch_thread": column("globalTid") & _THREAD_BITS}
+    return {"device": rows["deviceId"], "stream": rows.get("streamId", UNKNOWN), **_interval(rows), **launch}
 
 
 def _task_rows(db: Database) -> dict[str, Array]:
@@ -215,23 +224,18 @@ def read_kernels(db: Database) -> tuple[Table, Array]:
     ids = rows["globalTaskId"]
     ratios = [f"{unit}_{pipe}_ratio" for unit in ("aic", "aiv") for pipe in PIPES]
     counters = read_counters(db, ids, ["aic_total_time", "aiv_total_time", *ratios])
-    collective = np.isin(info["taskType"], ["HCCL", "COMMUNICATION"])
-    collective |= mapped(info["name"], lambda name: name.startswith("hcom_"), bool)
     tasks = Tasks(
         name=info["name"],
         op_type=info["opType"],
         core=info["taskType"],
-        kind=collective * COLLECTIVE,
-        device=rows["deviceId"],
-        stream=rows["streamId"],
+        kind=are_collectives(info["name"], info["taskType"]) * COLLECTIVE,
         shapes=mapped(info["inputShapes"], unquoted),
         dtypes=info["inputDataTypes"],
         formats=info["inputFormats"],
         state=info["opState"],
         blocks=np.maximum(info["blockDim"], info["blockNum"]),
         core_us=np.fmax(counters["aic_total_time"], counters["aiv_total_time"]) / 1000,
-        **_interval(rows),
-        **_launches(db, rows["connectionId"]),
+        **_placement(db, rows),
         **busiest_unit({name.removesuffix("_ratio"): counters[name] for name in ratios}),
     )
     return tasks, ids
@@ -255,28 +259,14 @@ def _collectives(db: Database) -> Table:
         return Tasks()
     parts = db.columns("TASK", connectionId="i", deviceId="i")
     device = pick(parts["deviceId"], look_up(rows["connectionId"], parts["connectionId"]))
-    tasks = Tasks(
-        name=rows["opName"],
-        kind=COLLECTIVE,
-        device=np.where(rows["deviceId"] == UNKNOWN, device, rows["deviceId"]),
-        **_interval(rows),
-        **_launches(db, rows["connectionId"]),
-    )
-    return _valid(tasks)
+    rows["deviceId"] = np.where(rows["deviceId"] == UNKNOWN, device, rows["deviceId"])
+    return _valid(Tasks(name=rows["opName"], kind=COLLECTIVE, **_placement(db, rows)))
 
 
 def _copies(db: Database) -> Table:
     rows = _task_rows(db)
     copy = mapped(rows["taskType"], lambda kind: task_kind(kind, kind) == COPY, bool)
-    tasks = Tasks(
-        name=rows["taskType"],
-        kind=COPY,
-        device=rows["deviceId"],
-        stream=rows["streamId"],
-        **_interval(rows),
-        **_launches(db, rows["connectionId"]),
-    )
-    return _valid(tasks[copy])
+    return _valid(Tasks(name=rows["taskType"], kind=COPY, **_placement(db, rows))[copy])
 
 
 def _read_memory(db: Database, profile: Profile) -> None:
@@ -353,6 +343,6 @@ def read_analysis(path: Path) -> tuple[Table, Table, Table]:
     )
     return (
         trace[np.isfinite(trace.computing_us + trace.exposed_us + trace.free_us)],
-        transfers[~mapped(transfers.name, lambda name: name.startswith("Total"), bool)],
+        transfers[~starts_with(transfers.name, "Total")],
         each_transfer_once(matrix),
     )

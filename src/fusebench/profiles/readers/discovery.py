@@ -43,6 +43,7 @@ _ROLES = {
     "database": rf"(ascend_pytorch_profiler|msprof){_STAMP}\.db",
     "analysis": r"analysis\.db",
 }
+_SUMMARY_ROLES = ("analysis", "communication", "matrix")
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _NEVER_SEARCHED = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
 _HEAD_BYTES = 1 << 16
@@ -59,7 +60,7 @@ class Capture(Struct):
     info: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
-    unpacked: archives.Unpacked | None = None
+    unpacked: archives.UnpackedArchive | None = None
     """Keeps the files of a packed capture on disk."""
 
     def shown(self, text: object) -> str:
@@ -104,7 +105,7 @@ def _captures_below(folder: Path) -> list[Capture]:
 
 
 def _packed_captures(path: Path, choice: str | None, key: str) -> list[Capture]:
-    unpacked = archives.Unpacked(path)
+    unpacked = archives.UnpackedArchive(path)
     folder = unpacked.folder
     try:
         # Tables under other names are looked for only at the top, which may be the folder that was packed.
@@ -115,7 +116,7 @@ def _packed_captures(path: Path, choice: str | None, key: str) -> list[Capture]:
                 continue
             nested = [
                 f"{name} is an archive within the archive: unpack the outer one."
-                for name in unpacked.passed_over
+                for name in unpacked.nested_archives
             ]
             raise InputError(_why_nothing(unpacked.folder, _files_below(folder), unpacked.gaps + nested[:3]))
         chosen = _choose(found, unpacked.folder, choice, key)
@@ -337,9 +338,7 @@ def _loose_captures(folder: Path, names: Sequence[str]) -> Iterator[Capture]:
     twice = [role for role in ("kernels", "database", "trace", "statistics") if roles.count(role) > 1]
     if twice and folder.name not in ("summary", "timeline"):
         yield from (_single_file(path) for path in known if _role(path.name) == twice[0])
-    elif set(map(_role, (path.name for path in known))) - {"analysis", "communication", "matrix"} or any(
-        path.name == "analysis.db" for path in known
-    ):
+    elif any(path.name == "analysis.db" or _role(path.name) not in _SUMMARY_ROLES for path in known):
         yield _capture(folder, [folder])
     if "kernels" in roles and folder.name != "summary":
         yield from _renamed_tables([path for path in files if path not in known])

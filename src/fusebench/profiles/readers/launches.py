@@ -14,10 +14,11 @@ from fusebench.profiles.tables import (
     Profile,
     StepTrace,
     Table,
+    contains,
     end_ns,
     is_timed,
-    look_up,
     mapped,
+    of_steps,
     pick,
 )
 
@@ -74,25 +75,23 @@ def _launched_earlier(tasks: Table, links_graphs: bool) -> Array:
 
 def _launch_calls(api: Table) -> Table:
     """List the launches, without the driver's call within the runtime's or those that only record a graph."""
-    calls = api[mapped(api.name, lambda name: bool(_LAUNCH.match(name)), bool)]
+    calls = api[mapped(api.name, _LAUNCH.match, bool)]
     calls = calls.sort_values(["thread", "start_ns"])
     inner = np.zeros(len(calls), bool)
     inner[1:] = (np.diff(calls.thread) == 0) & (calls.start_ns.to_numpy()[1:] < end_ns(calls)[:-1])
     begins, ends = (
-        np.sort(api.start_ns[mapped(api.name, re.compile(f".*Stream{word}Capture").match, bool)])
-        for word in ("Begin", "End")
+        np.sort(api.start_ns[contains(api.name, f"Stream{word}Capture")]) for word in ("Begin", "End")
     )
     recording = np.searchsorted(begins, calls.start_ns) > np.searchsorted(ends, calls.start_ns)
     return calls[~inner & ~recording]
 
 
 def _gap_shares(profile: Profile, calls: Table, lost: Array) -> Array:
-    """For each lost kernel, find how long the device shows no work in its place, as a share of its step."""
+    """Find how long the device shows no work in each lost kernel's place, as a share of its step."""
     work = profile.tasks[(profile.tasks.launch_ns != UNKNOWN) & (profile.tasks.kind != COPY)]
     work, launches, marks = work.sort_values("launch_ns"), calls.start_ns.to_numpy(), profile.steps
     if work.empty:
         return np.zeros(len(calls))
-    mark = look_up(calls.step.to_numpy(), marks.step.to_numpy())
     last_ns = max(end_ns(work).max(), end_ns(profile.api).max())
     after = np.searchsorted(work.launch_ns, launches)
     opens = np.maximum(launches, pick(np.maximum.accumulate(end_ns(work)), after - 1))
@@ -100,7 +99,7 @@ def _gap_shares(profile: Profile, calls: Table, lost: Array) -> Array:
     if marks.empty:
         opens = np.maximum(opens, work.start_ns.min())
     gap_ns = np.maximum(closes - opens, 0) - Cover.of(work).within(opens, np.maximum(opens, closes))
-    step_us = pick(marks.duration_us, mark, (last_ns - launches.min()) / 1000)
+    step_us = of_steps(marks, "duration_us", calls.step, (last_ns - launches.min()) / 1000)
     shares: Array = lost * gap_ns / np.maximum(1000 * step_us, 1)
     return shares
 
@@ -117,7 +116,7 @@ def _judge_losses(profile: Profile, unlinked: Table) -> None:
     lost &= calls.step.isin(tasks.step[tasks.kind != COPY]).to_numpy()
     if not lost.any():
         return
-    graph = mapped(calls.name, lambda name: "Graph" in name, bool)
+    graph = contains(calls.name, "Graph")
     figures = {
         "calls": 1,
         "lost": lost,

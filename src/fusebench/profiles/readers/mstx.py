@@ -1,6 +1,5 @@
 """The kernels of each MSTX range in an export database."""
 
-import math
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ from msgspec import Struct
 
 from fusebench.profiles.readers.database import open_database, read_counters, read_kernels, read_ranges
 from fusebench.profiles.readers.nesting import Tree
-from fusebench.profiles.tables import KERNEL, UNKNOWN, end_ns, mapped, pick
+from fusebench.profiles.tables import KERNEL, UNKNOWN, end_ns, known, pick, starts_with
 
 PMU_TIMES = (
     "aic_scalar_time",
@@ -45,7 +44,7 @@ def kernels_by_range(path: Path, prefix: str = "") -> list[Range]:
         spans = read_ranges(db)
         tasks, ids = read_kernels(db)
         counters = read_counters(db, ids, PMU_TIMES)
-    spans = spans[mapped(spans.name, lambda name: name.startswith(prefix), bool)]
+    spans = spans[starts_with(spans.name, prefix)]
     # The runtime launches from threads of its own, so only the time counts.
     tree, thread = Tree(spans.assign(thread=0)), np.zeros(len(tasks), np.int64)
     ends = end_ns(tree.spans)
@@ -58,8 +57,7 @@ def kernels_by_range(path: Path, prefix: str = "") -> list[Range]:
         .sort_values("start_ns", kind="stable")
         .itertuples()
     ):
-        times = {name: float(column[task.Index]) / 1000 for name, column in counters.items()}
-        pmu_us = {name: None if math.isnan(value) else value for name, value in times.items()}
+        pmu_us = {name: known(column[task.Index] / 1000) for name, column in counters.items()}
         kernel = RangeKernel(task.name, task.op_type, task.core, task.start_ns, task.duration_us, pmu_us)
         ranges[owners[task.Index]].kernels.append(kernel)
     return ranges

@@ -18,6 +18,7 @@ from fusebench.profiles.tables import (
     is_timed,
     mapped,
     pick,
+    starts_with,
 )
 
 
@@ -120,7 +121,7 @@ def connect(profile: Profile) -> None:
                 tasks["dtypes"] = categorical(pick(operators["dtypes"], owners, ""))
         if (profile.allocations.thread != UNKNOWN).any():
             owners = tree.owners(profile.allocations.thread, profile.allocations.start_ns)
-            outer = tree.nearest(owners, ~mapped(operators.name, _only_allocates, bool))
+            outer = tree.nearest(owners, ~starts_with(operators.name, ("aten::empty", "aten::resize_")))
             profile.allocations["name"] = categorical(
                 pick(operators.name, np.where(outer == UNKNOWN, owners, outer), "")
             )
@@ -135,10 +136,6 @@ def connect(profile: Profile) -> None:
     if is_timed(profile.api):
         profile.api = Tree(profile.api).spans
     _assign_steps(profile)
-
-
-def _only_allocates(name: str) -> bool:
-    return name.startswith(("aten::empty", "aten::resize_"))
 
 
 def _module_paths(tree: Tree) -> Array:
@@ -166,15 +163,7 @@ def _assign_steps(profile: Profile) -> None:
         at = np.searchsorted(starts, times, "right") - 1
         return np.where((at < 0) | (closed & (times > ends[at])), UNKNOWN, numbers[at])
 
-    for table in (
-        profile.operators,
-        profile.modules,
-        profile.api,
-        profile.ranges,
-        profile.pauses,
-        profile.memory,
-        profile.allocations,
-    ):
+    for table in (*profile.host_tables, profile.memory, profile.allocations):
         # The runtime's own thread may finish a step's calls after the step's range has closed.
         table["step"] = step_at(table.start_ns.to_numpy(), marked and table is not profile.api)
     launched = tasks.launch_ns != UNKNOWN

@@ -169,7 +169,7 @@ class _Reader:
         # Beside a kernel table, only torch_npu's trace adds what the database lacks: its operators' shapes.
         has_view = any(path.name.startswith("trace_view") for path in self.files.get("trace", ()))
         from_database = (listed is None or not has_view) and self.attempt("database", self._database)
-        trace = None if from_database else self.attempt("trace", self._trace)
+        trace = None if from_database else self.attempt("trace", lambda paths: Trace(paths, profile))
         if not from_database and "database" in self.files and trace:
             self.attempt("database", self._ranges)
         others = trace.tasks() if trace else profile.tasks
@@ -199,9 +199,6 @@ class _Reader:
         else:
             profile.tasks = first_filled(self.kernel_csv("task_times"), traced)
         profile.has_kernel_table = statistics is not None or bool((profile.tasks.kind == KERNEL).any())
-
-    def _trace(self, paths: list[Path]) -> Trace:
-        return Trace(paths, self.profile)
 
     def _database(self, paths: list[Path]) -> bool:
         read_database(paths[-1], self.profile)

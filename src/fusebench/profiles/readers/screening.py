@@ -139,7 +139,7 @@ def _cut_overruns(profile: Profile) -> Array:
 
 
 def _next_idle_ns(profile: Profile, kernels: Table) -> Array:
-    """For each kernel, find when the first synchronisation of the device after its launch returned."""
+    """Find when the first synchronisation of the device after each kernel's launch returned."""
     calls = profile.api[profile.api.name.isin(_DEVICE_SYNCS) & (profile.api.start_ns != UNKNOWN)]
     calls = calls.sort_values("start_ns")[: len(calls) * (kernels.device.nunique() == 1)]
     launches, never = kernels.launch_ns.to_numpy(), np.iinfo(np.int64).max // 2

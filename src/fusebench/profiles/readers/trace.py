@@ -36,6 +36,7 @@ from fusebench.profiles.tables import (
     mapped,
     nanoseconds,
     pick,
+    starts_with,
     texts,
 )
 
@@ -194,7 +195,7 @@ class Trace:
         others: list[Event] = []
         operators: list[Event] = []
         for event in events:
-            args = event.args or _NO_ARGS
+            args = _args(event)
             if args.task_type is not None:
                 if (kind := _cached_kind(event.name, str(args.task_type))) is not None:
                     tasks.append((event, kind, str(args.task_type)))
@@ -331,7 +332,7 @@ class Trace:
             return tasks
         others = self._table("other", Tasks, kind=COLLECTIVE)
         lanes = [lane for lane, name in self._lanes.items() if name.startswith(("HCCL", "Communication"))]
-        named = mapped(others.name, lambda name: name.startswith("hcom_"), bool)
+        named = starts_with(others.name, "hcom_")
         on_lane = mapped(others.device, lanes.__contains__, bool)
         hardware = self._table("npu", Tasks)
         devices = sorted(set(hardware.device.tolist()))
@@ -361,19 +362,17 @@ class Trace:
 
 def set_host_calls(profile: Profile, calls: Table) -> None:
     """Tell operators from the marks of steps and our own ranges."""
-    step = mapped(calls.name, lambda name: name.startswith(names.STEP_MARK), bool)
+    step = starts_with(calls.name, names.STEP_MARK)
     # A custom operator may live in our namespace too, and torch_npu does not say which is an annotation.
-    ours = mapped(calls.name, lambda name: name.startswith(names.OWN_RANGE), bool)
-    ours[ours] = calls.annotation.to_numpy()[ours] | mapped(
-        calls.name[ours], lambda name: name.startswith(names.KNOWN_RANGES), bool
-    )
+    ours = starts_with(calls.name, names.OWN_RANGE)
+    ours &= calls.annotation.to_numpy() | starts_with(calls.name, names.KNOWN_RANGES)
     profile.steps = _steps(calls[step], "#")
     profile.ranges = calls[ours].reset_index(drop=True)
     profile.operators = calls[~(step | ours)].reset_index(drop=True)
 
 
 def modules_among(calls: Table) -> Table:
-    modules = calls[mapped(calls.name, lambda name: name.startswith(names.MODULE_MARK), bool)]
+    modules = calls[starts_with(calls.name, names.MODULE_MARK)]
     bare = mapped(modules.name, lambda name: name.removeprefix(names.MODULE_MARK))
     return modules.assign(name=categorical(bare))
 

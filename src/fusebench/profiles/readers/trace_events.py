@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from fusebench.errors import InputError
-from fusebench.files import read_text
+from fusebench.files import read_text, reading
 from fusebench.profiles.readers.signatures import describe_other_format
 from fusebench.worker.text import encoding_of
 
@@ -135,21 +135,20 @@ class TraceFile:
             self.fault = f"{self.path.name} is cut off or damaged: only the events before that were read."
 
     def _chunks(self) -> Iterator[bytes]:
-        try:
+        with reading(self.path):
             allowed = max(self.path.stat().st_size * MAX_EXPANSION, 2 * MAX_EVENT_BYTES)
-            with open_trace(self.path) as file:
-                # read1 hands over all that precedes the cut in a truncated archive.
-                while chunk := file.read1(_CHUNK_BYTES):
-                    allowed -= len(chunk)
-                    if allowed < 0:
-                        raise InputError(
-                            f"{self.path}: expands more than {MAX_EXPANSION} times. Unpack it first."
-                        )
-                    yield chunk
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            self.fault = f"{self.path.name} is a cut-off or damaged archive."
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot be read ({error.strerror}).") from None
+            try:
+                with open_trace(self.path) as file:
+                    # read1 hands over all that precedes the cut in a truncated archive.
+                    while chunk := file.read1(_CHUNK_BYTES):
+                        allowed -= len(chunk)
+                        if allowed < 0:
+                            raise InputError(
+                                f"{self.path}: expands more than {MAX_EXPANSION} times. Unpack it first."
+                            )
+                        yield chunk
+            except (EOFError, zlib.error, gzip.BadGzipFile):
+                self.fault = f"{self.path.name} is a cut-off or damaged archive."
 
     def _after_start(self, chunks: Iterator[bytes]) -> bytes:
         head = b""

@@ -41,8 +41,8 @@ def open():
     dump = replace(_options.dump_config)
     assert not dump.enable_dump or (Path(dump.dump_path).is_dir() and not dump.enable_dump_debug)
     # base/common/dump/dump_properties.cc:39-67
-    sets = [list(map(int, one.split("-"))) for one in (dump.dump_step or "0").split("|")]
-    assert len(sets) <= 100 and all(len(one) == 1 or one[0] < one[1] for one in sets)
+    sets = [list(map(int, part.split("-"))) for part in (dump.dump_step or "0").split("|")]
+    assert len(sets) <= 100 and all(len(bounds) == 1 or bounds[0] < bounds[1] for bounds in sets)
     _opened.append(dump)
     variables = {
         name: os.environ.get(name) for name in ("AUTOFUSE_FLAGS", "AUTOFUSE_DFX_FLAGS", "ASCEND_DEVICE_ID")

@@ -24,7 +24,8 @@ def _unique(name):
 def _apply(name, op_type, *operands):
     name = _unique(name)
     reads = [
-        one.node if isinstance(one, Tensor) else Node(f"{name}/y", "Const", np.array(one)) for one in operands
+        operand.node if isinstance(operand, Tensor) else Node(f"{name}/y", "Const", np.array(operand))
+        for operand in operands
     ]
     return Tensor(apply(name, op_type, *reads))
 

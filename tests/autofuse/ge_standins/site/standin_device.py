@@ -81,7 +81,9 @@ def execute_graph(graph_path, inputs_data, inputs_shape, inputs_dtype, outputs_d
     """Like the library, it returns nothing, and only prints a failure."""
     import gc
 
-    assert isinstance(graph_path, str) and all(isinstance(one, list) for one in (inputs_data, outputs_data))
+    assert isinstance(graph_path, str) and all(
+        isinstance(tensors, list) for tensors in (inputs_data, outputs_data)
+    )
     buffers = [memoryview(array) for array in inputs_data]
     name = Path(graph_path).name.removesuffix("_origin_subgraph.air").removesuffix(".txt")
     threads = len(sys._current_frames())

@@ -39,21 +39,21 @@ class Node:
 
     def op(self, weights=True, renamed=None):
         """graph_metadef/graph/serialization/model_serialize.cc:291-297 drops a constant's value."""
-        sources = [f"{(renamed or {}).get(one, one.name)}:0" for one in self.reads]
+        sources = [f"{(renamed or {}).get(read, read.name)}:0" for read in self.reads]
         value = {"value": self.value} if self.type == "Const" and weights else {}
-        inputs = [described(one.value) for one in self.reads]
+        inputs = [described(read.value) for read in self.reads]
         return op(self.name, self.type, sources, inputs, [described(self.value)], **value)
 
 
 def apply(name, op_type, *reads):
-    return Node(name, op_type, np.asarray(KERNELS[op_type](*(one.value for one in reads))), reads)
+    return Node(name, op_type, np.asarray(KERNELS[op_type](*(read.value for read in reads))), reads)
 
 
 def in_order(node, found=None):
     found = [] if found is None else found
     if node not in found:
-        for one in node.reads:
-            in_order(one, found)
+        for read in node.reads:
+            in_order(read, found)
         found.append(node)
     return found
 
@@ -62,8 +62,8 @@ def fusions(nodes, passes):
     """Runs of two or more (liftings.cpp:30). Reductions are opt-in (loop_api.cpp:104)."""
     apart = {"Data", "Const", "MatMul", *(() if "reduce" in passes else ("ReduceMean",))}
     groups = []
-    for node in (one for one in nodes if one.type not in apart):
-        joined = [group for group in groups if any(one in group for one in node.reads)]
+    for node in (node for node in nodes if node.type not in apart):
+        joined = [group for group in groups if any(read in group for read in node.reads)]
         groups = [group for group in groups if group not in joined] + [[*sum(joined, []), node]]  # noqa: RUF017
     return [group for group in groups if len(group) > 1]
 
@@ -76,10 +76,10 @@ def loads(group):
     """
     found = {}
     for node in group:
-        for one in node.reads[:1] if node.type == "ReduceMean" else node.reads:
-            inlined = one.type == "Const" and one.value.ndim == 0 and one.value.dtype != np.float16
-            if one not in group and not inlined:
-                found[one] = None
+        for read in node.reads[:1] if node.type == "ReduceMean" else node.reads:
+            inlined = read.type == "Const" and read.value.ndim == 0 and read.value.dtype != np.float16
+            if read not in group and not inlined:
+                found[read] = None
     return list(found)
 
 
@@ -90,19 +90,21 @@ def write_subgraph(folder, name, members):
     producer and going through the members by name (3708-3761, 5064-5076). It has `_parent_node_index` and no
     `index` (4513-4541). Every name gets the subgraph's in front (4793-4802).
     """
-    title, inside, edges = f"{name}_origin_subgraph", {f"{one['name']}:0" for one in members}, {}
-    ops = [one | {"name": f"{title}/{one['name']}", "input": list(one["input"])} for one in members]
-    for one in sorted(ops, key=lambda one: one["name"]):
-        for at, source in enumerate(one["input"]):
+    title, inside, edges = f"{name}_origin_subgraph", {f"{member['name']}:0" for member in members}, {}
+    ops = [
+        member | {"name": f"{title}/{member['name']}", "input": list(member["input"])} for member in members
+    ]
+    for copy in sorted(ops, key=lambda copy: copy["name"]):
+        for at, source in enumerate(copy["input"]):
             if source in inside:
-                one["input"][at] = f"{title}/{source}"
+                copy["input"][at] = f"{title}/{source}"
             else:
-                edges.setdefault(source, []).append((one, at))
+                edges.setdefault(source, []).append((copy, at))
     output = op(f"{title}/Node_Output", "NetOutput", [f"{ops[-1]['name']}:0"], ops[-1]["output_desc"])
-    for number, (one, at) in enumerate(edge for readers in edges.values() for edge in readers):
-        port = [one["input_desc"][at]]
+    for number, (reader, at) in enumerate(edge for readers in edges.values() for edge in readers):
+        port = [reader["input_desc"][at]]
         ops.append(op(f"{title}/Data_{number}", "Data", [""], port, port, _parent_node_index=number))
-        one["input"][at] = f"{title}/Data_{number}:0"
+        reader["input"][at] = f"{title}/Data_{number}:0"
     return write_graph(folder / f"{title}.air", [*ops, output], binary=True, name=title)
 
 
@@ -110,10 +112,10 @@ def compile_model(folder, nodes, groups, weights=True):
     """Leaves graphs/, subgraphs/ and dump/ in `folder`. Returns the fused operators' names."""
     names = {}
     for number, group in enumerate(groups):
-        kind = "reduce" if any(one.type == "ReduceMean" for one in group) else "pointwise"
+        kind = "reduce" if any(member.type == "ReduceMean" for member in group) else "pointwise"
         # autofuse/lowering/lowerings.cpp, CreateAscbackendName
-        names[group[-1]] = f"autofuse_{kind}_{number}_" + "_".join(one.type for one in group)
-        write_subgraph(folder / "subgraphs", names[group[-1]], [one.op() for one in group])
+        names[group[-1]] = f"autofuse_{kind}_{number}_" + "_".join(member.type for member in group)
+        write_subgraph(folder / "subgraphs", names[group[-1]], [member.op() for member in group])
     ends, fused = {group[-1]: group for group in groups}, []
     for number, node in enumerate(nodes):
         if node in ends:
@@ -122,11 +124,11 @@ def compile_model(folder, nodes, groups, weights=True):
             made = op(
                 names[node],
                 "AscBackend",
-                [f"{names.get(one, one.name)}:0" for one in reads],
-                [described(one.value) for one in reads],
+                [f"{names.get(read, read.name)}:0" for read in reads],
+                [described(read.value) for read in reads],
                 [described(node.value, origin=(node.name, 0))],
-                _datadump_original_op_names=[one.name for one in group],
-                _datadump_original_op_types=[one.type for one in group],
+                _datadump_original_op_names=[member.name for member in group],
+                _datadump_original_op_types=[member.type for member in group],
             )
         elif any(node in group for group in groups):
             continue
@@ -134,11 +136,11 @@ def compile_model(folder, nodes, groups, weights=True):
             made, reads = node.op(weights, names), node.reads
         fused.append(made)
         if reads:
-            tensors = [one.value for one in reads], [node.value]
+            tensors = [read.value for read in reads], [node.value]
             write_dump(folder / "dump", made["type"], made["name"], *tensors, time_us=10**15 + number)
     write_graph(folder / "graphs" / BUILD, fused)
     if groups:
-        write_graph(folder / "graphs" / BEFORE, [one.op(weights) for one in nodes])
+        write_graph(folder / "graphs" / BEFORE, [node.op(weights) for node in nodes])
         write_graph(folder / "graphs" / AFTER, fused)
     return list(names.values())
 
@@ -148,48 +150,46 @@ class Loaded:
 
     def __init__(self, path):
         graph = message_class("Model").FromString(path.read_bytes()).graph[0]
-        self.ops = {one.name: one for one in graph.op}
+        self.ops = {op.name: op for op in graph.op}
         # model_serialize.cc:695-726
-        named = [*graph.input, *graph.output, *(source for one in graph.op for source in one.input)]
+        named = [*graph.input, *graph.output, *(source for op in graph.op for source in op.input)]
         if any(source.rpartition(b":")[0] not in self.ops for source in named if source):
             raise ValueError("an edge names no node")
         # compiler/graph/manager/graph_manager.cc:745-790
-        data = [one for one in graph.op if one.type == b"Data"]
-        indexes = [getattr(_attr(one, b"index"), "i", -1) for one in data]
+        data = [op for op in graph.op if op.type == b"Data"]
+        indexes = [getattr(_attr(op, b"index"), "i", -1) for op in data]
         valid = sorted(indexes) == list(range(len(data)))
-        self.inputs = dict(
-            zip((one.name for one in data), indexes if valid else range(len(data)), strict=True)
-        )
+        self.inputs = dict(zip((op.name for op in data), indexes if valid else range(len(data)), strict=True))
         idle = (b"Data", b"Const", b"NetOutput")
-        self.kernels = {one.name.decode(): one.type.decode() for one in graph.op if one.type not in idle}
+        self.kernels = {op.name.decode(): op.type.decode() for op in graph.op if op.type not in idle}
 
     def fuses(self, passes):
         """A reduction whose axes are not constant is not fused (lowering_impl.cpp:694)."""
-        axes = [self._read(one, 1) for one in self.ops.values() if one.type == b"ReduceMean"]
-        return len(self.kernels) > 1 and all(one.type == b"Const" and "reduce" in passes for one in axes)
+        axes = [self._read(op, 1) for op in self.ops.values() if op.type == b"ReduceMean"]
+        return len(self.kernels) > 1 and all(axis.type == b"Const" and "reduce" in passes for axis in axes)
 
     def run(self, arrays):
         # compiler/graph/preprocess/graph_prepare.cc:2350
         if len(arrays) < len(self.inputs):
             raise ValueError("a Data node has no input")
-        (output,) = (one for one in self.ops.values() if one.type == b"NetOutput")
+        (output,) = (op for op in self.ops.values() if op.type == b"NetOutput")
         return self._value(self._read(output, 0), arrays)
 
-    def _read(self, one, at):
-        return self.ops[one.input[at].rpartition(b":")[0]]
+    def _read(self, node, at):
+        return self.ops[node.input[at].rpartition(b":")[0]]
 
-    def _value(self, one, arrays):
-        if one.type == b"Data":
-            return arrays[self.inputs[one.name]]
-        if one.type == b"Const":
+    def _value(self, node, arrays):
+        if node.type == b"Data":
+            return arrays[self.inputs[node.name]]
+        if node.type == b"Const":
             # graph_prepare.cc:2271-2295: a value of the right size
-            if _attr(one, b"value") is None:
+            if _attr(node, b"value") is None:
                 raise ValueError("a Const has no value")
-            tensor = _attr(one, b"value").t
+            tensor = _attr(node, b"value").t
             return np.frombuffer(tensor.data, _NUMPY[tensor.desc.dtype]).reshape(tuple(tensor.desc.shape.dim))
-        reads = [self._value(self._read(one, at), arrays) for at in range(len(one.input))]
-        return np.asarray(KERNELS[one.type.decode()](*reads))
+        reads = [self._value(self._read(node, at), arrays) for at in range(len(node.input))]
+        return np.asarray(KERNELS[node.type.decode()](*reads))
 
 
-def _attr(one, key):
-    return next((entry.value for entry in one.attr if entry.key == key), None)
+def _attr(node, key):
+    return next((entry.value for entry in node.attr if entry.key == key), None)
