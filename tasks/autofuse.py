@@ -5,15 +5,15 @@ from pathlib import Path
 
 from fusebench import runs
 from fusebench.autofuse import export, ge_capture, ge_convert, ge_library, ge_replay, xla_capture, xla_replay
+from fusebench.autofuse.context import RunContext, prepare_context
 from fusebench.autofuse.ge_plan import Material, given_material
 from fusebench.autofuse.operators import ENABLED, Finding
 from fusebench.autofuse.results import store_findings
-from fusebench.autofuse.setting import Setting, find_setting
 from fusebench.autofuse.xla_capture import Group
 from fusebench.result import AutofuseResult
 from fusebench.service.faults import stage
 
-prepare = stage(name="prepare")(find_setting)
+prepare = stage(name="prepare")(prepare_context)
 find_library = stage()(ge_library.find_library)
 graph_to_json = stage(name="graph_to_json")(ge_convert.graphs_as_json)
 dump_to_npy = stage(name="dump_to_npy")(ge_convert.dumps_as_npy)
@@ -23,18 +23,18 @@ capture_groups = stage()(xla_capture.capture_groups)
 
 
 @stage()
-def capture(setting: Setting) -> Material:
-    return ge_capture.capture(setting, ENABLED) if setting.config.captures else given_material(setting.config)
+def capture(context: RunContext) -> Material:
+    return ge_capture.capture(context, ENABLED) if context.config.captures else given_material(context.config)
 
 
 @stage()
-def time_whole_model(setting: Setting, findings: Sequence[Finding]) -> list[Finding]:
-    return store_findings(setting.run_dir, [*findings, ge_capture.time_whole_model(setting)])
+def time_whole_model(context: RunContext, findings: Sequence[Finding]) -> list[Finding]:
+    return store_findings(context.run_dir, [*findings, ge_capture.time_whole_model(context)])
 
 
 @stage()
-def replay_groups(setting: Setting, groups: Sequence[Group], dropped: Sequence[Finding]) -> list[Finding]:
-    return store_findings(setting.run_dir, [*dropped, *xla_replay.time_groups(setting, groups)])
+def replay_groups(context: RunContext, groups: Sequence[Group], dropped: Sequence[Finding]) -> list[Finding]:
+    return store_findings(context.run_dir, [*dropped, *xla_replay.time_groups(context, groups)])
 
 
 @stage()

@@ -42,11 +42,11 @@ def prepared(config, out):
 
 def replayed(machine, overrides, **keys):
     config = config_for(machine, overrides, **keys)
-    setting = prepared(config, machine / "runs")
-    found = tasks.dump_to_npy.fn(setting, tasks.graph_to_json.fn(setting, given_material(config)))
-    tasks.replay.fn(setting, tasks.find_library.fn(setting), found)
-    write_reports(setting.run_dir)
-    return Run(setting.run_dir, machine)
+    context = prepared(config, machine / "runs")
+    found = tasks.dump_to_npy.fn(context, tasks.graph_to_json.fn(context, given_material(config)))
+    tasks.replay.fn(context, tasks.find_library.fn(context), found)
+    write_reports(context.run_dir)
+    return Run(context.run_dir, machine)
 
 
 def use(monkeypatch, env):

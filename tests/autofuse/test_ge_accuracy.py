@@ -28,8 +28,8 @@ def test_an_operator_is_passed_or_failed_only_on_evidence(tmp_path, off, on, acc
     graph = write_graph(tmp_path / "graph.txt", [op("fused", "AscBackend")])
     for side, (given, *outputs) in (("off", off), ("on", on)):
         write_dump(tmp_path / side, "AscBackend", "fused", [given], outputs)
-    setting = SimpleNamespace(config=SimpleNamespace(accuracy=Thresholds()), add_note=print)
+    context = SimpleNamespace(config=SimpleNamespace(accuracy=Thresholds()), add_note=print)
     sides = (Material([graph], tmp_path, tmp_path / side) for side in ("off", "on"))
-    check = check_outputs(setting, *sides, ["fused"])["fused"]
+    check = check_outputs(context, *sides, ["fused"])["fused"]
     assert check.accuracy == accuracy
     assert words in check.reason

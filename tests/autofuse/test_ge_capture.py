@@ -73,9 +73,9 @@ def test_a_script_that_does_not_use_the_helper_is_told_how_to(setting_with):
 
 
 def test_a_script_that_fails_shows_the_end_of_its_log(setting_with):
-    setting = setting_with("capture.args=[two words, 3]", script="import sys; sys.exit(repr(sys.argv[1:]))")
+    context = setting_with("capture.args=[two words, 3]", script="import sys; sys.exit(repr(sys.argv[1:]))")
     with pytest.raises(FusebenchError, match=r"(?s)exited with status 1.*\['two words', '3'\]"):
-        ge_capture.capture(setting, ENABLED)
+        ge_capture.capture(context, ENABLED)
 
 
 def test_a_script_that_times_no_step_gives_no_figure(setting_with):

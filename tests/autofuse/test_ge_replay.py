@@ -34,9 +34,9 @@ def test_the_older_library_runs_under_torch_npus_profiler_even_from_a_folder_tha
 def test_the_library_is_found_on_the_import_path_and_its_needs_are_checked(tmp_path, corpus, monkeypatch):
     env, _ = standins.ge_machine(tmp_path, corpus)
     use(monkeypatch, env)
-    setting = prepared(config_for(tmp_path), tmp_path)
+    context = prepared(config_for(tmp_path), tmp_path)
     with pytest.raises(InputError, match=r"ExecuteGraph_C\.so was not found.*build\.sh"):
-        find_library(setting)
+        find_library(context)
     monkeypatch.setenv("PYTHONPATH", str(standins.library().parent))
     with pytest.raises(InputError, match="needs acl, mstx, ge"):
         find_library(prepared(config_for(tmp_path), tmp_path))
@@ -69,10 +69,10 @@ def test_a_pass_that_fails_keeps_those_before_it(tmp_path, corpus, monkeypatch):
     use(monkeypatch, env)
     replay_once = ge_replay.replay_once
 
-    def until_the_second_pass(setting, library, calls, side, label):
+    def until_the_second_pass(context, library, calls, side, label):
         if label == "pass-2":
             raise FusebenchError("The disk is full.")
-        return replay_once(setting, library, calls, side, label)
+        return replay_once(context, library, calls, side, label)
 
     monkeypatch.setattr(ge_replay, "replay_once", until_the_second_pass)
     with pytest.raises(FusebenchError, match=r"those before it are in .*The disk is full"):

@@ -20,7 +20,7 @@ from tests.conftest import require
 MODELS = Path(__file__).with_name("tf_models.py")
 
 
-def setting_for(out, model):
+def context_for(out, model):
     data = {"flow": "autofuse", "name": "test", "engine": "xla", "device": "cpu", "whole_model": True}
     return prepared(config_from_data(data | {"model": model}), out)
 
@@ -33,9 +33,9 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def worker(files):
     require(find_spec("tensorflow"), "TensorFlow is not installed")
-    setting = setting_for(files, {"factory": f"{MODELS}:noisy"})
-    side = xla_capture.side_of(setting, "files", "", folder=files)
-    with ExitStack() as stack, xla_capture.WorkerPool(setting, stack, "worker.log").lease() as started:
+    context = context_for(files, {"factory": f"{MODELS}:noisy"})
+    side = xla_capture.side_of(context, "files", "", folder=files)
+    with ExitStack() as stack, xla_capture.WorkerPool(context, stack, "worker.log").lease() as started:
         started.load(replace(side, settings={"factory": f"{MODELS}:write_files"}))
         yield started
 
@@ -45,8 +45,8 @@ def capture(worker, tmp_path, monkeypatch):
     monkeypatch.setattr(xla_capture.WorkerPool, "lease", lambda self: nullcontext(worker))
 
     def run(factory=None, **model):
-        setting = setting_for(tmp_path, model or {"factory": f"{MODELS}:{factory}"})
-        return (*xla_capture.capture_groups(setting), setting.run_dir / "groups")
+        context = context_for(tmp_path, model or {"factory": f"{MODELS}:{factory}"})
+        return (*xla_capture.capture_groups(context), context.run_dir / "groups")
 
     return run
 

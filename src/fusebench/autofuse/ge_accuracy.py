@@ -8,19 +8,19 @@ from pathlib import Path
 from fusebench.accuracy.grading import STATUSES, grade, proves_nothing
 from fusebench.accuracy.layers import LayerComparison, compare_layers, made_its_error
 from fusebench.accuracy.metrics import TensorMetrics
+from fusebench.autofuse.context import RunContext
 from fusebench.autofuse.ge_plan import Material
 from fusebench.autofuse.operators import Check
-from fusebench.autofuse.setting import Setting
 from fusebench.config.accuracy import Thresholds
 
 
-def check_outputs(setting: Setting, off: Material, on: Material, names: Sequence[str]) -> dict[str, Check]:
+def check_outputs(context: RunContext, off: Material, on: Material, names: Sequence[str]) -> dict[str, Check]:
     """Check each operator's outputs in the two dumps, since the replay's library returns none."""
     graph, reference_graph = (Path(os.path.commonpath(side.graphs)) for side in (on, off))
-    comparison = compare_layers(off.dump_path, on.dump_path, graph, reference_graph, setting.config.accuracy)
+    comparison = compare_layers(off.dump_path, on.dump_path, graph, reference_graph, context.config.accuracy)
     if (first := comparison.first_divergence) and comparison.status == "FAIL":
-        setting.add_note(f"The runs with fusion off and on first differ at {first.operator}: {first.reason}.")
-    return {name: _check(comparison, name, setting.config.accuracy) for name in names}
+        context.add_note(f"The runs with fusion off and on first differ at {first.operator}: {first.reason}.")
+    return {name: _check(comparison, name, context.config.accuracy) for name in names}
 
 
 def grade_outputs(outputs: Sequence[tuple[int, TensorMetrics]], limits: Thresholds) -> Check:

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fusebench import processes
+from fusebench.autofuse.context import RunContext
 from fusebench.autofuse.flags import DFX_FLAGS, fusion_environment, with_flag
 from fusebench.autofuse.ge_accuracy import check_outputs
 from fusebench.autofuse.ge_plan import Material, find_material
 from fusebench.autofuse.ge_subgraph import STAGE_DUMPS
 from fusebench.autofuse.operators import DISABLED, ENABLED, WHOLE_MODEL, Finding, Operator, side_order
 from fusebench.autofuse.results import judge_passes, store_findings, store_samples, with_check
-from fusebench.autofuse.setting import Setting
 from fusebench.config.autofuse import CaptureConfig
 from fusebench.errors import FusebenchError, InputError
 from fusebench.worker import fusebench_dump
@@ -62,17 +62,17 @@ def check_dump_step(dump_step: str) -> None:
         )
 
 
-def capture(setting: Setting, side: str) -> Material:
+def capture(context: RunContext, side: str) -> Material:
     """Run the script once with dumping on, into `capture/<side>`."""
-    options = _options(setting)
-    check_cann(setting.device.fingerprint.get("cann"))
+    options = _options(context)
+    check_cann(context.device.fingerprint.get("cann"))
     check_dump_step(options.dump_step)
-    check_disk(setting.run_dir, options.min_free_gb)
-    folder = setting.run_dir / "capture" / side
+    check_disk(context.run_dir, options.min_free_gb)
+    folder = context.run_dir / "capture" / side
     graphs, dumps = folder / "graphs", folder / "dump"
     for made in (graphs, dumps):
         made.mkdir(parents=True)
-    env = dict(setting.env) | {
+    env = dict(context.env) | {
         fusebench_dump.DUMP_PATH: str(dumps),
         fusebench_dump.DUMP_STEP: options.dump_step,
         "DUMP_GE_GRAPH": "2",
@@ -90,52 +90,52 @@ def capture(setting: Setting, side: str) -> Material:
         # With data dump on, GE writes the Build graph whichever stages are named.
         env = with_flag(env, DFX_FLAGS, "--subgraph_recover", "true") | STAGE_DUMPS
     logger.info("Capturing %s with %s", Path(options.script).name, side.replace("_", " "))
-    _run_script(setting, side, env, folder, f"capture-{side}.log")
+    _run_script(context, side, env, folder, f"capture-{side}.log")
     if not any(path.is_file() for path in dumps.rglob("*")):
         raise InputError(f"{options.script}: it ran, but dumped nothing. {_HOW_TO_DUMP}")
     return find_material(graphs, folder / _RECOVERED, dumps)
 
 
-def check_accuracy(setting: Setting, fused: Material, findings: Sequence[Finding]) -> list[Finding]:
+def check_accuracy(context: RunContext, fused: Material, findings: Sequence[Finding]) -> list[Finding]:
     """Capture again with fusion off, and add to each finding whether its outputs agree."""
     names = [finding.operator.name for finding in findings]
     try:
-        checks = check_outputs(setting, capture(setting, DISABLED), fused, names)
+        checks = check_outputs(context, capture(context, DISABLED), fused, names)
     except FusebenchError as error:
         raise FusebenchError(
-            f"Accuracy was not checked; the times are in {setting.run_dir}. {error}"
+            f"Accuracy was not checked; the times are in {context.run_dir}. {error}"
         ) from None
     return store_findings(
-        setting.run_dir, [with_check(finding, checks[finding.operator.name]) for finding in findings]
+        context.run_dir, [with_check(finding, checks[finding.operator.name]) for finding in findings]
     )
 
 
-def time_whole_model(setting: Setting) -> Finding:
+def time_whole_model(context: RunContext) -> Finding:
     """Judge the steps that the script times itself, in fresh processes with dumping off."""
-    config, whole = setting.config, Operator(WHOLE_MODEL)
+    config, whole = context.config, Operator(WHOLE_MODEL)
     times_us: dict[str, list[list[float]]] = {DISABLED: [], ENABLED: []}
     try:
         for number in range(config.replay.passes):
             logger.info("Timing the whole model: pass %d of %d", number + 1, config.replay.passes)
-            steps = {side: _time_steps(setting, side, number) for side in side_order(number)}
+            steps = {side: _time_steps(context, side, number) for side in side_order(number)}
             for side, values in steps.items():
                 times_us[side].append(values[: min(map(len, steps.values()))])
     except FusebenchError as error:
         return Finding(whole, "failed", str(error))
-    store_samples(setting.run_dir, {WHOLE_MODEL: times_us})
+    store_samples(context.run_dir, {WHOLE_MODEL: times_us})
     return judge_passes(whole, times_us, config.measure.min_effect_pct)
 
 
-def _time_steps(setting: Setting, side: str, number: int) -> list[float]:
-    folder = setting.run_dir / "whole_model" / f"{side}-{number + 1}"
+def _time_steps(context: RunContext, side: str, number: int) -> list[float]:
+    folder = context.run_dir / "whole_model" / f"{side}-{number + 1}"
     folder.mkdir(parents=True)
     record = folder / "steps.txt"
     record.touch()
-    env = {**setting.env, fusebench_dump.STEP_TIMES: str(record)}
-    _run_script(setting, side, env, folder, f"whole_model-{side}.log")
+    env = {**context.env, fusebench_dump.STEP_TIMES: str(record)}
+    _run_script(context, side, env, folder, f"whole_model-{side}.log")
     steps_us = [1e6 * float(line) for line in record.read_text().split()]
     # The first step compiles.
-    unsteady = 1 + setting.config.measure.warmup_steps
+    unsteady = 1 + context.config.measure.warmup_steps
     if len(steps_us) <= unsteady or not all(0 < step < math.inf for step in steps_us):
         raise FusebenchError(
             f"The script timed {len(steps_us)} steps, and the first {unsteady} are warm-up. "
@@ -144,21 +144,21 @@ def _time_steps(setting: Setting, side: str, number: int) -> list[float]:
     return steps_us[unsteady:]
 
 
-def _options(setting: Setting) -> CaptureConfig:
-    assert setting.config.capture is not None
-    return setting.config.capture
+def _options(context: RunContext) -> CaptureConfig:
+    assert context.config.capture is not None
+    return context.config.capture
 
 
-def _run_script(setting: Setting, side: str, env: Mapping[str, str], folder: Path, log_name: str) -> None:
-    options, log = _options(setting), setting.logs / log_name
+def _run_script(context: RunContext, side: str, env: Mapping[str, str], folder: Path, log_name: str) -> None:
+    options, log = _options(context), context.logs / log_name
     # Alone in a folder, so that our other modules stay off the script's path.
-    helper = setting.run_dir / "capture" / "helper"
+    helper = context.run_dir / "capture" / "helper"
     helper.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(fusebench_dump.__file__, helper / "fusebench_dump.py")
     paths = [str(helper), {**os.environ, **env}.get("PYTHONPATH", "")]
-    env = fusion_environment(env, setting.device.index, fused=side == ENABLED)
+    env = fusion_environment(env, context.device.index, fused=side == ENABLED)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    command = [setting.config.python or sys.executable, options.script, *options.args]
+    command = [context.config.python or sys.executable, options.script, *options.args]
     workdir = Path(options.workdir) if options.workdir else folder
     with _collecting_subgraphs(workdir, folder):
         finished = processes.run(command, timeout_s=options.timeout_s, env=env, cwd=workdir, log=log)

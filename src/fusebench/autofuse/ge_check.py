@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from fusebench.autofuse.context import RunContext
 from fusebench.autofuse.ge_library import find_library
 from fusebench.autofuse.ge_plan import ReplayCall
 from fusebench.autofuse.ge_process import replay_once
 from fusebench.autofuse.ge_replay import reject_replay
 from fusebench.autofuse.ge_subgraph import Input
 from fusebench.autofuse.operators import SIDES, Node, Operator
-from fusebench.autofuse.setting import Setting
 from fusebench.config.autofuse import AutofuseConfig, Replay
 from fusebench.devices.discovery import Device
 from fusebench.dumps.dtypes import BY_NAME
@@ -34,12 +34,14 @@ def check_replay(
     """
     limits = {"operator_timeout_s": _LIMIT_S, "overhead_timeout_s": _LIMIT_S}
     options = Replay().model_copy(update={"library": library, "python": python, "repeats": 1, **limits})
-    setting = Setting(AutofuseConfig.model_construct(name=_NAME, replay=options), folder.absolute(), device)
+    context = RunContext(
+        AutofuseConfig.model_construct(name=_NAME, replay=options), folder.absolute(), device
+    )
     folder.mkdir(parents=True, exist_ok=True)
-    found, call = find_library(setting), _write_call(setting.run_dir)
+    found, call = find_library(context), _write_call(context.run_dir)
     seen: dict[str, object] = {"library": str(found.path), "revision": found.revision}
     for side in SIDES:
-        replayed = replay_once(setting, found, [call], side, "self-test")
+        replayed = replay_once(context, found, [call], side, "self-test")
         if finding := reject_replay(call.operator, side, replayed, []):
             raise FusebenchError(f"The replay of (abs(x) + x) * 0.5 gave no time. {finding.reason}")
         seen[side] = [

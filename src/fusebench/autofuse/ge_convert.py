@@ -3,37 +3,37 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fusebench.autofuse.context import RunContext
 from fusebench.autofuse.ge_plan import Inventory, Material, survey
-from fusebench.autofuse.setting import Setting
 from fusebench.dumps.dump_convert import convert_dumps
 from fusebench.dumps.dump_names import mangle
 from fusebench.dumps.graph_convert import convert_graph
 
 
-def graphs_as_json(setting: Setting, material: Material) -> Material:
+def graphs_as_json(context: RunContext, material: Material) -> Material:
     graphs: list[Path] = []
     for number, graph in enumerate(material.graphs):
         if graph.suffix.lower() == ".json":
             graphs.append(graph)
             continue
         # Each process of a script numbers its graphs from 0, so names can repeat.
-        graphs.append(setting.run_dir / "graphs" / str(number) / f"{graph.stem}.json")
-        setting.add_facts({"graph_converter": convert_graph(graph, graphs[-1], setting.env)})
+        graphs.append(context.run_dir / "graphs" / str(number) / f"{graph.stem}.json")
+        context.add_facts({"graph_converter": convert_graph(graph, graphs[-1], context.env)})
     return replace(material, graphs=graphs)
 
 
-def dumps_as_npy(setting: Setting, material: Material) -> Inventory:
+def dumps_as_npy(context: RunContext, material: Material) -> Inventory:
     """Convert the dumps of fused operators, for the user to look at. The rest can be many times larger.
 
     The replay reads the dumps themselves, whose headers tell each tensor's type and layout.
     """
-    found = survey(material, setting.config.operators)
+    found = survey(material, context.config.operators)
     if not any(tensor.raw for execution in found.executions.values() for tensor in execution.inputs.values()):
         return found
     wanted = set(map(mangle, found.ops))
-    conversion = convert_dumps(found.dump_root, setting.run_dir / "npy", wanted=wanted.__contains__)
+    conversion = convert_dumps(found.dump_root, context.run_dir / "npy", wanted=wanted.__contains__)
     if conversion.failures:
-        setting.add_note(
+        context.add_note(
             f"{len(conversion.failures)} dump(s) were not converted: {conversion.failures[0].message}"
         )
     return found

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusebench import processes
-from fusebench.autofuse.setting import Setting
+from fusebench.autofuse.context import RunContext
 from fusebench.capture import msprof
 from fusebench.config.autofuse import Revision
 from fusebench.config.profile import MsprofOptions
@@ -33,10 +33,10 @@ class Library:
     python: str
 
 
-def find_library(setting: Setting) -> Library:
-    options = setting.config.replay
+def find_library(context: RunContext) -> Library:
+    options = context.config.replay
     python = options.python or sys.executable
-    modules = _modules(python, setting)
+    modules = _modules(python, context)
     path = options.library or modules.get(ge_replay.LIBRARY)
     if path and Path(path).is_dir():
         path = str(Path(path) / f"{ge_replay.LIBRARY}.so")
@@ -54,13 +54,13 @@ def find_library(setting: Setting) -> Library:
             "has none. Set replay.python to the interpreter that it was built for, with CANN's packages."
         )
     if revision == "26.1":
-        msprof.find_msprof(setting.env)
-        msprof.collect_arguments([python], setting.run_dir, MsprofOptions())
+        msprof.find_msprof(context.env)
+        msprof.collect_arguments([python], context.run_dir, MsprofOptions())
     return Library(Path(path).absolute(), revision, python)
 
 
-def _modules(python: str, setting: Setting) -> dict[str, str | None]:
-    finished = processes.run([python, ge_replay.__file__], timeout_s=_PROBE_LIMIT_S, env=setting.env)
+def _modules(python: str, context: RunContext) -> dict[str, str | None]:
+    finished = processes.run([python, ge_replay.__file__], timeout_s=_PROBE_LIMIT_S, env=context.env)
     _, mark, listing = finished.output.partition(ge_replay.PROBE_MARK)
     if not (finished.ok and mark):
         raise InputError(f"replay.python: {python} {finished.ending}. {finished.output[-500:]}".strip())

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fusebench import processes
+from fusebench.autofuse.context import RunContext
 from fusebench.autofuse.flags import fusion_environment
 from fusebench.autofuse.ge_library import Library
 from fusebench.autofuse.ge_plan import ReplayCall
 from fusebench.autofuse.operators import ENABLED
-from fusebench.autofuse.setting import Setting
 from fusebench.capture import msprof
 from fusebench.config.profile import MsprofOptions
 from fusebench.devices import ascend
@@ -45,18 +45,18 @@ class ReplayResult:
 
 
 def replay_once(
-    setting: Setting, library: Library, calls: Sequence[ReplayCall], side: str, label: str
+    context: RunContext, library: Library, calls: Sequence[ReplayCall], side: str, label: str
 ) -> ReplayResult:
     """Replay the calls in a fresh process. Raise FusebenchError for a fault that is no one operator's."""
-    options = setting.config.replay
-    profile_dir, work = setting.run_dir / side / label, setting.run_dir / "replay" / f"{side}-{label}"
-    log = setting.logs / f"replay-{side}-{label}.log"
+    options = context.config.replay
+    profile_dir, work = context.run_dir / side / label, context.run_dir / "replay" / f"{side}-{label}"
+    log = context.logs / f"replay-{side}-{label}.log"
     for folder in (profile_dir, work, log.parent):
         folder.mkdir(mode=0o750, parents=True, exist_ok=True)
     ranges = {
         call.operator.name: _messages(number, call, options.repeats) for number, call in enumerate(calls)
     }
-    env, index = setting.env, setting.device.index
+    env, index = context.env, context.device.index
     if library.revision == "26.0":
         # That library gives GE no options, so GE takes the first device that it sees.
         visible = {**os.environ, **env}.get(ascend.VISIBLE)

@@ -7,12 +7,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusebench.autofuse.context import RunContext
 from fusebench.autofuse.ge_library import Library
 from fusebench.autofuse.ge_plan import FUSED_TYPES, Inventory, ReplayCall, plan_replay
 from fusebench.autofuse.ge_process import Kernels, ReplayResult, replay_once
 from fusebench.autofuse.operators import DISABLED, ENABLED, SIDES, Finding, Operator, Timing, side_order
 from fusebench.autofuse.results import judge_passes, store_findings, store_samples
-from fusebench.autofuse.setting import Setting
 from fusebench.errors import FusebenchError
 from fusebench.profiles.readers.mstx import PMU_TIMES, RangeKernel
 
@@ -24,11 +24,11 @@ Passes = list[list[Kernels]]
 _WORDS = {DISABLED: "with fusion off", ENABLED: "with fusion on"}
 
 
-def replay(setting: Setting, library: Library, found: Inventory) -> list[Finding]:
+def replay(context: RunContext, library: Library, found: Inventory) -> list[Finding]:
     """Replay all operators. Each pass is stored, so that a run that ends early keeps hours of work."""
-    setting.add_facts({"execute_graph": library.revision})
-    calls, skipped = plan_replay(found, setting.run_dir / "replay" / "inputs")
-    passes = setting.config.replay.passes
+    context.add_facts({"execute_graph": library.revision})
+    calls, skipped = plan_replay(found, context.run_dir / "replay" / "inputs")
+    passes = context.config.replay.passes
     measured: dict[str, dict[str, Passes]] = {
         call.operator.name: {side: [] for side in SIDES} for call in calls
     }
@@ -41,19 +41,19 @@ def replay(setting: Setting, library: Library, found: Inventory) -> list[Finding
                 progress = {"progress": 0.2 + 0.6 * number / passes}
                 logger.info(message, number + 1, passes, len(left), _WORDS[side], extra=progress)
             try:
-                replayed = _replay_side(setting, library, left, side, number)
+                replayed = _replay_side(context, library, left, side, number)
             except FusebenchError as error:
-                kept = f"A pass failed; those before it are in {setting.run_dir}. " if number else ""
+                kept = f"A pass failed; those before it are in {context.run_dir}. " if number else ""
                 raise FusebenchError(f"{kept}{error}") from None
             for call in left:
                 if finding := _accept(call.operator, side, replayed, measured[call.operator.name]):
                     dropped[call.operator.name] = finding
-        findings = store_findings(setting.run_dir, [*skipped, *_findings(setting, calls, measured, dropped)])
+        findings = store_findings(context.run_dir, [*skipped, *_findings(context, calls, measured, dropped)])
     return findings
 
 
 def _replay_side(
-    setting: Setting, library: Library, calls: Sequence[ReplayCall], side: str, number: int
+    context: RunContext, library: Library, calls: Sequence[ReplayCall], side: str, number: int
 ) -> ReplayResult:
     """Replay all calls in one process, and again those that another's failure may have spoiled."""
     merged, batches = ReplayResult(), [calls]
@@ -61,7 +61,7 @@ def _replay_side(
     while batches:
         if not (batch := batches.pop(0)):
             continue
-        replayed = replay_once(setting, library, batch, side, next(labels))
+        replayed = replay_once(context, library, batch, side, next(labels))
         if replayed.died_in:
             merged.failures.update(replayed.failures)
             logger.info("%s ended its process; replaying the others again", replayed.died_in)
@@ -137,7 +137,7 @@ def _is_fused(kernel: RangeKernel) -> bool:
 
 
 def _findings(
-    setting: Setting,
+    context: RunContext,
     calls: Sequence[ReplayCall],
     measured: dict[str, dict[str, Passes]],
     dropped: dict[str, Finding],
@@ -149,11 +149,11 @@ def _findings(
         }
         for name, sides in measured.items()
     }
-    store_samples(setting.run_dir, samples)
+    store_samples(context.run_dir, samples)
     findings = list(dropped.values())
     for operator in (call.operator for call in calls if call.operator.name not in dropped):
         sides = measured[operator.name]
-        finding = judge_passes(operator, samples[operator.name], setting.config.measure.min_effect_pct)
+        finding = judge_passes(operator, samples[operator.name], context.config.measure.min_effect_pct)
         assert finding.gain is not None
         off = replace(_timing(sides[DISABLED]), duration_us=1e6 * finding.gain.baseline_s)
         on = replace(_timing(sides[ENABLED]), duration_us=1e6 * finding.gain.variant_s)

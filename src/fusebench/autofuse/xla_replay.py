@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from fusebench.autofuse.context import RunContext
 from fusebench.autofuse.operators import DISABLED, ENABLED, SIDES, Finding
 from fusebench.autofuse.results import judge_gain, store_samples, with_check
-from fusebench.autofuse.setting import Setting
 from fusebench.autofuse.xla_capture import Group, WorkerPool, failure, replay_side
 from fusebench.measure.conditions import cores_for, threads_of
 from fusebench.measure.pair import loops_for
@@ -22,8 +22,8 @@ from fusebench.worker.session import Session
 logger = logging.getLogger(__name__)
 
 
-def time_groups(setting: Setting, groups: Sequence[Group]) -> list[Finding]:
-    settings, rng = setting.config.measure, random.Random()
+def time_groups(context: RunContext, groups: Sequence[Group]) -> list[Finding]:
+    settings, rng = context.config.measure, random.Random()
     tallies = {group.operator.name: Tally(settings) for group in groups}
     operators = {group.operator.name: group.operator for group in groups}
     failed: dict[str, Finding] = {}
@@ -31,17 +31,17 @@ def time_groups(setting: Setting, groups: Sequence[Group]) -> list[Finding]:
     def one_round(name: str, allowance: Allowance, swapped: bool) -> Round | None:
         try:
             with workers.lease() as worker:
-                return _one_round(setting, worker, name, allowance, swapped, rng)
+                return _one_round(context, worker, name, allowance, swapped, rng)
         except SideFault as fault:
             failed[name] = failure(operators[name], fault)
             return None
 
     with ExitStack() as stack:
-        workers = WorkerPool(setting, stack, "replay.log")
+        workers = WorkerPool(context, stack, "replay.log")
         for number, _ in enumerate(take_rounds(tallies, one_round, rng), 1):
             stack.close()
-            workers = WorkerPool(setting, stack, "replay.log")
-            store_samples(setting.run_dir, {name: _samples_us(tally) for name, tally in tallies.items()})
+            workers = WorkerPool(context, stack, "replay.log")
+            store_samples(context.run_dir, {name: _samples_us(tally) for name, tally in tallies.items()})
             left = sum(not (tally.done or name in failed) for name, tally in tallies.items())
             progress = {"progress": 0.3 + 0.65 * number / settings.max_processes}
             logger.info("Process %d: %d groups are still open", number, left, extra=progress)
@@ -51,13 +51,13 @@ def time_groups(setting: Setting, groups: Sequence[Group]) -> list[Finding]:
 
 
 def _one_round(
-    setting: Setting, worker: Worker, name: str, allowance: Allowance, swapped: bool, rng: random.Random
+    context: RunContext, worker: Worker, name: str, allowance: Allowance, swapped: bool, rng: random.Random
 ) -> Round:
-    off, on = (replay_side(setting, name, side) for side in SIDES)
+    off, on = (replay_side(context, name, side) for side in SIDES)
     for side in (on, off) if swapped else (off, on):
         worker.load(side)
         worker.step(side.name)
-    measure, on_cpu = setting.config.measure, setting.device.kind == "cpu"
+    measure, on_cpu = context.config.measure, context.device.kind == "cpu"
     cores = cores_for(off, measure, threads_of(off, measure)) if on_cpu else None
     worker.ask(Session.settle, off.name, cores)
     loops = loops_for(max(worker.step(side.name) for side in (off, on)))

@@ -20,7 +20,7 @@ _SEES_GPU = "import sys, tensorflow as tf; sys.exit(not tf.config.list_physical_
 
 
 @dataclass(frozen=True, repr=False)
-class Setting:
+class RunContext:
     config: AutofuseConfig
     run_dir: Path
     device: Device
@@ -43,7 +43,7 @@ class Setting:
         runs.update_result(self.run_dir, notes=[*runs.load_result(self.run_dir).notes, note])
 
 
-def find_setting(config: AutofuseConfig, run_dir: Path) -> Setting:
+def prepare_context(config: AutofuseConfig, run_dir: Path) -> RunContext:
     if config.output_path:
         check_output(Path(config.output_path))
     if config.engine == "ge" and not config.captures:
@@ -58,11 +58,11 @@ def find_setting(config: AutofuseConfig, run_dir: Path) -> Setting:
     except InputError as error:
         advice = " Without an NPU, try `fusebench run tf-autofuse`." if config.engine == "ge" else ""
         raise InputError(f"{error}{advice}") from None
-    setting = Setting(config, run_dir, device)
+    context = RunContext(config, run_dir, device)
     with runs.edit_result(run_dir, AutofuseResult) as result:
         result.engine, result.device = config.engine, device.name
-    setting.add_facts({"engine": config.engine, "device": device.name, **device.fingerprint})
-    return setting
+    context.add_facts({"engine": config.engine, "device": device.name, **device.fingerprint})
+    return context
 
 
 def _tensorflow_has_gpu(config: AutofuseConfig, env: dict[str, str]) -> bool:
@@ -74,13 +74,13 @@ def _tensorflow_has_gpu(config: AutofuseConfig, env: dict[str, str]) -> bool:
 
 
 @contextmanager
-def device_to_ourselves(setting: Setting) -> Iterator[None]:
-    options = setting.config.device_options
+def exclusive_device(context: RunContext) -> Iterator[None]:
+    options = context.config.device_options
     with (
-        hold(setting.device, options.wait_s, setting.run_dir.name),
-        watch(setting.device, options) as watcher,
+        hold(context.device, options.wait_s, context.run_dir.name),
+        watch(context.device, options) as watcher,
     ):
         try:
             yield
         finally:
-            runs.update_result(setting.run_dir, health=watcher.summary())
+            runs.update_result(context.run_dir, health=watcher.summary())
