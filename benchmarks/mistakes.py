@@ -28,7 +28,7 @@ from fusebench.benchmark.watching import TimingWatch
 from fusebench.config.benchmark import UNCHANGED, BenchmarkConfig
 from fusebench.config.variant import Variant
 from fusebench.measure.pair import measure_pair
-from fusebench.measure.turns import Tally
+from fusebench.measure.turns import SequentialTest
 from fusebench.measure.worker import SideFault
 
 PLANTED = Path(__file__).resolve().with_name("planted")
@@ -111,7 +111,7 @@ def gate(bench, reference, seen, timed):
         bench.pool,
         layout=layout,
         after_round=watch.after_round,
-        on_round=Tally.stop,
+        on_round=SequentialTest.stop,
     )
     return watch.revised(tally.gain)
 

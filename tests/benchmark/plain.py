@@ -8,12 +8,14 @@ from fusebench.benchmark.inspection import inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import deciding, record, trial
 from fusebench.config.benchmark import UNCHANGED
-from fusebench.measure.turns import Allowance, Tally
+from fusebench.measure.turns import Allowance, SequentialTest
 
 
 def counted_rounds():
     """In this block a round has `min_turns` turns, however loaded the machine. The budget must be ample."""
-    return patch.object(Tally, "allowance", lambda tally: Allowance(0, 600, 0, tally.settings.min_turns))
+    return patch.object(
+        SequentialTest, "allowance", lambda tally: Allowance(0, 600, 0, tally.settings.min_turns)
+    )
 
 
 def run_plain(config, out=None, time_wrong=True):

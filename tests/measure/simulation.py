@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from fusebench.measure.turns import Tally, take_rounds, take_turns
+from fusebench.measure.turns import SequentialTest, take_rounds, take_turns
 
 
 class Machine:
@@ -37,7 +37,7 @@ class Machine:
         return step
 
     def measure(self, settings, gain_pct=0.0, cost=None, turns_per_job=1):
-        tally = Tally(settings)
+        tally = SequentialTest(settings)
 
         def one_round(name, allowance, swapped):
             self.now += self.load_s

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from fusebench.config.measure import Measure
-from fusebench.measure.turns import Round, Tally
+from fusebench.measure.turns import Round, SequentialTest
 from fusebench.tune import costs
 from fusebench.tune.confirmation import worth_confirming
 from fusebench.tune.space import Choice, labels_of
@@ -56,7 +56,7 @@ def test_among_twenty_changes_that_do_nothing_a_gain_is_seldom_claimed():
     for seed in range(40):
         noise = (0.01, 0.03)[seed % 2]
         if worth_confirming(search(choices, times(), seed, budget_s=170, noise=noise), least_pct=2):
-            rng, tally = random.Random(seed), Tally(Measure())
+            rng, tally = random.Random(seed), SequentialTest(Measure())
             while not tally.done:
                 bias = math.exp(rng.gauss(0, noise))
                 steps_s = [[side * rng.gauss(0.03, 0.0005) for _ in range(40)] for side in (1, bias)]

@@ -15,7 +15,7 @@ from fusebench.autofuse.results import judge_gain, store_samples, with_check
 from fusebench.autofuse.xla_capture import Group, WorkerPool, failure, replay_side
 from fusebench.measure.conditions import cores_for, threads_of
 from fusebench.measure.pair import loops_for
-from fusebench.measure.turns import Allowance, Round, Tally, take_rounds, take_turns
+from fusebench.measure.turns import Allowance, Round, SequentialTest, take_rounds, take_turns
 from fusebench.measure.worker import SideFault, Worker
 from fusebench.worker.session import Session
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def time_groups(context: RunContext, groups: Sequence[Group]) -> list[Finding]:
     settings, rng = context.config.measure, random.Random()
-    tallies = {group.operator.name: Tally(settings) for group in groups}
+    tallies = {group.operator.name: SequentialTest(settings) for group in groups}
     operators = {group.operator.name: group.operator for group in groups}
     failed: dict[str, Finding] = {}
 
@@ -66,7 +66,7 @@ def _one_round(
     )
 
 
-def _finding(group: Group, tally: Tally) -> Finding:
+def _finding(group: Group, tally: SequentialTest) -> Finding:
     assert tally.gain is not None
     remedy = tally.what_would_settle() if tally.verdict == "inconclusive" else ""
     finding = judge_gain(group.operator, tally.gain, tally.settings.min_effect_pct, remedy)
@@ -75,7 +75,7 @@ def _finding(group: Group, tally: Tally) -> Finding:
     return with_check(replace(finding, enabled=enabled), group.check)
 
 
-def _samples_us(tally: Tally) -> dict[str, list[list[float]]]:
+def _samples_us(tally: SequentialTest) -> dict[str, list[list[float]]]:
     return {
         DISABLED: [[1e6 * step for step in round_.baseline_s] for round_ in tally.rounds],
         ENABLED: [[1e6 * step for step in round_.variant_s] for round_ in tally.rounds],

@@ -17,7 +17,7 @@ from fusebench.benchmark.watching import TimingWatch
 from fusebench.files import safe_name, write_json
 from fusebench.measure.pair import Live, measure_pair
 from fusebench.measure.statistics import Estimate
-from fusebench.measure.turns import Tally
+from fusebench.measure.turns import SequentialTest
 from fusebench.result import Measurement, Verdict
 from fusebench.worker.readings import LATENCY
 
@@ -80,7 +80,7 @@ def measure(
         if not watch.wrong:
             recorder.after_round(live)
 
-    def on_round(test: Tally) -> None:
+    def on_round(test: SequentialTest) -> None:
         if wrong or watch.wrong or (not test.done and time.monotonic() >= until):
             test.stop()
         samples = {"schema_version": runs.SCHEMA_VERSION, "layout": layout, "rounds": test.rounds}
@@ -138,5 +138,5 @@ def _restart_s(baseline_s: list[float], variant_s: list[float]) -> float | None:
     return max(0.0, median(variant_s[1:]) - median(baseline_s[1:])) if variant_s[1:] else None
 
 
-def _gains_pct(test: Tally) -> list[float]:
+def _gains_pct(test: SequentialTest) -> list[float]:
     return [-100 * math.expm1(ratio.log_ratio) for ratio in test.ratios]

@@ -11,7 +11,7 @@ from fusebench.config.measure import Measure
 from fusebench.measure.conditions import cores_for, threads_of, with_conditions
 from fusebench.measure.pool import Layout, Pool
 from fusebench.measure.side import Side
-from fusebench.measure.turns import Allowance, Round, Tally, take_rounds, take_turns
+from fusebench.measure.turns import Allowance, Round, SequentialTest, take_rounds, take_turns
 from fusebench.measure.worker import SideFault, Worker
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE
 from fusebench.worker.session import Session
@@ -42,12 +42,12 @@ def measure_pair(
     whole_jobs: bool = True,
     step_s: float | None = None,
     after_round: Callable[[Live], None] = lambda live: None,
-    on_round: Callable[[Tally], None] = lambda test: None,
-) -> Tally:
+    on_round: Callable[[SequentialTest], None] = lambda test: None,
+) -> SequentialTest:
     """Returns a finished test, or raises SideFault.
 
     `after_round` gets the workers once their turns are over: both sides, or with `in_turn` one at a time.
-    `on_round` may end the measurement, with `Tally.stop`.
+    `on_round` may end the measurement, with `SequentialTest.stop`.
     Without `whole_jobs`, a round may cover only a sampler's first steps, which is enough for a rough figure.
     With `step_s`, the known time of a step, sides that have run before make no untimed steps to find it.
     """
@@ -56,7 +56,7 @@ def measure_pair(
     one_round = {"shared": pair.in_one_process, "separate": pair.in_two_processes, "in_turn": pair.in_turn}[
         layout or pool.plan(baseline, variant, settings)
     ]
-    test = Tally(settings, deciding)
+    test = SequentialTest(settings, deciding)
     for _ in take_rounds({variant.name: test}, lambda _, *plan: one_round(*plan), pair.rng):
         on_round(test)
     return test

@@ -98,7 +98,7 @@ def take_turns(
 
 
 @dataclass
-class Tally:
+class SequentialTest:
     """Collects rounds until its question is settled or the budget is spent."""
 
     settings: Measure
@@ -214,7 +214,7 @@ class Tally:
 
 
 def take_rounds(
-    tests: Mapping[str, Tally],
+    tests: Mapping[str, SequentialTest],
     one_round: Callable[[str, Allowance, bool], Round | None],
     rng: random.Random,
 ) -> Iterator[None]:

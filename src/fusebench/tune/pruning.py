@@ -8,7 +8,7 @@ from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.sides import prepare
 from fusebench.measure.statistics import Estimate
-from fusebench.measure.turns import Tally
+from fusebench.measure.turns import SequentialTest
 from fusebench.measure.worker import SideFault
 from fusebench.result import Contribution
 from fusebench.tune import costs
@@ -74,7 +74,7 @@ def is_shown_to_help(gain: Estimate, min_effect_pct: float) -> bool:
 def _contribution(
     bench: Bench, part: Choice, without: Inspection, whole: Inspection, candidate: Candidate, remark: str
 ) -> Contribution:
-    def on_round(tally: Tally) -> None:
+    def on_round(tally: SequentialTest) -> None:
         in_place = bench.pool.screens(without.side) and bench.pool.screens(whole.side)
         if not (tally.done or in_place) and len(tally.rounds) >= _MOST_FRESH_ROUNDS:
             tally.stop()

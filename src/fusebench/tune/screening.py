@@ -15,7 +15,7 @@ from fusebench.benchmark.watching import TimingWatch
 from fusebench.config.measure import Measure
 from fusebench.measure.pair import Live, measure_pair
 from fusebench.measure.side import Side
-from fusebench.measure.turns import Tally
+from fusebench.measure.turns import SequentialTest
 from fusebench.measure.worker import SideFault, time_limit
 from fusebench.tune import costs
 from fusebench.tune.slots import DeviceSlot
@@ -66,8 +66,8 @@ def short_rounds(
     inspection: Inspection,
     each_s: float,
     after_round: Callable[[Live], None] = lambda live: None,
-    on_round: Callable[[Tally], None] = lambda tally: None,
-) -> Tally:
+    on_round: Callable[[SequentialTest], None] = lambda tally: None,
+) -> SequentialTest:
     """Time two sides in rounds of about `each_s`, until `on_round` stops them or the gain is settled."""
     short = {"budget_s": _MOST_ROUNDS * each_s, "max_processes": _MOST_ROUNDS, "max_slowdown_pct": None}
     settings: Measure = bench.config.measure.model_copy(
@@ -122,7 +122,7 @@ def _check_and_time(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
         return _result(request, inspection, checked, *refusal)
     watch = TimingWatch(bench, reference, inspection, checked)
     each_s = round_s(reference, request.candidate)
-    tally = short_rounds(bench, reference, inspection, each_s, watch.after_round, Tally.stop)
+    tally = short_rounds(bench, reference, inspection, each_s, watch.after_round, SequentialTest.stop)
     assert tally.gain
     if refusal := _refusal(reference, request, checked := watch.revised(tally.gain)):
         return _result(request, inspection, checked, *refusal)
