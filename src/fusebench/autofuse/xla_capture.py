@@ -60,7 +60,7 @@ def side_of(context: RunContext, name: str, factory: str, **params: object) -> S
         "python",
         context.run_dir,
         params={"on": on, **params},
-        settings={"factory": f"{PACKAGE}.{factory}:build"},
+        settings={"factory": f"{PACKAGE}.worker.{factory}:build"},
         env=env,
         python=config.python or sys.executable,
     )

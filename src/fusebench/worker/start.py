@@ -5,8 +5,9 @@ Usage: start.py FD, where FD is a socket that carries one JSON request, then one
 
 import importlib
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
-from types import ModuleType
 
 PACKAGE = "fusebench_worker"
 OLDEST_PYTHON = (3, 10)
@@ -19,7 +20,7 @@ def main() -> None:
     # Our modules must not hide the model's own.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
     # The kinds lie beside this folder. Our own package is not run, so nothing else of it is imported.
-    sys.modules[PACKAGE] = ModuleType(PACKAGE)
+    sys.modules[PACKAGE] = module_from_spec(ModuleSpec(PACKAGE, None, is_package=True))
     sys.modules[PACKAGE].__path__ = [str(folder.parent)]
     importlib.import_module(PACKAGE + ".worker.server").serve(int(sys.argv.pop(1)))
 
