@@ -9,7 +9,7 @@ import pytest
 from fusebench.errors import InputError
 from fusebench.profiles.explaining.changes import changed_inputs, main_changes, replaced
 from fusebench.profiles.explaining.savings import savings
-from fusebench.profiles.explaining.steps import Recorded, _launch_times, advice_on, plain_name, read_take
+from fusebench.profiles.explaining.steps import StepProfile, _launch_times, advice_on, plain_name, read_steps
 from fusebench.profiles.tables import UNKNOWN
 from tests.profiles.captures import event, kineto, launch
 
@@ -29,7 +29,7 @@ def simulated(rng, extra_us=None, steps=6):
     us += 3000 * (rng.random(size) < us / 600_000)
     columns = {"step": np.repeat(range(steps), len(truth)), "op_type": [*truth] * steps, "us": us.ravel()}
     operators = pd.DataFrame({**columns, "count": [*counts.values()] * steps})
-    return [Recorded("host", steps, operators, None, None, None, 0)]
+    return [StepProfile("host", steps, operators, None, None, None, 0)]
 
 
 def explained(seed, extra_us=None, rounds=3):
@@ -66,7 +66,7 @@ def take(folder, calls, steps=2, **options):
             event(f"ProfilerStep#{number}", 100 * number, 100, "user_annotation"),
             *calls(100 * number),
         ]
-    return read_take(kineto(folder / "trace.json", events).parent, steps, **options)
+    return read_steps(kineto(folder / "trace.json", events).parent, steps, **options)
 
 
 def ranged(name, start, length):
@@ -158,7 +158,7 @@ def test_a_programs_step_is_one_pass_of_its_loop_on_a_mean_rank(tmp_path):
         events.append(event("aten::loss", start + 700, 50))
     for rank in range(2):
         kineto(tmp_path / f"rank{rank}.pt.trace.json", events, distributedInfo={"rank": rank})
-    found = read_take(tmp_path, 1, loop_us=900)
+    found = read_steps(tmp_path, 1, loop_us=900)
     means = found.operators.groupby("op_type")["us"].sum() / found.step_count
     assert (means.to_dict(), found.step_us) == ({"aten::mm": 480, "aten::loss": 50}, 1000)
     shifted = replace(
@@ -167,7 +167,7 @@ def test_a_programs_step_is_one_pass_of_its_loop_on_a_mean_rank(tmp_path):
     assert replaced([found], [shifted], cyclic=True) == []
     assert not any("aten::init" in advice.evidence for advice in advice_on(tmp_path, 900)[0])
     with pytest.raises(InputError, match="no loop"):
-        read_take(tmp_path, 1, loop_us=50_000)
+        read_steps(tmp_path, 1, loop_us=50_000)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from fusebench.profiles import results
 from fusebench.profiles.comparison import compare_analyses
 from fusebench.profiles.explaining.changes import changed_inputs, main_changes, replaced
 from fusebench.profiles.explaining.savings import Sides, savings
-from fusebench.profiles.explaining.steps import Recorded, advice_on, read_take
+from fusebench.profiles.explaining.steps import StepProfile, advice_on, read_steps
 from fusebench.profiles.sides import ProfileSide, read_side
 from fusebench.result import Ceiling, OperatorSaving
 
@@ -86,11 +86,11 @@ def _compare_in_full(bench: Bench, sides: Sequence[Side], folders: Sequence[Path
 
 def _by_round(
     bench: Bench, side: Side, recordings: Sequence[Recording], loop_us: float | None
-) -> dict[int, list[Recorded]]:
-    rounds: dict[int, list[Recorded]] = {}
+) -> dict[int, list[StepProfile]]:
+    rounds: dict[int, list[StepProfile]] = {}
     for recording in recordings:
         rounds.setdefault(recording.round, []).append(
-            read_take(
+            read_steps(
                 bench.run_dir / recording.folder, side.launcher.profiled_steps(bench.config.profile), loop_us
             )
         )
@@ -151,7 +151,7 @@ def _explanation(
 def _phase(rounds: Sequence[Sides], name: str, uneven: bool) -> dict[str, Any]:
     """Explain one part of a step, such as its backward pass, by its operators."""
 
-    def within(recordings: Sequence[Recorded]) -> list[Recorded]:
+    def within(recordings: Sequence[StepProfile]) -> list[StepProfile]:
         return [
             replace(recording, operators=recording.phases.get(name, recording.operators[:0]))
             for recording in recordings

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fusebench.profiles.alignment import FIGURES, align, replacements
-from fusebench.profiles.explaining.steps import Recorded
+from fusebench.profiles.explaining.steps import StepProfile
 from fusebench.profiles.results import TypicalStep
 from fusebench.profiles.summary import MAX_ALIGNED_CALLS
 
@@ -23,7 +23,7 @@ _MAIN_SHARE = 0.5
 
 
 def replaced(
-    baseline: Sequence[Recorded], variant: Sequence[Recorded], cyclic: bool = False
+    baseline: Sequence[StepProfile], variant: Sequence[StepProfile], cyclic: bool = False
 ) -> list[dict[str, Any]]:
     """Find which calls became which. They are matched within their module, where both sides name modules.
 
@@ -78,7 +78,7 @@ def _outwards(path: str) -> list[str]:
     return ["/".join(parts[:count]) for count in range(len(parts), 0, -1)]
 
 
-def _typical(recordings: Sequence[Recorded]) -> pd.DataFrame:
+def _typical(recordings: Sequence[StepProfile]) -> pd.DataFrame:
     """Return the commonest sequence of calls, with each call's median time."""
     alike = defaultdict(list)
     for recording in recordings:
@@ -94,7 +94,7 @@ def _as_step(calls: pd.DataFrame) -> TypicalStep:
     return TypicalStep(calls["op_type"].tolist(), calls["shapes"].tolist(), calls["us"].tolist(), 1)
 
 
-def changed_inputs(baseline: Recorded, variant: Recorded) -> list[dict[str, Any]]:
+def changed_inputs(baseline: StepProfile, variant: StepProfile) -> list[dict[str, Any]]:
     """List the operators of both sides that spend most of their time on other inputs, costliest first."""
     sides = [
         recording.operators.groupby(["op_type", "shapes", "dtypes"])["us"].sum() / recording.step_count

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from fusebench.profiles.explaining.steps import Recorded
+from fusebench.profiles.explaining.steps import StepProfile
 from fusebench.profiles.tables import Array
 from fusebench.result import OperatorSaving
 
@@ -24,7 +24,7 @@ _ALPHA = 0.05
 _TRIM = 1 / 3
 _LEAST_ROUNDS = 3
 
-Sides = tuple[Sequence[Recorded], Sequence[Recorded]]
+Sides = tuple[Sequence[StepProfile], Sequence[StepProfile]]
 """One round's profiles of the baseline and of the variant, in the order of their turns."""
 
 
@@ -83,7 +83,7 @@ def savings(rounds: Sequence[Sides], uneven: bool = False) -> Savings:
     return Savings(sorted(rows, key=lambda row: -abs(row.saving_us)), pd.DataFrame(means, types), total)
 
 
-def _by_step(recordings: Sequence[Recorded], types: Sequence[str], what: str) -> Array:
+def _by_step(recordings: Sequence[StepProfile], types: Sequence[str], what: str) -> Array:
     """Tabulate a figure with a row for each step and a column for each operator."""
     tables = [np.zeros((recording.step_count, len(types))) for recording in recordings]
     for table, recording in zip(tables, recordings, strict=True):

@@ -39,7 +39,7 @@ _GLUE = re.compile(
 
 
 @dataclass(frozen=True)
-class Recorded:
+class StepProfile:
     """One profile. Where there are several ranks, times and counts are those of a mean rank."""
 
     kind: str
@@ -56,7 +56,7 @@ class Recorded:
     """`operators` again, for each part of a step that the workload marks, in their order."""
 
 
-def read_take(folder: Path, steps: int, loop_us: float | None = None) -> Recorded:
+def read_steps(folder: Path, steps: int, loop_us: float | None = None) -> StepProfile:
     """Read one profile of a side.
 
     `steps` is how many it holds, if it marks none. With `loop_us`, a step is a pass of the program's loop
@@ -96,7 +96,7 @@ def _read(folder: Path, loop_us: float | None) -> list[Profile]:
     return profiles
 
 
-def _read_rank(profile: Profile, steps: int) -> Recorded:
+def _read_rank(profile: Profile, steps: int) -> StepProfile:
     on_host, host = profile.platform == "cpu", profile.operators
     work = as_tasks(host, host.self_us) if on_host else profile.tasks[profile.tasks.kind != COPY]
     if work.empty:
@@ -125,7 +125,7 @@ def _read_rank(profile: Profile, steps: int) -> Recorded:
         "us": ordered.duration_us * share,
     }
     count = len(marks) or steps
-    return Recorded(
+    return StepProfile(
         kind="host" if on_host else profile.platform,
         step_count=len(marks) or 1,
         operators=_summed(operators),
