@@ -90,7 +90,9 @@ class Denoiser(nn.Module):
             self.groups, self.video = nn.GroupNorm(4, WIDTH), VideoBlock()
             self.blocks = nn.ModuleList([Block(), Block()])
 
-    def forward(self, x, timestep, prompt):
+    def forward(self, x, timestep, prompt, mask=None):
+        if mask is not None:
+            prompt = (prompt * mask[..., None]).sum(1, keepdim=True)
         x = self.stem(x + timestep / 1e4)
         if self.small:
             return self.head(self.embed(x.flatten(2).mT) + prompt)
@@ -110,6 +112,7 @@ class Case:
         self.device, names = device, {entry["name"] for entry in entries}
         traits = [catalogue()[name] for name in names]
         self.small = any(trait.get("compiles") for trait in traits)
+        self.padded = "skip_padding" in names
         self.tolerance = max(TOLERANCES[trait["precision"]] for trait in traits)
         # FRACTAL_NZ is for 16-bit weights.
         self.dtype = torch.float16 if device != "cpu" and names == {"packed_weights"} else torch.float32
@@ -133,8 +136,11 @@ class Case:
     def inputs(self, seed=0, size=(2, WIDTH, 4, 3), timestep=900.0):
         generator = torch.Generator().manual_seed(seed)
         x = torch.randn(size, generator=torch.Generator().manual_seed(size[0]))
-        prompt = torch.randn(WIDE, generator=generator)
-        return [value.to(self.device, self.dtype) for value in (x, torch.tensor(timestep), prompt)]
+        text = [torch.randn(WIDE, generator=generator)]
+        if self.padded:
+            mask = torch.arange(12) < torch.tensor([11, 2, 5][: size[0]])[:, None]
+            text = [torch.randn(size[0], 12, WIDE, generator=generator) / 3, mask]
+        return [value.to(self.device, self.dtype) for value in (x, torch.tensor(timestep), *text)]
 
     @torch.no_grad()
     def generate(self, model, timesteps=(900.0, 800.0, 700.0), cast=lambda value: value, **inputs):
@@ -159,6 +165,8 @@ def entries_for(device):
         if name == "torch_compile":
             # On a CPU, `freezing_compiler` stands for Inductor.
             tries = [{"frozen": True}, {}] if kind == "cpu" else [{"backend": "npugraph_ex"}]
+        elif name == "skip_padding":
+            tries = [{"call_tokens": 1}]
         else:
             tries = [next(iter(traits.get("tries", [])), {})]
         found += [({"name": name, **options},) for options in tries]
