@@ -25,6 +25,7 @@ def tune(config: TuneConfig, out: str | None = None) -> str:
             baseline, started_s = prepare(benches[0], UNCHANGED), monotonic()
             slots = [tasks.open_slot(config, bench, baseline) for bench in benches]
             with screening_on(slots):
+                tasks.measure_floor(slots[0])
                 searched = recall(config, slots[0]) or Searched(tasks.survey(config, slots[0]))
                 progress = Progress(config, slots, searched, started_s)
                 while requests := progress.next_requests():

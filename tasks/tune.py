@@ -9,13 +9,14 @@ from fusebench.config.tune import TuneConfig
 from fusebench.service.faults import stage
 from fusebench.service.remote_trials import screen_on_worker
 from fusebench.tasks.benchmark import STAGES, as_task
-from fusebench.tune import confirmation, pruning, screening, slots
+from fusebench.tune import confirmation, floor, pruning, screening, slots
 from fusebench.tune import survey as surveying
 from fusebench.tune.state import TrialResult
 
 open_benches = as_task(slots.open_benches, "find the devices")
 open_slot = as_task(slots.open_slot, "inspect the baseline on {bench.device.name}")
 survey = as_task(surveying.survey, "survey the model")
+measure_floor = as_task(floor.measure_floor, "measure the floor")
 _screen = stage(task_run_name="{request.side.name}: {request.title}")(screening.screen)
 _send = stage(task_run_name="{request.side.name} on a worker: {request.title}")(screen_on_worker)
 

@@ -262,6 +262,28 @@ class Best(Comparison):
     fewer_steps: FewerSteps | None = None
 
 
+class Roofline(_Stored):
+    """What the device can do in one precision."""
+
+    operations_per_s: float
+    bytes_per_s: float
+    weight_bytes: float
+    """The size of one weight."""
+    step_s: float
+    """The least time for the baseline's products."""
+
+
+class Floor(_Stored):
+    """The work of the matrix products and convolutions in the baseline's step."""
+
+    operations: int
+    weights_read: int
+    precisions: dict[str, Roofline]
+    baseline_s: float
+    """Roughly, from the search."""
+    baseline_precision: str
+
+
 class WorkloadInfo(_Stored):
     kind: str
     model: str | None = None
@@ -317,6 +339,7 @@ class BenchmarkResult(Result):
 
 class TuneResult(BenchmarkResult):
     search: SearchTime | None = None
+    floor: Floor | None = None
     trials: list[TrialRecord] = []
     skipped: list[Skipped] = []
     best: Best | None = None

@@ -7,6 +7,7 @@ from fusebench.benchmark.sides import prepare
 from fusebench.config.benchmark import UNCHANGED
 from fusebench.result import TuneResult
 from fusebench.tune.confirmation import ProofStages, confirm
+from fusebench.tune.floor import measure_floor
 from fusebench.tune.progress import Progress, Searched
 from fusebench.tune.screening import screen
 from fusebench.tune.slots import all_held, open_benches, open_slot, screening_on
@@ -20,6 +21,7 @@ def tune_plain(config, out, stages=None):
         baseline = prepare(bench, UNCHANGED)
         slot = open_slot(config, bench, baseline)
         with screening_on([slot]):
+            measure_floor(slot)
             progress = Progress(config, [slot], Searched(survey(config, slot)), monotonic())
             while requests := progress.next_requests():
                 progress.add([screen(slot, request) for request in requests])

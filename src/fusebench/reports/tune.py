@@ -19,7 +19,7 @@ from fusebench.render.document import (
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import benchmark, benchmark_tables, tune_charts
+from fusebench.reports import benchmark, benchmark_tables, floor, tune_charts
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators
 from fusebench.result import Best, FewerSteps, TrialRecord, TuneResult
@@ -38,6 +38,7 @@ def outcome(run_dir: Path) -> Outcome:
         "quick_start": plain(result.quick_start),
         "quick_start_recipe": str(run_dir / result.quick_start_recipe) if result.quick_start_recipe else None,
         "conclusion": result.conclusion,
+        "floor": plain(result.floor),
         "trials": plain(result.trials),
         "skipped": plain(result.skipped),
         "warnings": result.warnings,
@@ -69,7 +70,9 @@ def write_reports(run_dir: Path) -> None:
     sections = [Section("Result", blocks)]
     if best and result.recipe:
         sections.append(Section("Recipe", _recipe(run_dir, result.recipe)))
-    sections.append(Section("Search", [*filter(None, charts), *filled([trials, left_out])]))
+    sections.append(
+        Section("Search", [*filter(None, charts), *filled([trials, left_out]), *floor.table(result)])
+    )
     if best:
         sections.append(
             Section(
@@ -89,7 +92,13 @@ def write_reports(run_dir: Path) -> None:
     confirmed = (
         [benchmark_tables.summary_sheet([best]), _contributions(best), all_operators(best)] if best else []
     )
-    sheets = [*confirmed, trials, left_out, benchmark_tables.environment(result, remarks)]
+    sheets = [
+        *confirmed,
+        trials,
+        left_out,
+        *floor.table(result),
+        benchmark_tables.environment(result, remarks),
+    ]
     write_xlsx(filled(sheets), run_dir / runs.XLSX)
 
 
@@ -99,7 +108,7 @@ def _answer(result: TuneResult) -> list[Block]:
         promising = any(trial.outcome == "faster" for trial in result.trials)
         heading = "Not confirmed." if promising else "Nothing won."
         conclusion = [Text(result.conclusion, "warn", heading)] if result.conclusion else []
-        return [*warnings, *conclusion, *_not_reached(result)]
+        return [*warnings, *conclusion, *floor.sentence(result), *_not_reached(result)]
     assert best.baseline_latency_s and best.variant_latency_s
     times = (
         f"{1000 * best.baseline_latency_s:,.2f} ms before and {1000 * best.variant_latency_s:,.2f} ms after"
@@ -112,6 +121,7 @@ def _answer(result: TuneResult) -> list[Block]:
         ),
         Text(f"Accuracy passed. {best.accuracy_detail.reason if best.accuracy_detail else ''}"),
         Text(_costs(best)),
+        *floor.sentence(result),
     ]
     if best.fewer_steps:
         blocks.append(_fewer_steps(best.fewer_steps))

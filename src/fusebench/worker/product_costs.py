@@ -45,17 +45,17 @@ def product_costs(side: LoadedSide, dtypes: Sequence[str]) -> dict[str, float]:
     costs: defaultdict[str, float] = defaultdict(float)
     total_s = sum(map(spent_s.__getitem__, examples))
     for shapes, (product, args) in examples.items():
-        now_s = _least_s(side, partial(product, *args))
+        now_s = least_s(side, partial(product, *args))
         for dtype in dtypes:
             lower = torch.float16 if dtype == "fp16" else torch.bfloat16
             cast = [
                 arg.to(lower) if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args
             ]
-            costs[dtype] += _least_s(side, partial(product, *cast)) / now_s * spent_s[shapes] / total_s
+            costs[dtype] += least_s(side, partial(product, *cast)) / now_s * spent_s[shapes] / total_s
     return dict(costs)
 
 
-def _least_s(side: LoadedSide, call: Callable[[], object]) -> float:
+def least_s(side: LoadedSide, call: Callable[[], object]) -> float:
     # The first call may build a kernel.
     times_s = [_timed(side, call)[1] for _ in range(2)]
     while len(times_s) <= _REPEATS and sum(times_s) < _ENOUGH_S:

@@ -154,6 +154,23 @@ class Examined(TypedDict):
     media: list[str]
 
 
+class Roofline(TypedDict):
+    """What a device can do in one precision."""
+
+    operations_per_s: float
+    bytes_per_s: float
+    weight_bytes: float
+    step_s: float
+
+
+class Floor(TypedDict):
+    """The work of a step's products, and the least time for it."""
+
+    operations: int
+    weights_read: int
+    precisions: dict[str, Roofline]
+
+
 class Products(TypedDict):
     """The matrix products and convolutions of one step."""
 

@@ -24,6 +24,7 @@ from .product_costs import product_costs
 from .protocol import (
     CallSpec,
     Examined,
+    Floor,
     MemoryUse,
     OutputSummary,
     Products,
@@ -184,6 +185,11 @@ class Session:
 
     def product_costs(self, name: str, dtypes: list[str]) -> dict[str, float]:
         return product_costs(self._sides[name], dtypes)
+
+    def floor(self, name: str) -> Floor | None:
+        from .floor import floor_of
+
+        return floor_of(self._sides[name])
 
     def save_output(self, name: str, folder: str) -> None:
         side = self._sides[name]

@@ -9,12 +9,13 @@ import torch
 import torch_npu
 from torch import nn
 
+from fusebench.worker import floor
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.internal_formats.apply import are_allowed
 from fusebench.worker.optimizations.traits import catalogue
 from fusebench.worker.workloads.base import Workload
 from tests import hollow
-from tests.worker.optimizations import inline_models, whole_model
+from tests.worker.optimizations import inline_models, test_skip_padding, whole_model
 from tests.worker.optimizations.on_card import DEVICE, card, kernels  # noqa: F401
 from tests.worker.optimizations.whole_model import calls, error_of, exported, inference, stepped
 
@@ -275,3 +276,21 @@ def test_binding_is_proved_by_the_threads_cores(monkeypatch, name):
     cores.clear()
     with pytest.raises(NotApplied, match="bound no thread"):
         arm.prove()
+
+
+def test_skipping_the_padding_reads_only_the_mask_back():
+    inputs = test_skip_padding.batch(30, 3, 4, device=DEVICE)
+    workload = test_skip_padding.workload(test_skip_padding.Encoder().to(DEVICE), inputs)
+    arm = arm_of(workload, test_skip_padding.ENTRY)
+    before, after = kernels(arm, reads=1)
+    assert after["Softmax"] == 2 * before["Softmax"] == 2
+    assert error_of(stepped(arm).cpu(), workload.probe().cpu()) < 1e-5
+
+
+def test_the_floor_is_measured_with_the_cards_own_kernels(monkeypatch):
+    monkeypatch.setattr(floor, "_LARGEST_SIZE", 256)
+    with hollow.launched() as names:
+        found = floor.floor_of(arm_of(inference(mlp(), drawn())))
+    assert found["operations"] == 2 * 32 * 128 * 132 and found["weights_read"] == 128 * 132
+    assert list(found["precisions"]) == ["float32", "float16", "bfloat16", "int8", "int4"]
+    assert any("QuantMatmul" in name for name in names) and not hollow.off_the_fast_path(names)
