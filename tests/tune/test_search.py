@@ -139,3 +139,15 @@ def test_several_devices_shorten_the_search_and_still_combine_what_they_find():
     alone, four = (search(choices, truth, noise=0.001, slots=slots) for slots in (1, 4))
     assert chosen(alone) == chosen(four) == {"a", "c"}
     assert four.spent_s < alone.spent_s
+
+
+@pytest.mark.parametrize("most", [0.97, 0.8, 0.25])
+def test_a_wrong_precision_is_bisected_to_the_largest_share_that_is_right(most):
+    def truth(labels):
+        (label,) = labels
+        share = float(label.partition("share ")[2].rstrip(")") or 1)
+        return "wrong" if share > most else 1 - share / 2
+
+    state = search([Choice("autocast (bf16)", [{"name": "autocast", "dtype": "bf16"}])], truth, noise=0.001)
+    assert chosen(state) == {f"autocast (bf16, share {most})"}
+    assert len(state.tried) == 4

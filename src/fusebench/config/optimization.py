@@ -12,13 +12,14 @@ from fusebench.config.base import FunctionReference, Model, Params, Text, checks
 from fusebench.config.dtype import short_dtype
 from fusebench.config.signatures import check_call
 from fusebench.errors import suggest
-from fusebench.worker.optimizations.traits import Function, Traits, catalogue, options_class
+from fusebench.worker.optimizations.traits import Function, Share, Traits, catalogue, options_class, traits_of
 
 _NOT_YES_OR_NO = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 _AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 _CHECKED: dict[Any, Any] = {
     int: Annotated[int, Field(gt=0), _NOT_YES_OR_NO],
     float: Annotated[float, Field(gt=0, allow_inf_nan=False), _NOT_YES_OR_NO],
+    Share: Annotated[float, Field(gt=0, le=1), _NOT_YES_OR_NO],
     str: Text,
     list[str]: Annotated[list[Text], Field(min_length=1), _AS_LIST],
     Function: FunctionReference,
@@ -55,7 +56,7 @@ class _Named(Model):
 
     @property
     def traits(self) -> Traits:
-        return catalogue()[self.name]
+        return traits_of(dict(self))
 
     @model_validator(mode="after")
     def _check_options(self, info: ValidationInfo) -> "_Named":

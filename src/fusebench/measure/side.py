@@ -10,7 +10,7 @@ from fusebench.config.benchmark import UNCHANGED
 from fusebench.config.kind import Kind, kind_of
 from fusebench.config.variant import Variant
 from fusebench.measure.launcher import Launcher, launcher_of
-from fusebench.worker.optimizations.traits import Traits, catalogue
+from fusebench.worker.optimizations.traits import Traits, traits_of
 from fusebench.worker.protocol import SideSpec
 
 
@@ -60,7 +60,7 @@ class Side:
 
     @property
     def traits(self) -> list[Traits]:
-        return [catalogue()[entry["name"]] for entry in (*self.optimizations, *self.within)]
+        return list(map(traits_of, (*self.optimizations, *self.within)))
 
     @property
     def compiles(self) -> bool:

@@ -10,6 +10,8 @@ WHOLE_RUN = 2
 
 # Inductor on one core, from empty caches.
 _COMPILE_S, _COMPILE_LAYER_S = 15, 0.3
+# Exporting the model, and loading it into a runtime.
+_EXPORT_S, _EXPORT_LAYER_S = 4, 0.08
 # Of the first compilation, when torch's caches are warm.
 _WARM_SHARE = 0.4
 _TRIAL_S, _TRIAL_STEPS = 1, 10
@@ -27,11 +29,14 @@ def trial_s(state: SearchState, candidate: Candidate) -> float:
         return median(alike)
     loads = any(choice.needs_own_process for choice in candidate) or not sizes.screens_in_place
     compile_s = _COMPILE_S + _COMPILE_LAYER_S * sizes.layers
+    if kind[-1]:
+        compile_s = _EXPORT_S + _EXPORT_LAYER_S * sizes.layers
     return _TRIAL_S + _TRIAL_STEPS * sizes.step_s + sizes.load_s * loads + compile_s * compiles(candidate)
 
 
-def _kind(candidate: Candidate) -> tuple[bool, bool, bool]:
-    return compiles(candidate), is_lossy(candidate), any(choice.needs_own_process for choice in candidate)
+def _kind(candidate: Candidate) -> tuple[bool, ...]:
+    loads = any(choice.needs_own_process for choice in candidate)
+    return compiles(candidate), is_lossy(candidate), loads, any(choice.is_runtime for choice in candidate)
 
 
 def least_confirmation_s(sizes: Sizes) -> float:

@@ -5,6 +5,9 @@ that, and starts on top of what looks best. After that, the candidates are the c
 The next is the one that promises most for the time that it takes, as in Snoek, Larochelle and Adams,
 "Practical Bayesian Optimization of Machine Learning Algorithms" (2012).
 
+A runtime starts alone, since it makes most other changes itself. A lower precision that is wrong is tried on
+fewer layers, by bisecting its `share`.
+
 The choice depends on the state alone, so a search that was stopped can go on.
 """
 
@@ -49,15 +52,31 @@ class _Search:
     def proposals(self) -> Iterator[Candidate]:
         eager = [candidate for candidate in self._ranking if not compiles(candidate)][:_LEADERS]
         for choice in self._state.choices:
-            if choice.compiles and choice in self._state.untried:
+            if choice.compiles and not choice.is_runtime and choice in self._state.untried:
                 yield self._climb(with_choice(eager[0], choice))
             elif choice not in self._proven and not self._has_hung(choice):
                 # Where a compiler has failed, the fault may have been its company's.
                 yield frozenset({choice})
+        yield from self._on_fewer_layers()
         for leader in (*eager, *list(filter(compiles, self._ranking))[:_LEADERS]):
             yield from (leader, self._climb(leader), *self._neighbours(leader))
         for compiler in filter(lambda choice: choice.compiles, self._proven):
             yield self._climb(with_choice(eager[0], compiler))
+
+    def _on_fewer_layers(self) -> Iterator[Candidate]:
+        """Yield the share halfway between the smallest that was wrong and the largest that was not."""
+        tried = self._state.tried
+        for wrong in (candidate for candidate in tried if tried[candidate].outcome == "wrong"):
+            for choice in wrong:
+                ladder = [wrong - {choice} | {part} for part in choice.shares]
+                # In company it may be another's fault, unless it is right alone.
+                if not ladder or (len(wrong) > 1 and wrong - {choice} not in self._state.passed):
+                    continue
+                ended = [at for at, step in enumerate(ladder) if step in tried]
+                above = max((at for at in ended if tried[ladder[at]].outcome == "wrong"), default=0)
+                below = min((at for at in ended if at > above), default=len(ladder))
+                if below - above > 1:
+                    yield ladder[(above + below) // 2]
 
     def priority(self, candidate: Candidate) -> float:
         """Return the expected improvement for each second of its trial, or 0 if it is not to be tried."""

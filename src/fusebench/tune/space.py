@@ -10,7 +10,7 @@ from fusebench.config.validation import validate
 from fusebench.config.variant import Variant
 from fusebench.files import plain
 from fusebench.result import Skipped
-from fusebench.worker.optimizations.traits import Traits, catalogue
+from fusebench.worker.optimizations.traits import Traits, catalogue, options_class, traits_of
 
 _ALLOWED = {
     "same_precision": ("same",),
@@ -19,6 +19,8 @@ _ALLOWED = {
 }
 _CHANGES = {"lower": "lowers the precision", "lossy": "is lossy"}
 _NOT_IN_A_RECIPE = ("params", "factory", "patches", "ref")
+# The first steps are small, since a few layers often make most of the error.
+_SHARES = (0.97, 0.9, 0.8, 0.7, 0.55, 0.4, 0.25)
 
 
 @dataclass(frozen=True, order=True)
@@ -33,11 +35,26 @@ class Choice:
 
     @cached_property
     def traits(self) -> list[Traits]:
-        return [catalogue()[entry["name"]] for entry in self.optimizations]
+        return list(map(traits_of, self.optimizations))
 
     @cached_property
     def compiles(self) -> bool:
         return any(traits.get("compiles") for traits in self.traits)
+
+    @cached_property
+    def is_runtime(self) -> bool:
+        return any(traits.get("runtime") for traits in self.traits)
+
+    @cached_property
+    def shares(self) -> list["Choice"]:
+        """The same change on ever fewer layers, starting with all. Empty if it cannot choose its layers."""
+        if self.own or self.precision == "same":
+            return []
+        whole = {key: value for key, value in self.optimizations[0].items() if key != "share"}
+        if not hasattr(options_class(whole["name"]), "share"):
+            return []
+        entries = [whole, *(whole | {"share": share} for share in _SHARES)]
+        return [Choice(label_of(entry), [entry]) for entry in entries]
 
     @cached_property
     def starts_slowly(self) -> bool:
@@ -55,6 +72,8 @@ class Choice:
     @cached_property
     def kind(self) -> str:
         """The search expects about as much from all choices of one kind, and tries some of each kind."""
+        if self.is_runtime:
+            return f"runtime, {self.precision}"
         if self.compiles:
             return "compiler"
         if self.precision != "same":

@@ -13,6 +13,7 @@ import numpy as np
 
 from fusebench.tune.space import Candidate, Choice, compiles
 from fusebench.tune.state import SearchState
+from fusebench.worker.optimizations.traits import traits_of
 
 
 class Normal(NamedTuple):
@@ -31,6 +32,9 @@ _PRIORS = {
     "compiler": Normal(0.0, 0.06),
 }
 _ANY_COMPILER = Normal(-0.25, 0.25)
+# A runtime's choices share these terms, so that each trial tells of the others.
+_RUNTIME = {"name": Normal(-0.5, 0.3), "dtype": Normal(-0.5, 0.3), "int8": Normal(-0.45, 0.25)}
+_ONE_RUNTIME = Normal(0.0, 0.1)
 # Two choices interact by about this share of the smaller one's effect.
 _INTERACTION = 0.5
 _LEAST_INTERACTION = 0.005
@@ -87,12 +91,13 @@ class Surrogate:
     def _terms(self, candidate: Candidate) -> Iterator[tuple[Hashable, Normal]]:
         eager = sorted(choice for choice in candidate if not choice.compiles)
         for choice in candidate:
-            yield choice, _PRIORS[choice.kind]
+            yield from _of_a_runtime(choice) if choice.is_runtime else [(choice, _PRIORS[choice.kind])]
         for first, second in combinations(eager, 2):
             smaller = min(abs(self._effect(first)), abs(self._effect(second)))
             yield (first, second), Normal(0.0, _LEAST_INTERACTION + _INTERACTION * smaller)
         if compiles(candidate):
-            yield "compiled", _ANY_COMPILER
+            if not any(choice.is_runtime for choice in candidate):
+                yield "compiled", _ANY_COMPILER
             for choice in eager:
                 yield ("compiled", choice), self._under_a_compiler(choice)
         if len(candidate) > 2:
@@ -111,3 +116,11 @@ class Surrogate:
             # Quantised layers often gain only once their scaling is fused.
             return Normal(_PRIORS["lossy"].mean - effect, max(sd, _PRIORS["lossy"].sd))
         return Normal(0.0, sd)
+
+
+def _of_a_runtime(choice: Choice) -> Iterator[tuple[Hashable, Normal]]:
+    (entry,) = (entry for entry in choice.optimizations if traits_of(entry).get("runtime"))
+    keys = [key for key in _RUNTIME if entry.get(key) not in (None, False, "fp32")]
+    yield from (((entry["name"], key), _RUNTIME[key]) for key in keys)
+    given_up = 1 - entry.get("share", 1)
+    yield choice, _ONE_RUNTIME._replace(mean=-given_up * _RUNTIME[keys[-1]].mean)

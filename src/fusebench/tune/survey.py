@@ -37,7 +37,8 @@ def survey(config: TuneConfig, slot: DeviceSlot) -> Survey:
 
 
 def _type_of(choice: Choice) -> str | None:
-    return choice.optimizations[0].get("dtype") if choice.precision == "lower" and not choice.own else None
+    dtype = None if choice.own or choice.precision == "same" else choice.optimizations[0].get("dtype")
+    return None if dtype == "fp32" else dtype
 
 
 def _product_costs(config: TuneConfig, slot: DeviceSlot, dtypes: list[str]) -> dict[str, float]:

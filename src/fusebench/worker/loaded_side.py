@@ -147,7 +147,8 @@ class LoadedSide:
 
     def _site(self, options: dict[str, Any]) -> Site:
         folder = self.plans.folder if self.plans else None
-        return Site(self.workload, self.backend.device, folder, options.get("layers"))
+        identity = [self.plans.workload, list(self.options)] if self.plans else None
+        return Site(self.workload, self.backend.device, folder, options.get("layers"), identity=identity)
 
     def _held(self) -> AbstractContextManager[None]:
         return self._stack.held() if self._stack else nullcontext()

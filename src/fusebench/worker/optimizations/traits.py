@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -9,6 +10,8 @@ from typing import Annotated, Any, Literal, NewType, TypedDict
 
 Function = NewType("Function", str)
 """`file.py:name` or `package.module:name`."""
+Share = NewType("Share", float)
+"""A number above 0 and at most 1."""
 
 
 class _Required(TypedDict):
@@ -38,6 +41,8 @@ class Traits(_Required, total=False):
     """It records the device's kernels. A process in which that has failed is not used again."""
     needs_cc: bool
     """On a CPU it needs a C compiler."""
+    runtime: bool
+    """It hands the model to a runtime that has its own kernels, and that chooses its own layouts."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,31 @@ class LayerOptions:
     ] = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShareOptions:
+    """With this option, a search that finds the entry wrong looks for the largest share that is right."""
+
+    share: Annotated[
+        Share | None,
+        "lower only the layers that give this share of the time that all would save, for the least error.",
+    ] = None
+
+
 @cache
 def catalogue() -> dict[str, Traits]:
     folders = pkgutil.iter_modules(sys.modules[__package__].__path__)
     packages = {found.name: import_module(f".{found.name}", __package__) for found in folders if found.ispkg}
     return {name: packages[name].TRAITS for name in sorted(packages) if hasattr(packages[name], "TRAITS")}
+
+
+def traits_of(entry: Mapping[str, Any]) -> Traits:
+    """Return the traits of an entry with its options. The options `dtype` and `int8` lower its precision."""
+    traits = catalogue()[entry["name"]].copy()
+    if entry.get("int8"):
+        traits["precision"] = "lossy"
+    elif traits["precision"] == "same" and entry.get("dtype") in ("bf16", "fp16"):
+        traits["precision"] = "lower"
+    return traits
 
 
 def options_class(name: str) -> Any:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ..traits import LayerOptions, Traits
+from ..traits import LayerOptions, ShareOptions, Traits
 
 TRAITS: Traits = {
     "precision": "lower",
@@ -14,5 +14,5 @@ TRAITS: Traits = {
 
 
 @dataclass(frozen=True)
-class Options(LayerOptions):
+class Options(LayerOptions, ShareOptions):
     dtype: Annotated[Literal["fp16", "bf16"], "the precision to compute in. By default, bf16."] = "bf16"

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from ..runtime.handle import Call, Handle
-from ..runtime.selecting import select_entries
+from ..runtime.selecting import select, select_entries
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -21,9 +21,15 @@ def apply(
     dtype: str,
     widen: bool = False,
     cache: bool = True,
+    exempt: Sequence[str] = (),
 ) -> Handle:
-    """With `widen`, the caller gets fp32 as before. With `cache`, a call casts each weight only once."""
+    """With `widen`, the caller gets fp32 as before. With `cache`, a call casts each weight only once.
+
+    The layers in `exempt` compute in fp32.
+    """
     handle = Handle()
+    for layer in select(module, exempt) if module is not None else ():
+        handle.wrap(layer, partial(_in_fp32, device, DTYPES[dtype]))
     for layer, method in select_entries(module, entries):
         handle.wrap(layer, partial(lowered, device, DTYPES[dtype], cache), method)
         if widen:
@@ -37,6 +43,15 @@ def lowered(device: str, dtype: torch.dtype, cache: bool, call: Call) -> Call:
             return call(*args, **kwargs)
 
     return under_autocast
+
+
+def _in_fp32(device: str, narrow: torch.dtype, call: Call) -> Call:
+    def without_autocast(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map(lambda value: cast(narrow, torch.float32, value), (args, kwargs))
+        with torch.autocast(device, enabled=False):
+            return call(*args, **kwargs)
+
+    return without_autocast
 
 
 def widened(narrow: torch.dtype, call: Call) -> Call:

@@ -25,6 +25,8 @@ class Site:
     """For the files that a plan names. It lasts as long as the run."""
     layers: Sequence[str] | None = None
     """The option of that name."""
+    identity: object = None
+    """Tells this model, with its earlier optimisations, from the others that share `folder`."""
 
     @property
     def module(self) -> Any:
