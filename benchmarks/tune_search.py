@@ -121,7 +121,8 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=5, help="searches for each rate")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
-    return int(not all([PARTS[part](options.runs) for part in options.parts]))
+    met = [PARTS[part](options.runs) for part in options.parts]
+    return int(not all(met))
 
 
 if __name__ == "__main__":
