@@ -105,7 +105,8 @@ def mixed(tmp_path_factory, cli, prefect_server):
 
 def test_json_holds_the_contract_and_a_failed_variant_outranks_a_wrong_one(mixed):
     done, _ = mixed
-    keys = ["variant", "verdict", "reason", "accuracy", "improvement_pct", "ci_low_pct", "ci_high_pct"]
+    keys = ["variant", "verdict", "reason", "accuracy", "accuracy_reason", "evaluation"]
+    keys += ["improvement_pct", "ci_low_pct", "ci_high_pct"]
     keys += ["deciding_metric", "metrics", "operators", "warnings"]
     assert [list(one) for one in json.loads(done.stdout)["comparisons"]] == [keys] * 9
     assert done.returncode == 1

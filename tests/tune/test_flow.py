@@ -94,7 +94,7 @@ print(step().tolist(), waiting.SAVED_S, fusebench_recipe.CONFIRMED_ON["device"])
 def test_the_recipe_is_confirmed_under_the_default_allocator_and_can_be_downloaded(tuned):
     run_dir = Path(tuned["run_dir"])
     assert runs.load_result(run_dir, TuneResult).fingerprint["allocator"] == "default"
-    assert 'href="recipe.zip"' in (run_dir / "report.html").read_text()
+    assert 'href="./recipe.zip"' in (run_dir / "report.html").read_text()
     files = {str(path.relative_to(run_dir)) for path in (run_dir / "recipe").rglob("*") if path.is_file()}
     with zipfile.ZipFile(run_dir / "recipe.zip") as archive:
         assert {name for name in archive.namelist() if name[-1] != "/"} == {

@@ -48,7 +48,7 @@ def test_candidates_share_one_loaded_model_and_an_unconfirmed_gain_is_called_so(
     reasons = {skipped.name: skipped.reason for skipped in result.skipped}
     assert "fused_rms_norm" in reasons.keys() - outcomes.keys()
     assert "--resume --set tune.budget_s=" in reasons["torch_compile"]
-    told = to_markdown(jobs.outcome_of(run_dir).document)
+    told = to_markdown(jobs.outcome_of(run_dir).brief)
     assert "Not confirmed" in told and "Nothing won" not in told
     assert "did not reach torch" in told
 

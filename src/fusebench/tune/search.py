@@ -11,6 +11,7 @@ fewer layers, by bisecting its `share`.
 The choice depends on the state alone, so a search that was stopped can go on.
 """
 
+import math
 from collections.abc import Iterator
 from statistics import NormalDist
 
@@ -102,9 +103,11 @@ class _Search:
         else:
             # The best that needs no compiler is wanted too: it starts quickly, and guides the costly trials.
             rivals = [other for other in self._ranking if not compiles(other)]
-        lead = next(self._mean(other) for other in rivals if other != candidate) - mean
-        # A lead that has been measured is no longer something to gain.
-        lead = -abs(lead) if candidate in self._state.passed else lead
+        rival = next(self._surrogate.score(other) for other in rivals if other != candidate)
+        lead = rival.mean - mean
+        if candidate in self._state.passed:
+            # A measured lead is no longer something to gain, but either side of it may have been lucky.
+            lead, sd = -abs(lead), math.hypot(sd, rival.sd)
         return lead * _STANDARD.cdf(lead / sd) + sd * _STANDARD.pdf(lead / sd)
 
     def _can_afford(self, candidate: Candidate, cost_s: float) -> bool:
