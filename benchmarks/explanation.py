@@ -2,11 +2,14 @@
 
 Half of the planted runs add an operator that the step does not have, and half add calls to the one that is
 most of it. The controls are those of verdicts.py. It takes about 25 minutes, and resumes.
+With --busy, another process keeps a core busy meanwhile.
 """
 
 import argparse
+import subprocess
 import sys
 import timeit
+from contextlib import ExitStack
 
 import torch
 from timed_step import build
@@ -22,10 +25,10 @@ def calls_for_5_pct(planted: str) -> int:
     return max(1, round(0.05 * whole_s / ((with_100_s - block_s) / 100)))
 
 
-def is_named_rightly(at: int) -> bool:
+def is_named_rightly(at: int, busy: bool) -> bool:
     planted = ("sin", "addmm")[at % 2]
     calls = remembered(f"calls-of-{planted}", lambda: calls_for_5_pct(planted))
-    found = one_run(f"planted-{at}", planted=planted, calls=calls)
+    found = one_run(f"{'busy-' * busy}planted-{at}", planted=planted, calls=calls)
     first, measured_us = found["operators"][0], found["explanation"]["measured_saving_us"]
     error = first["saving_us"] / measured_us - 1
     print(
@@ -36,8 +39,9 @@ def is_named_rightly(at: int) -> bool:
     return bool(first["op_type"] == f"aten::{planted}" and first["resolved"] and abs(error) <= 0.2)
 
 
-def names_any(at: int) -> bool:
-    named = [one["op_type"] for one in one_run(f"control-{at}", repeats=20)["operators"] if one["resolved"]]
+def names_any(at: int, busy: bool) -> bool:
+    operators = one_run(f"{'busy-' * busy}control-{at}", repeats=20)["operators"]
+    named = [operator["op_type"] for operator in operators if operator["resolved"]]
     print(f"control  names {', '.join(named) or 'nothing'}", flush=True)
     return bool(named)
 
@@ -45,8 +49,16 @@ def names_any(at: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=RUNS, help="planted runs, and as many controls")
-    runs = parser.parse_args().runs
-    right, false = map(sum, zip(*((is_named_rightly(at), names_any(at)) for at in range(runs)), strict=True))
+    parser.add_argument("--busy", action="store_true")
+    options = parser.parse_args()
+    runs, busy = options.runs, options.busy
+    with ExitStack() as stack:
+        if busy:
+            stack.callback(
+                stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill
+            )
+        right = sum(is_named_rightly(at, busy) for at in range(runs))
+        false = sum(names_any(at, busy) for at in range(runs))
     print(f"Named first, within 20% of the measured change: {right} of {runs} (target: 18 of {RUNS})")
     print(f"Controls that name an operator: {false} of {runs} (target: at most 2 of {RUNS})")
     return 0 if right >= 18 / RUNS * runs and false <= 2 / RUNS * runs else 1

@@ -1,6 +1,8 @@
 from contextlib import nullcontext
 from unittest.mock import MagicMock, Mock
 
+import pytest
+
 from fusebench.benchmark import profiling, trial
 from fusebench.benchmark.profiling import Recording, recordings_folder
 from fusebench.measure.side import Side
@@ -38,3 +40,20 @@ def test_raw_profiles_that_could_not_be_parsed_are_kept(tmp_path, monkeypatch):
     trial.trial(bench, MagicMock(side=side), side, stages)
     assert "raw data is kept" in stages.conclude.call_args.args[4].warnings[0]
     assert (tmp_path / TAKES[0].folder).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("budget_s", "settled_at", "further"), [(100, 2, 2), (25, 9, 2), (0, 9, 0), (100, 0, 0)]
+)
+def test_profiling_goes_on_until_a_gain_is_explained_or_its_budget_is_spent(
+    monkeypatch, budget_s, settled_at, further
+):
+    rounds, bench = [], MagicMock()
+    bench.device.kind, bench.config.profile.budget_s = "cpu", budget_s
+    monkeypatch.setattr(profiling, "time", Mock(monotonic=lambda: 10 * len(rounds)))
+    monkeypatch.setattr(profiling, "measure_pair", lambda *sides, **_: rounds.append(sides))
+    monkeypatch.setattr(profiling, "read_rounds", Mock())
+    monkeypatch.setattr(profiling, "savings", lambda *_: Mock(settles=lambda _: len(rounds) >= settled_at))
+    recorder = profiling.Recorder(bench, MagicMock(), True, list(TAKES))
+    recorder.account_for(Mock(baseline_s=1, variant_s=0.9), Mock(), "separate")
+    assert len(rounds) == further

@@ -69,6 +69,13 @@ def take(folder, calls, steps=2, **options):
     return read_steps(kineto(folder / "trace.json", events).parent, steps, **options)
 
 
+def test_profiling_is_over_once_operators_account_for_a_change_or_are_shown_not_to():
+    assert explained(0, {"new": 1500}).settles(-1500)
+    assert explained(0).settles(-15_000)
+    assert not explained(0).settles(-50)
+    assert not explained(0, {"new": 1500}, rounds=2).settles(-1500)
+
+
 def ranged(name, start, length):
     return event(f"fusebench::{name}", start, length, "user_annotation")
 

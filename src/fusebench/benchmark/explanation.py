@@ -4,7 +4,6 @@ import shutil
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import msgspec
 from fusebench import runs
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
-from fusebench.benchmark.profiling import Recording
+from fusebench.benchmark.profiling import Recording, read_rounds
 from fusebench.benchmark.timing import Timed
 from fusebench.errors import FusebenchError
 from fusebench.files import safe_name
@@ -22,7 +21,7 @@ from fusebench.profiles import results
 from fusebench.profiles.comparison import compare_analyses
 from fusebench.profiles.explaining.changes import changed_inputs, main_changes, replaced
 from fusebench.profiles.explaining.savings import Sides, savings
-from fusebench.profiles.explaining.steps import StepProfile, advice_on, read_steps
+from fusebench.profiles.explaining.steps import StepProfile, advice_on
 from fusebench.profiles.sides import ProfileSide, read_side
 from fusebench.result import Ceiling, OperatorSaving
 
@@ -54,11 +53,10 @@ def explain(
     ]
     try:
         page, notes = _compare_in_full(bench, sides, firsts)
-        before, after = map(partial(_by_round, bench), sides, own, loops_us)
+        rounds = read_rounds(bench, sides, recordings, loops_us)
         advice, advice_steps = advice_on(firsts[1], loops_us[1])
     except FusebenchError as error:
         return Explained(page=page, warnings=[f"No operators explain the result. {error}"])
-    rounds = [(before[number], after[number]) for number in before if number in after]
     operators, explanation = _explanation(rounds, timed, cyclic=any(loops_us))
     advised = {"advice": msgspec.to_builtins(advice[:_MOST_ADVICE]), "advice_steps": advice_steps}
     return Explained(operators, explanation | advised | {"notes": notes}, _ceiling(rounds, explanation), page)
@@ -82,19 +80,6 @@ def _compare_in_full(bench: Bench, sides: Sequence[Side], folders: Sequence[Path
     comparison = compare_analyses(*analyses)
     results.save(comparison, bench.run_dir / out / results.COMPARISON)
     return str(out / runs.HTML), comparison.gaps + comparison.notes
-
-
-def _by_round(
-    bench: Bench, side: Side, recordings: Sequence[Recording], loop_us: float | None
-) -> dict[int, list[StepProfile]]:
-    rounds: dict[int, list[StepProfile]] = {}
-    for recording in recordings:
-        rounds.setdefault(recording.round, []).append(
-            read_steps(
-                bench.run_dir / recording.folder, side.launcher.profiled_steps(bench.config.profile), loop_us
-            )
-        )
-    return rounds
 
 
 def _explanation(

@@ -18,6 +18,7 @@ from fusebench.files import safe_name, write_json
 from fusebench.measure.pair import Live, measure_pair
 from fusebench.measure.statistics import Estimate
 from fusebench.measure.turns import SequentialTest
+from fusebench.measure.verdict import speed_verdict
 from fusebench.result import Measurement, Verdict
 from fusebench.worker.readings import LATENCY
 
@@ -106,6 +107,8 @@ def measure(
         on_round=on_round,
     )
     gain = test.gains[LATENCY]
+    if not watch.wrong and speed_verdict(gain, settings.min_effect_pct) in ("faster", "slower"):
+        recorder.account_for(gain, reference.side, layout)
     measurement = Measurement(
         layout=layout,
         processes=len(test.rounds),

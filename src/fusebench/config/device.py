@@ -50,6 +50,8 @@ class Profiling(Model):
     """Steps that each profile records."""
     warmup_steps: int = Field(2, ge=0)
     """Steps that run before the recorded ones."""
+    budget_s: float | None = Field(None, ge=0)
+    """On a CPU, further time to find the operators behind a gain. By default, as much as measure.budget_s."""
     shapes: bool = True
     """Record the shapes of each operator's inputs."""
     memory: bool = False

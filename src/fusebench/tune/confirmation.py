@@ -93,6 +93,8 @@ def confirm(
         # The user's program will not have ours, and page faults are part of what it pays.
         # A settled limit on the slowdown would say nothing of a gain.
         measure=config.measure.model_copy(update={"steady_allocator": False, "max_slowdown_pct": None}),
+        # Further profiling would break the promise of when the run ends.
+        profile=config.profile.model_copy(update={"budget_s": config.profile.budget_s or 0}),
     )
     reference = inspect(bench, prepare(bench, UNCHANGED, baseline))
     confirmation = _Confirmation(bench, reference, state, stages, until_s)

@@ -23,6 +23,8 @@ _ALPHA = 0.05
 # A round has few steps, and two of them may well be preempted.
 _TRIM = 1 / 3
 _LEAST_ROUNDS = 3
+# Of a measured saving.
+_ACCOUNTED = 0.5
 
 Sides = tuple[Sequence[StepProfile], Sequence[StepProfile]]
 """One round's profiles of the baseline and of the variant, in the order of their turns."""
@@ -36,6 +38,14 @@ class Savings:
     """By operator: baseline_count, variant_count, baseline_us and variant_us, for a step."""
     total: OperatorSaving
     """Of all operators together, with a plain 95% interval."""
+
+    def settles(self, measured_us: float) -> bool:
+        """Tell whether the named operators account for a measured saving, or all together cannot."""
+        named_us = sum(operator.saving_us for operator in self.operators if operator.resolved)
+        ends_us = self.total.ci_low_us, self.total.ci_high_us
+        return named_us / measured_us >= _ACCOUNTED or all(
+            end_us is not None and end_us / measured_us < _ACCOUNTED for end_us in ends_us
+        )
 
 
 def savings(rounds: Sequence[Sides], uneven: bool = False) -> Savings:
