@@ -27,6 +27,7 @@ SUMMARY_KEYS = (
     "ci_high_pct",
     "deciding_metric",
     "metrics",
+    "shapes",
     "operators",
     "warnings",
 )
@@ -99,6 +100,8 @@ class Proof(_Stored):
     modules_matched: int
     calls_per_step: int | None
     refused: list[str] = []
+    shapes: str | None = None
+    """Those that it was compiled for."""
 
 
 class Measurement(_Stored):
@@ -112,6 +115,8 @@ class Measurement(_Stored):
     process_gains_pct: list[float]
     restart_s: float | None = None
     """What the variant adds to the time until a new process has its first result, with warm caches."""
+    recompilations: int = 0
+    """How many calls of either side compiled, after the first step of their process."""
 
 
 class Ceiling(_Stored):
@@ -148,6 +153,21 @@ class MetricGain(_Stored):
     verdict: Verdict
 
 
+class ShapeGain(_Stored):
+    """The times are of one call, as the mean over the timed inputs of this shape."""
+
+    shape: str
+    inputs: int
+    baseline_s: float
+    variant_s: float
+    improvement_pct: float
+    ci_low_pct: float | None
+    ci_high_pct: float | None
+    verdict: Verdict
+    unseen: bool = False
+    """The search that chose the variant had no input of this shape."""
+
+
 class Straggler(_Stored):
     side: Literal["baseline", "variant"]
     rank: int
@@ -166,6 +186,8 @@ class Comparison(_Stored):
     deciding_metric: str = "latency_s"
     """The verdict and the three figures above are about it. For a rate they are the time saved on an item."""
     metrics: dict[str, MetricGain] = {}
+    shapes: list[ShapeGain] = []
+    """With traffic, the gain on each of its shapes."""
     baseline_latency_s: float | None = None
     variant_latency_s: float | None = None
     baseline_peak_memory_bytes: int | None = None

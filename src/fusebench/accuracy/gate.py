@@ -146,7 +146,9 @@ class _Check:
             return Gate("not_checked", self._detail(reason, in_calls), warnings=[reason] if skipped else [])
         count = sum(call.plain for call in calls)
         reason = f"The output matches the reference's in {count} call{'s' * (count > 1)}"
-        if further := sum(call.input > 0 for call in calls):
+        if timed := sum(call.is_timed_input for call in calls):
+            reason += f", on {timed + 1} timed inputs"
+        if further := sum(call.input > 0 for call in calls) - timed:
             reason += f" and on {further} further input{'s' * (further > 1)}"
         reason += ", and at the end of the whole job" if calls[-1].final else ""
         reason += ", with gradients and updates." if self._limits.trains else "."

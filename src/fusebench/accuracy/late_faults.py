@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fusebench.accuracy.outputs import is_ignored
 from fusebench.result import AccuracyDetail
+from fusebench.worker.output_summaries import without_input
 from fusebench.worker.protocol import OutputSummary, TensorSummary
 
 # A summary holds few values, so its error is only an estimate.
@@ -45,7 +46,7 @@ def first_flaw(side: SideOutputs, reference: SideOutputs, ignore: Sequence[str])
             if (
                 tensor["flaw"]
                 and not (tensor["flaw"] == "-Inf" and name in masks)
-                and not is_ignored(name, ignore)
+                and not is_ignored(without_input(name), ignore)
             ):
                 return f"{name} has {tensor['flaw']} in call {summary['call']:,}"
     return None
@@ -55,7 +56,9 @@ def first_fault(
     reference: SideOutputs, side: SideOutputs, detail: AccuracyDetail, ignore: Sequence[str], same_draws: bool
 ) -> str | None:
     known = [name for name in side.first["outputs"] if name in reference.first["outputs"]]
-    for name in (name for name in known if name not in detail.not_compared and not is_ignored(name, ignore)):
+    for name in known:
+        if without_input(name) in detail.not_compared or is_ignored(without_input(name), ignore):
+            continue
         if reference.constant and (fault := _changed(reference, side, name, detail)):
             return fault
         # Processes of a constant step are reused, and so are not at the same call.

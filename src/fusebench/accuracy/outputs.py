@@ -29,19 +29,29 @@ class SavedCall:
     number: int
     """From 1."""
     input: int
-    """0 for the step's own, or which of the further inputs."""
+    """0 for the step's own, or the number of another input."""
     final: bool
     folder: Path
     draws: str | None = None
     """The state of the random generators after it, if it drew from them."""
     passes: int = 1
     """About how many times it ran the model. It is known only in a replay with rounding."""
+    traffic: int = 0
+    """How many timed inputs the workload has. The further inputs' numbers come after theirs."""
 
     @property
     def label(self) -> str:
         if self.final:
             return "the whole job"
-        return f"further input {self.input}" if self.input else f"call {self.number}"
+        if self.is_timed_input:
+            return f"timed_inputs[{self.input}]"
+        further = self.input - max(0, self.traffic - 1)
+        return f"further input {further}" if self.input else f"call {self.number}"
+
+    @property
+    def is_timed_input(self) -> bool:
+        """Tell whether it is on an input of the traffic, other than the first."""
+        return 0 < self.input < self.traffic
 
     @property
     def plain(self) -> bool:

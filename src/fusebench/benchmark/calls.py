@@ -4,7 +4,7 @@ import logging
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from fusebench.files import safe_name
 from fusebench.measure.ranks import ON_RANK, join_outputs
 from fusebench.measure.side import Side
 from fusebench.measure.worker import SideFault, Worker
+from fusebench.worker.output_summaries import merged
 from fusebench.worker.protocol import CallSpec, Examined, OutputSummary, Rounding, SideInfo
 from fusebench.worker.session import Session
 
@@ -52,7 +53,7 @@ class Calls:
     media: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     step_s: float = 0.0
-    """Of the quickest call."""
+    """Of the quickest call, with those on the other timed inputs."""
     overwritten: list[str] = field(default_factory=list)
     """The outputs that a later call changed."""
     reused: list[str] = field(default_factory=list)
@@ -62,6 +63,9 @@ class Calls:
     """How many further inputs it has, apart from those of a shape that it may refuse."""
     losses: list[float] = field(default_factory=list)
     """Of a step that trains and returns its loss, call by call."""
+    traffic: list[str] = field(default_factory=list)
+    """The shape of each timed input that a step goes through."""
+    unseen_shapes: list[str] = field(default_factory=list)
 
 
 def outputs_folder(bench: Bench, side: Side) -> Path:
@@ -103,9 +107,10 @@ def make_calls(bench: Bench, side: Side, worker: Worker, info: SideInfo) -> Call
 
 
 def _further_inputs(caller: "_Caller", info: SideInfo, compiles: bool) -> list[str]:
-    count, warnings = info["further_inputs"], []
-    for which in range(1, count + 1):
-        optional = which > count - info["other_shapes"]
+    first, warnings = max(1, len(info["traffic"])), []
+    end = first + info["further_inputs"]
+    for which in (*info["timed_inputs"][1:], *range(first, end)):
+        optional = which >= end - info["other_shapes"]
         # Another shape would be compiled anew, which takes long and changes the code that is timed.
         if optional and compiles:
             continue
@@ -113,7 +118,7 @@ def _further_inputs(caller: "_Caller", info: SideInfo, compiles: bool) -> list[s
             caller.call(2, which)
         except SideFault as fault:
             if not (optional and caller.worker.alive):
-                fault.reason = f"on further input {which}: {fault.reason}"
+                fault.reason = f"on {caller.described(2, which).label}: {fault.reason}"
                 raise
             warnings.append(f"{caller.side.name} cannot take an input of another shape: {fault.reason[:200]}")
     return warnings
@@ -131,14 +136,21 @@ def _summary(
     outputs = {call.label: read_outputs(call.folder, ignore) for call, _ in made if not call.final}
     plain = [outputs[call.label] for call, _ in made if call.plain]
     constant = len(plain) > 1 and all(later == plain[0] for later in plain) and largest(plain[0]) is not None
-    slow_s = max(_COMPILING_S, _COMPILING_RATIO * min(reply["seconds"] for reply in caller.replies))
+    alike = (reply for call, reply in made if call.plain or not info["traffic"])
+    slow_s = max(_COMPILING_S, _COMPILING_RATIO * min(reply["seconds"] for reply in alike))
     # Watching its operators, or another shape, may undo what a step compiles by itself.
-    compiled = any(reply["seconds"] > slow_s for call, reply in made[compiles:] if not call.final)
+    timed = [reply for call, reply in made if call.is_timed_input]
+    compiled = any(
+        # Timed inputs differ in size, so a slow one says nothing.
+        reply["compiled"] and not compiles if call.is_timed_input else reply["seconds"] > slow_s
+        for call, reply in made[compiles:]
+        if not call.final
+    )
     has_side_effects = compiled or any(reply["lingers"] or reply["trains"] for reply in caller.replies)
     reused = [set(reply["reused"]) for call, reply in made[1:] if not call.final]
     return Calls(
         saved=caller.saved,
-        first=caller.replies[0]["summary"],
+        first=merged([reply["summary"] for reply in (caller.replies[0], *timed)]),
         constant=constant,
         steady=constant and info["steps_by_probe"],
         reusable=constant and not has_side_effects and not warnings,
@@ -147,12 +159,15 @@ def _summary(
         unfinished=next((call.label for call, reply in made if reply["unfinished"]), None),
         media=media,
         warnings=warnings,
-        step_s=min(reply["seconds"] for call, reply in made if call.plain),
+        step_s=min(reply["seconds"] for call, reply in made if call.plain)
+        + sum(reply["seconds"] for reply in timed if not reply["compiled"]),
         overwritten=sorted({name for reply in caller.replies for name in reply["overwritten"]}),
         reused=sorted(set.intersection(*reused)) if reused else [],
         weight_dtypes=caller.replies[0]["weight_dtypes"],
         required_inputs=info["further_inputs"] - info["other_shapes"],
         losses=_losses([reply for call, reply in made if call.plain]),
+        traffic=[info["traffic"][number] for number in info["timed_inputs"]],
+        unseen_shapes=info["unseen_shapes"],
     )
 
 
@@ -198,10 +213,15 @@ class _Caller:
     saved: list[SavedCall] = field(default_factory=list)
     replies: list[Examined] = field(default_factory=list)
 
-    def call(self, number: int, which: int = 0, final: bool = False, media: Path | None = None) -> Examined:
+    def described(self, number: int, which: int = 0, final: bool = False) -> SavedCall:
         name = "final" if final else f"input-{which}" if which else f"call-{number}" if number > 1 else "call"
+        traffic = len(self.worker.loaded[self.side.name]["traffic"])
+        return SavedCall(number, which, final, self.folder / name, traffic=traffic)
+
+    def call(self, number: int, which: int = 0, final: bool = False, media: Path | None = None) -> Examined:
+        call = self.described(number, which, final)
         spec: CallSpec = {
-            "folder": str(self.folder / name),
+            "folder": str(call.folder),
             "number": number,
             "input": which,
             "final": final,
@@ -215,9 +235,7 @@ class _Caller:
         else:
             reply = self.worker.later_call(Session.examine, self.side.name, spec)
         if self.side.worker_ranks > 1:
-            join_outputs(self.folder / name)
-        self.saved.append(
-            SavedCall(number, which, final, self.folder / name, reply["draws"], reply["passes"])
-        )
+            join_outputs(call.folder)
+        self.saved.append(replace(call, draws=reply["draws"], passes=reply["passes"]))
         self.replies.append(reply)
         return reply

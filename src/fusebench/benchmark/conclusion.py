@@ -4,6 +4,7 @@ from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.explanation import Explained
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.metrics import metrics_of
+from fusebench.benchmark.shapes import losses_among, shape_gains
 from fusebench.benchmark.timing import Timed
 from fusebench.measure.verdict import speed_reason
 from fusebench.result import AccuracyDetail, Comparison, Straggler, Verdict
@@ -24,6 +25,9 @@ def conclude(
     metrics = metrics_of(timed.gains, reference, actual, least_pct, wrong=verdict == "wrong")
     peak = metrics.get(PEAK_MEMORY)
     stragglers = _stragglers(reference, actual)
+    shapes = shape_gains(timed.gains, reference.calls, least_pct, wrong=verdict == "wrong")
+    if (count := len(reference.calls.traffic)) > 1 and verdict != "wrong":
+        reason = " ".join([reason, f"A step is one call on each of {count} inputs.", *losses_among(shapes)])
     return Comparison(
         variant=actual.side.name,
         verdict=verdict,
@@ -34,6 +38,7 @@ def conclude(
         ci_high_pct=decided.ci_high_pct,
         deciding_metric=timed.deciding,
         metrics=metrics,
+        shapes=shapes,
         baseline_latency_s=timed.gain.baseline_s,
         variant_latency_s=timed.gain.variant_s,
         baseline_peak_memory_bytes=round(peak.baseline) if peak else reference.peak_bytes,

@@ -88,6 +88,7 @@ def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> In
                 raise SideFault(side.name, f"its {flaw}")
         else:
             refuse_shared_copies(reference, inspection)
+            _require_same_traffic(reference, inspection)
     except SideFault as fault:
         shutil.rmtree(outputs_folder(bench, side), ignore_errors=True)
         bench.pool.release(side.name)
@@ -97,6 +98,13 @@ def inspect(bench: Bench, side: Side, reference: Inspection | None = None) -> In
             raise InputError(fault.reason) from None
         raise
     return inspection
+
+
+def _require_same_traffic(reference: Inspection, actual: Inspection) -> None:
+    ours, theirs = (len(side.calls.traffic) for side in (reference, actual))
+    if ours != theirs:
+        reason = f"it has {theirs} timed inputs and its reference has {ours}, so their times do not compare"
+        raise SideFault(actual.side.name, reason)
 
 
 def _inspect(bench: Bench, side: Side, reference: Inspection | None) -> Inspection | None:

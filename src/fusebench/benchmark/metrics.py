@@ -7,7 +7,7 @@ from fusebench.config.measure import Measure
 from fusebench.measure.statistics import Estimate
 from fusebench.measure.verdict import rate_gain_pct, speed_verdict
 from fusebench.result import MetricGain
-from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE, is_rate, unit_of
+from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE, SHAPE, is_rate, unit_of
 
 _BATCH_PARAMS = ("batch", "batch_size")
 
@@ -44,7 +44,8 @@ def metrics_of(
     if PEAK_MEMORY not in gains and before and after:
         # The sides shared their timed processes, so there is only the one in which each was inspected.
         gains = {**gains, PEAK_MEMORY: Estimate(100 * (1 - after / before), None, None, 1, before, after)}
-    return {name: _metric(name, gain, least_pct, wrong) for name, gain in gains.items()}
+    named = {name: gain for name, gain in gains.items() if not name.startswith(SHAPE)}
+    return {name: _metric(name, gain, least_pct, wrong) for name, gain in named.items()}
 
 
 def _metric(name: str, gain: Estimate, least_pct: float, wrong: bool) -> MetricGain:

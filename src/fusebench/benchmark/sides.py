@@ -11,6 +11,7 @@ from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.faults import faults_of
 from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.source import Source
+from fusebench.config.tune import TuneConfig
 from fusebench.config.variant import Variant
 from fusebench.config.workload import merged
 from fusebench.devices.discovery import Device, resolve_device
@@ -57,7 +58,12 @@ def prepare(bench: Bench, variant: Variant, baseline: Side | None = None) -> Sid
             factory = in_checkout(side.workspace, config.source, factory)
     params = workload.definition.complete(merged(workload.params, variant.params))
     params, model = fetch_assets(workload.kind, params, workload.model, config.python)
-    side = replace(side, params=params, settings={"factory": factory, "model": model})
+    settings = {
+        "factory": factory,
+        "model": model,
+        **({"in_tuning": True} if isinstance(config, TuneConfig) else {}),
+    }
+    side = replace(side, params=params, settings=settings)
     return with_conditions(side, config.measure)
 
 

@@ -13,6 +13,7 @@ from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.metrics import deciding_metric, rate_that_compares
 from fusebench.benchmark.origins import record_commit
 from fusebench.benchmark.profiling import Recorder, Recording
+from fusebench.benchmark.shapes import recompiling
 from fusebench.benchmark.watching import TimingWatch
 from fusebench.files import safe_name, write_json
 from fusebench.measure.pair import Live, measure_pair
@@ -20,7 +21,9 @@ from fusebench.measure.statistics import Estimate
 from fusebench.measure.turns import SequentialTest
 from fusebench.measure.verdict import speed_verdict
 from fusebench.result import Measurement, Verdict
+from fusebench.worker.protocol import Recompilation
 from fusebench.worker.readings import LATENCY
+from fusebench.worker.session import Session
 
 # A wrong variant is timed only so that it has a figure.
 _SHORT = {"max_processes": 3, "warmup_steps": 0, "min_turns": 2}
@@ -73,10 +76,12 @@ def measure(
     watch = TimingWatch(bench, reference, actual, checked)
 
     starts_s: dict[str, list[float]] = {reference.side.name: [], name: []}
+    recompiled: dict[str, list[Recompilation]] = {reference.side.name: [], name: []}
 
     def after_round(live: Live) -> None:
         for worker, side in live:
             starts_s[side.name].append(worker.startup_s(side.name))
+            recompiled[side.name] += worker.ask(Session.recompilations, side.name)
         watch.after_round(live)
         if not watch.wrong:
             recorder.after_round(live)
@@ -118,8 +123,12 @@ def measure(
         samples=samples_file(name),
         process_gains_pct=_gains_pct(test),
         restart_s=_restart_s(*starts_s.values()) if layout != "shared" else None,
+        recompilations=sum(map(len, recompiled.values())),
     )
     remedy = test.what_would_settle() if test.verdict == "inconclusive" else ""
+    stalls = [recompiling(side, calls) for side, calls in recompiled.items() if calls]
+    if stalls and remedy:
+        remedy = f"{' '.join(stalls)} If its shapes vary, give them as timed_inputs."
     rounds_s = [(ratio.baseline_s, ratio.variant_s) for ratio in test.ratios_of(LATENCY)]
     revised = watch.revised(test.gains[rate_that_compares(reference, actual) or LATENCY])
     return Timed(
@@ -129,7 +138,7 @@ def measure(
         measurement,
         rounds_s,
         recorder.recordings,
-        remarks + recorder.warnings,
+        remarks + stalls + recorder.warnings,
         revised,
         deciding,
         {name: estimate for name, estimate in test.gains.items() if name != LATENCY},

@@ -197,7 +197,8 @@ class _Block(NamedTuple):
 def _metrics(worker: Worker, side: Side, steps_s: list[float], alone: bool) -> _Values:
     """Return the further metrics of the last turns. With `alone`, no other side is in the process."""
     info = worker.loaded[side.name]
-    turns = worker.ask(Session.readings, side.name, len(steps_s)) if info["has_metrics"] else [{}]
+    has_readings = info["has_metrics"] or info["traffic"]
+    turns = worker.ask(Session.readings, side.name, len(steps_s)) if has_readings else [{}]
     values = {
         name: [turn[name] for turn in turns] for name in turns[0] if all(turn.get(name) for turn in turns)
     }

@@ -70,6 +70,7 @@ def _examined(replies: Sequence[Examined]) -> Examined:
         "added_bytes": sum(reply["added_bytes"] for reply in replies),
         "draws": " ".join(map(str, draws)) if any(draws) else None,
         "trains": any(reply["trains"] for reply in replies),
+        "compiled": any(reply["compiled"] for reply in replies),
         "lingers": any(reply["lingers"] for reply in replies),
         "unfinished": any(reply["unfinished"] for reply in replies),
         "overwritten": _all_names([reply["overwritten"] for reply in replies]),

@@ -211,7 +211,8 @@ class Worker:
 
     def _step_limit_s(self, side: str) -> float:
         usual_s = max(_LEAST_STEP_LIMIT_S, round(_STEP_LIMIT_FACTOR * self.first_call_s[side]))
-        return self._limits.step_s or usual_s
+        # The first call may have had only one of the timed inputs.
+        return self._limits.step_s or usual_s * max(1, len(self.loaded[side]["timed_inputs"]))
 
     def memory(self, side: str) -> MemoryUse:
         """Measure a side's memory, once in a process: later work, such as profiling, adds to it."""

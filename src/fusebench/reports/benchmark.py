@@ -65,6 +65,7 @@ def write_reports(run_dir: Path) -> None:
     sheets = [
         tables.summary_sheet(result.comparisons),
         workloads.metrics(result.comparisons),
+        tables.shapes(result.comparisons),
         tables.accuracy(result.comparisons),
         workloads.quality(result.comparisons),
         workloads.evaluation(result.comparisons),
@@ -138,7 +139,8 @@ def _evidence(comparison: Comparison) -> list[Block]:
             else f", {proof.calls_per_step} call{'s' * (proof.calls_per_step != 1)} a step"
         )
         matched = f"{proof.modules_matched} modules matched" if proof.modules_matched else "on the whole step"
-        lines.append(f"{proof.name} ran: {matched}{calls}.")
+        shapes = f" Its shapes are {proof.shapes}." if proof.shapes else ""
+        lines.append(f"{proof.name} ran: {matched}{calls}.{shapes}")
     if comparison.ceiling:
         after = (
             ""
@@ -166,6 +168,7 @@ def _brief(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> li
         *check,
         *_evidence(comparison),
         *log,
+        *filled([tables.shapes([comparison], brief=True)]),
         *metrics,
         *outputs,
         *explanation_blocks(comparison, brief=True),
@@ -205,6 +208,7 @@ def variant_blocks(
         note = f"{taken.turns:,} turns in {taken.processes} fresh processes a side, {_LAYOUTS[taken.layout]}."
         if taken.uneven:
             note += " The steps are uneven by design, so the gain compares total times."
+        blocks += filled([tables.shapes([comparison])])
         blocks += [workloads.metrics([comparison])] if comparison.metrics else []
         blocks.append(charts.samples(comparison.variant, rounds, note))
         blocks += [] if comparison.metrics else [tables.costs([comparison])]

@@ -11,6 +11,7 @@ from fusebench.worker.readings import LATENCY
 
 _MILLISECONDS = 1e3
 _MEGABYTES = 2**-20
+_BRIEF_SHAPES = 10
 
 
 def _in(unit: float, value: float | None) -> float | None:
@@ -50,6 +51,42 @@ def verdicts(comparisons: Sequence[Comparison], title: str = "Verdicts") -> Tabl
         else ""
     )
     return Table(title, columns, rows, note)
+
+
+def shapes(comparisons: Sequence[Comparison], brief: bool = False) -> Table:
+    """The brief form keeps the shapes that gain least."""
+    found = [(own.variant, shape) for own in comparisons if len(own.shapes) > 1 for shape in own.shapes]
+    note = "The times are of one call. Each shape's interval holds for that shape alone."
+    if brief and len(found) > _BRIEF_SHAPES:
+        note = f"The {_BRIEF_SHAPES} of {len(found)} shapes that gain least. The times are of one call."
+        found = sorted(found, key=lambda pair: pair[1].improvement_pct)[:_BRIEF_SHAPES]
+    named, held_out = len(comparisons) > 1, any(shape.unseen for _, shape in found)
+    columns = [
+        *[Column("Variant")] * named,
+        Column("Shape"),
+        Column("Inputs", ",d"),
+        Column("Verdict", toned=True),
+        *gain_columns(),
+        Column("Baseline ms", ",.3f"),
+        Column("Variant ms", ",.3f"),
+        *[Column("The search saw it")] * held_out,
+    ]
+    rows: list[list[Cell]] = [
+        [
+            *[variant] * named,
+            shape.shape,
+            shape.inputs,
+            shape.verdict,
+            shape.improvement_pct,
+            shape.ci_low_pct,
+            shape.ci_high_pct,
+            _MILLISECONDS * shape.baseline_s,
+            _MILLISECONDS * shape.variant_s,
+            *["no" if shape.unseen else "yes"] * held_out,
+        ]
+        for variant, shape in found
+    ]
+    return Table("Gain by shape", columns, rows, note)
 
 
 def costs(comparisons: Sequence[Comparison]) -> Table:

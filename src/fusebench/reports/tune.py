@@ -90,7 +90,14 @@ def write_reports(run_dir: Path) -> None:
         f"{block.heading} {block.text}".strip() for block in _answer(result) if isinstance(block, Text)
     ]
     confirmed = (
-        [benchmark_tables.summary_sheet([best]), _contributions(best), all_operators(best)] if best else []
+        [
+            benchmark_tables.summary_sheet([best]),
+            _contributions(best),
+            benchmark_tables.shapes([best]),
+            all_operators(best),
+        ]
+        if best
+        else []
     )
     sheets = [
         *confirmed,
@@ -122,6 +129,9 @@ def _answer(result: TuneResult) -> list[Block]:
         Text(f"Accuracy passed. {best.accuracy_detail.reason if best.accuracy_detail else ''}"),
         Text(_costs(best)),
         *floor.sentence(result),
+    ]
+    blocks += [
+        Text(f"The shapes of {proof.name} are {proof.shapes}.") for proof in best.proofs if proof.shapes
     ]
     if best.fewer_steps:
         blocks.append(_fewer_steps(best.fewer_steps))

@@ -3,12 +3,15 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
+from fusebench.benchmark.calls import Calls
 from fusebench.config.tune import TuneConfig
 from fusebench.measure.worker import SideFault, time_limit
 from fusebench.result import Skipped
 from fusebench.tune.slots import DeviceSlot
-from fusebench.tune.space import Choice, choices_of
+from fusebench.tune.space import Choice, choices_of, label_of
+from fusebench.worker.optimizations.traits import ShapeOptions, options_class
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
@@ -32,8 +35,26 @@ def survey(config: TuneConfig, slot: DeviceSlot) -> Survey:
             reason = f"The model's costliest matrix products take {cost:.1f} times as long in that type here."
             skipped.append(Skipped(name=choice.label, reason=reason))
             choices.remove(choice)
+    choices += _with_other_shapes(choices, slot.reference.calls)
     logger.info("Worth trying: %s", ", ".join(choice.label for choice in choices) or "nothing")
     return Survey(choices, skipped)
+
+
+def _with_other_shapes(choices: list[Choice], calls: Calls) -> list[Choice]:
+    """Return each compiler's first choice again, in the form that the traffic would not choose by itself.
+
+    By itself it makes a few shapes static, and many dynamic.
+    """
+    if len(set(calls.traffic)) < 2:
+        return []
+    firsts: dict[str, dict[str, Any]] = {}
+    for options in [choice.optimizations[0] for choice in choices if choice.compiles and not choice.own]:
+        if issubclass(options_class(options["name"]), ShapeOptions):
+            firsts.setdefault(options["name"], options)
+    others = [
+        options | {"shapes": "buckets" if calls.unseen_shapes else "dynamic"} for options in firsts.values()
+    ]
+    return [Choice(label_of(options), [options]) for options in others]
 
 
 def _type_of(choice: Choice) -> str | None:

@@ -12,8 +12,9 @@ from . import outputs, precision, seeds
 from .errors import WorkloadError
 from .leaves import leaves, name_of
 from .loaded_side import LoadedSide
-from .output_summaries import summarise
+from .output_summaries import of_input, summarise
 from .protocol import CallSpec, Examined, OutputSummary
+from .recompiling import graphs_compiled
 from .rounding import Rounder
 from .training import Training
 
@@ -51,7 +52,7 @@ class Examiner:
                 stack.enter_context(training.watching())
             if rounder:
                 stack.enter_context(precision.around_operators(rounder))
-            start = time.perf_counter()
+            graphs, start = graphs_compiled(), time.perf_counter()
             output = side.wrap(call)()
             threads = _other_threads()
             side.backend.synchronize()
@@ -79,13 +80,16 @@ class Examiner:
             "added_bytes": added_bytes,
             "draws": None if drawn == undrawn else drawn,
             "trains": bool(trained),
+            "compiled": graphs_compiled() > graphs,
             "lingers": lingers,
             "unfinished": lingers and summarise(output, number) != summary,
             "overwritten": overwritten,
             "reused": sorted(name for name, _ in reused),
             "weight_dtypes": sorted(precision.of_parameters(workload.module)),
             "passes": rounder.passes if rounder else 1,
-            "summary": summary,
+            "summary": of_input(summary, spec["input"])
+            if spec["input"] in workload.inputs.timed
+            else summary,
             "media": media,
         }
 

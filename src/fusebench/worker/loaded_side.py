@@ -76,8 +76,14 @@ class LoadedSide:
         self._wrapped: dict[tuple[int, int], tuple[Call, Call]] = {}
         for entry in in_order(options):
             self._add(entry)
-        self.stepper = workload.new_stepper()
-        self.step = self.wrap(self.stepper)
+        self._step_with(workload.new_stepper())
+
+    def _step_with(self, stepper: Call) -> None:
+        self.stepper, self.call = stepper, self.wrap(stepper)
+        self.step = self._over_traffic(self.call)
+
+    def _over_traffic(self, call: Call) -> Call:
+        return self.workload.inputs.in_turn(call, self.workload.inputs.timed)
 
     def find(self, options: dict[str, Any]) -> Plan:
         """Return the plan for one more optimisation, on top of this side's. Raises NotApplied."""
@@ -160,7 +166,7 @@ class LoadedSide:
     def rewind(self) -> bool:
         """Go back to the first step. False if the workload has but one stepper, whose state is its own."""
         stepper, before = self.workload.new_stepper(), self.stepper
-        self.stepper, self.step = stepper, self.wrap(stepper)
+        self._step_with(stepper)
         return stepper is not before
 
     def wrap(self, call: Call, upto: int | None = None) -> Call:
@@ -195,8 +201,9 @@ class LoadedSide:
         """Free the derived weights, the graphs and the compiled code. The side is then the plain one."""
         if self._stack:
             self._stack.close()
-        self._stack, self.options, self.optimizations, self.step = None, [], [], self.stepper
+        self._stack, self.options, self.optimizations = None, [], []
         self._wrapped.clear()
+        self._step_with(self.stepper)
         gc.collect()
 
     def prove(self) -> list[Proved]:
@@ -208,7 +215,9 @@ class LoadedSide:
         plan, finder = optimization.plan, _finder(optimization.name)
         with self._held():
             targets = [self.workload.module.get_submodule(name) for name in plan["targets"]]
-        step, without = (self.wrap(self.workload.new_stepper(), count) for count in (upto, upto - 1))
+        step, without = (
+            self._over_traffic(self.wrap(self.workload.new_stepper(), count)) for count in (upto, upto - 1)
+        )
 
         def step_without() -> object:
             self._switch(upto - 1)
@@ -236,7 +245,22 @@ class LoadedSide:
             "modules_matched": plan.get("matched", len(targets)),
             "calls_per_step": calls,
             "refused": plan["refused"],
+            "shapes": _shapes_in(plan),
         }
+
+
+def _shapes_in(plan: Plan) -> str | None:
+    """Describe the first tensor of each form that a plan compiles."""
+
+    def size(form: dict[str, Any], name: Any) -> str:
+        low, high = form["ranges"].get(name, (name, name))
+        return f"{low} to {high}" if low < high else str(low)
+
+    forms = [form for step in plan["steps"] for form in step.get("forms", ()) if form["shapes"]]
+    shapes = dict.fromkeys(f"({', '.join(size(form, name) for name in form['shapes'][0])})" for form in forms)
+    padded = any(step.get("buckets") for step in plan["steps"])
+    kind = "buckets" if padded else "dynamic" if any(form["ranges"] for form in forms) else "static"
+    return f"{kind}: {', '.join(shapes)}" if shapes else None
 
 
 def _finder(name: str) -> ModuleType:

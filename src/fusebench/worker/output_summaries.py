@@ -1,6 +1,7 @@
 """Takes small summaries of a step's output between the turns of a timing."""
 
 import math
+import re
 import sys
 import time
 import zlib
@@ -29,22 +30,51 @@ class OutputMonitor:
         self._turns = 0
         self._allowed_s = _FREE_S
 
-    def observe(self, output: object, call: int, stepped_s: float) -> None:
+    @property
+    def wants_next(self) -> bool:
+        """Tell whether the next turn is to be summarised."""
+        return _is_agreed(self._turns + 1) or self._allowed_s >= 0
+
+    def summarise(self, output: object, call: int, number: int = 0) -> OutputSummary:
+        """Summarise a turn's output, or that of one of its timed inputs."""
+        start = time.perf_counter()
+        summary = of_input(summarise(output, call), number)
+        self._allowed_s -= time.perf_counter() - start
+        return summary
+
+    def end_turn(self, summaries: list[OutputSummary], stepped_s: float) -> None:
         self._turns += 1
         self._allowed_s += _TIME_SHARE * stepped_s
-        # Both sides keep these turns, so that they have some calls in common.
-        agreed = self._turns % _THEN_EVERY == 0 or self._turns.bit_count() == 1
-        if not agreed and self._allowed_s < 0:
+        if not summaries:
             return
-        start = time.perf_counter()
-        latest = summarise(output, call)
-        if self._turns <= _KEPT_TURNS or agreed or _stands_out(latest, self._kept):
+        latest = merged(summaries)
+        if self._turns <= _KEPT_TURNS or _is_agreed(self._turns) or _stands_out(latest, self._kept):
             self._kept.append(latest)
-        self._allowed_s -= time.perf_counter() - start
 
     def report(self) -> list[OutputSummary]:
         kept, self._kept, self._turns = self._kept, [], 0
         return kept
+
+
+def _is_agreed(turn: int) -> bool:
+    """Both sides keep these turns, so that they have some calls in common."""
+    return turn % _THEN_EVERY == 0 or turn.bit_count() == 1
+
+
+def of_input(summary: OutputSummary, number: int) -> OutputSummary:
+    """Name the outputs after their timed input. The first one's keep their names."""
+    suffix = f" of timed_inputs[{number}]" if number else ""
+    outputs = {name + suffix: tensor for name, tensor in summary["outputs"].items()}
+    return {"call": summary["call"], "outputs": outputs}
+
+
+def without_input(name: str) -> str:
+    return re.sub(r" of timed_inputs\[\d+\]", "", name)
+
+
+def merged(summaries: list[OutputSummary]) -> OutputSummary:
+    outputs = {name: tensor for summary in summaries for name, tensor in summary["outputs"].items()}
+    return {"call": summaries[0]["call"], "outputs": outputs}
 
 
 def _stands_out(latest: OutputSummary, kept: list[OutputSummary]) -> bool:

@@ -31,6 +31,12 @@ class SideInfo(TypedDict):
     steps_per_sample: int
     steps_by_probe: bool
     """The timed step is the very call that is checked, and not a sampler round it."""
+    traffic: list[str]
+    """The shape of each input of the traffic. The further inputs' numbers come after theirs."""
+    timed_inputs: list[int]
+    """The numbers of those that a step goes through. A search leaves some out."""
+    unseen_shapes: list[str]
+    """Those of the traffic that a tuning keeps for its confirmation."""
     further_inputs: int
     other_shapes: int
     """How many of the further inputs, at their end, have a shape that the config did not ask for."""
@@ -83,6 +89,16 @@ class Proved(TypedDict):
     modules_matched: int
     calls_per_step: int | None
     refused: list[str]
+    shapes: str | None
+
+
+class Recompilation(TypedDict):
+    """A call in which torch.compile made new code."""
+
+    seconds: float
+    shape: str | None
+    """Of the timed input, if the workload has traffic."""
+    cause: str
 
 
 class MemoryUse(TypedDict):
@@ -126,7 +142,7 @@ class CallSpec(TypedDict):
     number: int
     """From 1. It sets the seed."""
     input: int
-    """0 for the step's own, or which of the further inputs."""
+    """0 for the step's own, or the number of another input."""
     final: bool
     """The whole job, and not one call."""
     media: str | None
@@ -139,6 +155,8 @@ class Examined(TypedDict):
     draws: str | None
     """The state of the random generators after the call, if it drew from them."""
     trains: bool
+    compiled: bool
+    """torch.compile made new code in it."""
     lingers: bool
     """Other threads went on working after it returned."""
     unfinished: bool

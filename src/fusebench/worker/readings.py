@@ -9,6 +9,8 @@ from .errors import WorkloadError
 LATENCY = "latency_s"
 PEAK_MEMORY = "peak_memory_bytes"
 RATE = "_per_s"
+SHAPE = "shape "
+"""With the name of a shape after it, the seconds that a step spends on the timed inputs of that shape."""
 _UNITS = {RATE: "1/s", "_s": "s", "_bytes": "bytes"}
 
 

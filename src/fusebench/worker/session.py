@@ -5,21 +5,19 @@ import os
 import platform
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from . import fingerprint, outputs, precision, ranks, seeds
 from .backends import create_backend
-from .children import cpu_time_s, watched_children
-from .completion import Completion
+from .children import watched_children
 from .errors import WorkloadError
 from .examining import Examiner
 from .labels import labelled
 from .loaded_side import LoadedSide
 from .optimizations.plans import PlanStore
-from .output_summaries import OutputMonitor
 from .product_costs import product_costs
 from .protocol import (
     CallSpec,
@@ -29,16 +27,17 @@ from .protocol import (
     OutputSummary,
     Products,
     Proved,
+    Recompilation,
     SideInfo,
     SideSpec,
 )
 from .provenance import Provenance
 from .quality import evaluate, score
+from .stepping import StepTimer
 from .workloads import build_workload
 from .workloads.base import Request
 
 _PARALLEL_LOAD = 1.15
-_SHORTEST_TELLING_S = 0.001
 _SAMPLE_EVERY_S = 0.005
 
 
@@ -46,13 +45,10 @@ class Session:
     def __init__(self) -> None:
         self._sides: dict[str, LoadedSide] = {}
         self._provenance = Provenance()
-        self._completions: defaultdict[str, Completion] = defaultdict(Completion)
-        self._busy_cores = 1.0
+        self._timers: dict[str, StepTimer] = {}
         self._examiners: dict[str, Examiner] = {}
-        self._monitors: dict[str, OutputMonitor] = {}
         # By the step itself, which two sides of one process may share.
         self._calls: Counter[int] = Counter()
-        self._readings: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
         self._rank = ranks.Rank.of_this_process()
 
     def load(self, name: str, spec: SideSpec, reuse: str | None = None) -> SideInfo:
@@ -69,17 +65,18 @@ class Session:
             workload = build_workload(spec["kind"], request)
             if spec["holds_out"]:
                 workload.inputs.hold_out()
+            elif not spec["settings"].get("in_tuning"):
+                workload.inputs.planned = workload.inputs.timed
         else:
             workload, backend = self._sides[reuse].workload, self._sides[reuse].backend
         # A rank that took another's plan would skip the step that finds it, and its collectives.
-        plans = PlanStore(
-            self._rank.folder(spec["scratch"]) / "plans", {**spec, "optimizations": None, "watched": None}
-        )
+        # A confirmation takes the search's plan, so that it is tried on inputs that it was not fitted to.
+        unrelated = dict.fromkeys(("optimizations", "watched", "holds_out"))
+        plans = PlanStore(self._rank.folder(spec["scratch"]) / "plans", {**spec, **unrelated})
         start = time.perf_counter()
         self._sides[name] = LoadedSide(workload, backend, spec["optimizations"], plans)
         prepare_s = time.perf_counter() - start
-        if spec["watched"]:
-            self._monitors[name] = OutputMonitor()
+        self._timers[name], inputs = StepTimer(self._sides[name], spec["watched"]), workload.inputs
         # A side that drew more while it was built still draws the same in its steps.
         seeds.seed_now()
         return {
@@ -90,13 +87,16 @@ class Session:
             "can_profile": workload.can_profile,
             "self_timed": workload.reported_s is not None,
             "has_metrics": workload.metrics is not None,
-            "items": workload.items,
+            "items": {item: count * max(1, len(inputs.timed)) for item, count in workload.items.items()},
             "layers": sum(bool(layer._parameters) for layer in workload.module.modules())
             if workload.module is not None
             else 0,
             "steps_per_sample": workload.steps_per_sample,
             "steps_by_probe": self._sides[name].stepper is workload.probe,
-            "further_inputs": len(workload.inputs.choices) - 1,
+            "traffic": list(inputs.shapes),
+            "timed_inputs": list(inputs.timed),
+            "unseen_shapes": inputs.unseen_shapes,
+            "further_inputs": len(inputs.choices) - inputs.first_further,
             "other_shapes": workload.inputs.other_shapes,
             "has_stepped": self._sides[name].has_stepped,
             "prepare_s": prepare_s,
@@ -109,42 +109,32 @@ class Session:
         gc.unfreeze()
         self._calls.pop(id(self._sides[name].stepper), None)
         self._sides[name].close()
-        for known in (self._sides, self._examiners, self._monitors, self._readings, self._completions):
+        for known in (self._sides, self._examiners, self._timers):
             known.pop(name, None)
 
     def time(self, name: str, loops: int = 1) -> float:
         """Returns the mean seconds of `loops` steps. The device is idle before and after each."""
-        side, wait = self._sides[name], self._completions[name].wait
+        side = self._sides[name]
         self._provenance.stop_noting()
+        self._calls[id(side.stepper)] += loops
         with side.active():
             self._rank.wait_for_all()
-            side.backend.synchronize()
-            start_cpu, start = cpu_time_s(), time.perf_counter()
-            for _ in range(loops):
-                # The last output is dropped first, or it would add to this step's memory.
-                output = None
-                output = side.step()
-                wait(output)
-                # After each step, or the next would overlap it and the time would not be a latency.
-                side.backend.synchronize()
-            wall_s = time.perf_counter() - start
-            busy_cores = (cpu_time_s() - start_cpu) / max(wall_s, _SHORTEST_TELLING_S)
-        self._busy_cores = max(self._busy_cores, busy_cores)
-        self._calls[id(side.stepper)] += loops
-        if name in self._monitors:
-            self._monitors[name].observe(output, self._calls[id(side.stepper)], wall_s)
+            wall_s = self._timers[name].turn(loops, self._calls[id(side.stepper)])
         seconds = wall_s / loops
         if side.workload.reported_s:
             seconds = side.workload.reported_s()
         if not 0 < seconds < float("inf"):
             raise WorkloadError(f"a step's time must be a positive number, and was {seconds}")
-        if side.workload.metrics:
-            self._readings[name].append(side.workload.metrics())
         return seconds
 
     def readings(self, name: str, turns: int) -> list[dict[str, float]]:
-        """Return the workload's own metrics in the last `turns` turns."""
-        return self._readings.pop(name, [])[-turns:]
+        """Return the workload's own metrics, and its time by shape, in the last `turns` turns."""
+        readings, self._timers[name].readings = self._timers[name].readings, []
+        return readings[-turns:]
+
+    def recompilations(self, name: str) -> list[Recompilation]:
+        """Return the calls that have compiled since the side was settled."""
+        return self._timers[name].recompilations
 
     def metric_names(self, name: str) -> list[str]:
         """Name the workload's own metrics. It must have made a call."""
@@ -163,12 +153,14 @@ class Session:
         torch, pools = sys.modules.get("torch"), sys.modules.get("multiprocessing")
         chosen: int = torch.get_num_threads() if torch else 1
         # A pool seldom keeps all its cores busy, so any sign of one counts for all there are.
-        pooled = self._busy_cores > _PARALLEL_LOAD * max(chosen, given) or (pools and pools.active_children())
+        busy_cores = max(timer.busy_cores for timer in self._timers.values())
+        pooled = busy_cores > _PARALLEL_LOAD * max(chosen, given) or (pools and pools.active_children())
         return os.cpu_count() or 1 if pooled else chosen
 
     def settle(self, name: str, cores: list[int] | None) -> None:
         """Prepare for timing, once loading is over."""
         side = self._sides[name]
+        self._timers[name].recompilations.clear()
         # Then a worker that has been used before is at the same step as a fresh one.
         if side.rewind():
             self._calls[id(side.stepper)] = 0
@@ -209,7 +201,8 @@ class Session:
 
     def summaries(self, name: str) -> list[OutputSummary]:
         """Return the summaries of the timed steps' outputs, since this was last asked."""
-        return self._monitors[name].report() if name in self._monitors else []
+        monitor = self._timers[name].monitor
+        return monitor.report() if monitor else []
 
     def quality(
         self, name: str, function: str, params: dict[str, Any], reference: str, actual: str
@@ -234,7 +227,7 @@ class Session:
         self._examiners.pop(name, None)
         backend.reset_peak_memory()
         with side.active(), watched_children(_SAMPLE_EVERY_S) as children:
-            self._completions[name].wait(side.step())
+            self._timers[name].completion.wait(side.step())
             backend.synchronize()
         peak = backend.peak_memory_bytes()
         if peak and backend.device == "cpu":

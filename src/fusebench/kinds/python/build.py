@@ -8,8 +8,7 @@ from ...worker.errors import WorkloadError
 from ...worker.readings import checked
 from ...worker.references import load_function
 from ...worker.workloads.base import Inputs, Request, Workload
-
-_FURTHER = "further_inputs"
+from ...worker.workloads.traffic import traffic_inputs
 
 
 def build(request: Request) -> Workload:
@@ -28,18 +27,16 @@ def build(request: Request) -> Workload:
         module = next((value for value in (step, *handed) if _is_module(value)), None)
     elif not _is_module(module):
         raise WorkloadError(f"the second value from the factory must be an nn.Module, not {type(module)}")
-    further = _declared(step, _FURTHER, ())
-    if not isinstance(further, list | tuple):
-        raise WorkloadError(f"step.{_FURTHER} must be a list, not {type(further).__name__}")
-    inputs = Inputs([None, *further])
+    further, timed = _listed(step, "further_inputs") or (), _listed(step, "timed_inputs")
+    inputs = Inputs([None, *further]) if timed is None else traffic_inputs(timed, further)
     metrics, items = _declared(step, "last_metrics"), _declared(step, "items_per_step")
     if items is not None and not (isinstance(items, int | float) and 0 < items < math.inf):
         raise WorkloadError(f"step.items_per_step must be a positive number, not {items!r:.60}")
 
     def with_inputs() -> object:
-        return step(inputs.now) if inputs.chosen else step()
+        return step(inputs.now) if inputs.chosen or timed else step()
 
-    call = with_inputs if further else step
+    call = with_inputs if further or timed else step
     return Workload(
         new_stepper=lambda: call,
         probe=call,
@@ -50,6 +47,13 @@ def build(request: Request) -> Workload:
         may_train=True,
         can_profile="torch" in sys.modules,
     )
+
+
+def _listed(step: Any, name: str) -> list[Any] | None:
+    values = _declared(step, name)
+    if not isinstance(values, list | tuple | None):
+        raise WorkloadError(f"step.{name} must be a list, not {type(values).__name__}")
+    return None if values is None else list(values)
 
 
 def _declared(step: Any, name: str, default: object = None) -> Any:

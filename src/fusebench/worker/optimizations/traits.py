@@ -70,6 +70,16 @@ class ShareOptions:
     ] = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShapeOptions(LayerOptions):
+    """For an entry that compiles. With traffic of several shapes, a search tries more than one value."""
+
+    shapes: Annotated[
+        Literal["static", "dynamic", "buckets"] | None,
+        "compile each shape, or one code for all, or pad to a few. By default, the timed inputs decide.",
+    ] = None
+
+
 @cache
 def catalogue() -> dict[str, Traits]:
     folders = pkgutil.iter_modules(sys.modules[__package__].__path__)

@@ -31,41 +31,71 @@ class Request:
 
 @dataclass
 class Inputs:
-    """What `probe` can be given. The first is the one that is timed; the others are for the check alone."""
+    """What `probe` can be given. The traffic, or else the first, is timed. The others are only checked."""
 
     choices: Sequence[Any] = (None,)
     other_shapes: int = 0
     """How many, at the end, have a shape that the config did not ask for, and that a side may refuse."""
     fresh: Callable[[Any], Any] = lambda choice: choice
-    """Copies a further input for one call. The next copy then often gets its address, as in real use."""
+    """Copies an input for one call. The next copy then often gets its address, as in real use."""
+    shapes: Sequence[str] = ()
+    """The shape of each of the first choices, which are the traffic. Without traffic there are none."""
+    planned: Sequence[int] = ()
+    """The numbers of those that a search times, and that an optimisation is fitted to."""
+    typical: int = 0
+    """The number of one of middling size among the planned."""
     chosen: int = 0
     now: Any = field(init=False)
+    timed: Sequence[int] = field(init=False)
+    """The numbers of those that one step goes through."""
 
     def __post_init__(self) -> None:
-        self.now = self.choices[0]
+        self.now, self.timed = self.choices[0], range(len(self.shapes))
+
+    @property
+    def first_further(self) -> int:
+        return max(1, len(self.shapes))
+
+    @property
+    def unseen_shapes(self) -> list[str]:
+        return sorted(set(self.shapes) - {self.shapes[number] for number in self.planned})
 
     def hold_out(self) -> None:
-        """Forget the later half of the further inputs, so that a search leaves some for its confirmation."""
-        kept = 1 + (len(self.choices) - 1) // 2
+        """Leave out about half of the inputs, so that a search leaves some for its confirmation."""
+        kept = self.first_further + (len(self.choices) - self.first_further) // 2
         self.other_shapes = max(0, self.other_shapes - (len(self.choices) - kept))
-        self.choices = self.choices[:kept]
+        self.choices, self.timed = self.choices[:kept], self.planned
 
     @contextmanager
     def using(self, number: int) -> Iterator[None]:
         """Chooses an input for the block. The step takes no argument, so its wrappers need not know."""
-        if number:
+        if number or self.shapes:
             self.chosen, self.now = number, self.fresh(self.choices[number])
         try:
             yield
         finally:
             self.chosen, self.now = 0, self.choices[0]
 
+    def in_turn(self, call: Call, numbers: Sequence[int]) -> Call:
+        """Return what makes the call on each of these inputs, and gives the last output."""
+
+        def on_each() -> object:
+            for number in numbers:
+                # The last output is dropped first, or it would add to this call's memory.
+                output = None
+                with self.using(number):
+                    output = call()
+            return output
+
+        return on_each if numbers else call
+
 
 @dataclass
 class Workload:
     new_stepper: Callable[[], Call]
     """Makes a callable that does one step a call, without end. Each side gets its own, so that both
-    go through the same sequence of steps. Optimisations go on and off between calls."""
+    go through the same sequence of steps. Optimisations go on and off between calls.
+    With traffic it is one call on `inputs.now`, and a step is that call on each timed input."""
     probe: Call
     """One model call, on `inputs.now`. Its outputs gate the verdict."""
     module: Any = None

@@ -1,6 +1,6 @@
 """Compile the model ahead of time with AOTInductor. Every later process only loads the result."""
 
-from ..traits import LayerOptions, Traits
+from ..traits import ShapeOptions, Traits
 
 TRAITS: Traits = {
     "precision": "same",
@@ -13,4 +13,4 @@ TRAITS: Traits = {
     "needs_cc": True,
 }
 
-Options = LayerOptions
+Options = ShapeOptions

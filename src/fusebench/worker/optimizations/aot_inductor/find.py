@@ -1,26 +1,28 @@
 """Finds the calls that a step makes of the model, and compiles each of them once."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...errors import NotApplied
 from ...protocol import Plan
+from ..finding.buckets import plan_shapes
+from ..finding.exports import exported
 from ..finding.inference import RECORDS_GRADIENTS
 from ..finding.site import Proof, Site
-from ..finding.swapping import watched_forwards
-from ..runtime.selecting import select_entries
+from ..finding.traffic import at_each_form
+from ..runtime.handle import Call
+from ..runtime.shapes import Form
+from ..runtime.structure import Structure
 from ..runtime.unsupported import Unsupported
 from . import Options, packages
-from .tracing import fingerprint, name_of, split
+from .tracing import fingerprint
 
 NEVER_RAN = "no compiled code ran, since the step's inputs have other shapes in every call"
 _OLDEST_TORCH = "2.9"
-_MOST_SHAPES = 4
-# A recipe holds the weights once for each shape.
+# A recipe holds the weights once for each form.
 _MOST_BYTES = 2 << 30
 
 
@@ -32,59 +34,33 @@ def find(site: Site, options: Options) -> Plan:
         raise NotApplied(RECORDS_GRADIENTS)
     if outline["state"]:
         raise NotApplied("the step changes the model's buffers")
-    tuned: dict[str, None] = {}
-    _at_each_call(site, entries, lambda call, inputs: tuned.setdefault(name_of(inputs)))
-    if len(tuned) > _MOST_SHAPES:
-        raise NotApplied(
-            f"one step calls the model with {len(tuned)} shapes, and at most {_MOST_SHAPES} are compiled"
-        )
-    if len(tuned) * sum(weight.nbytes for weight in site.module.parameters()) > _MOST_BYTES:
+    wanted, buckets = plan_shapes(site, entries, options.shapes)
+    if len(wanted) * sum(weight.nbytes for weight in site.module.parameters()) > _MOST_BYTES:
         raise NotApplied(f"its compiled code would hold over {_MOST_BYTES >> 30} GB of weights")
     files: dict[str, str] = {}
-    built: set[str] = set()
+    forms: list[Form] = []
 
-    def build(folder: Path, call: Callable[..., Any], inputs: Any) -> None:
-        if (name := name_of(inputs)) not in built:
-            built.add(name)
-            digest, _ = fingerprint(call, inputs)
-            files[digest] = str(_package(call, inputs, folder / f"{digest}.pt2"))
+    def build(form: Form, call: Call, inputs: Structure, tensors: list[Tensor]) -> None:
+        program, form = exported(call, inputs, tensors, form)
+        forms.append(form)
+        digest, _ = fingerprint(call, inputs, form)
+        if site.folder:
+            files[digest] = str(_package(program, site.folder / f"{digest}.pt2"))
 
-    if site.folder:
-        _at_each_call(site, entries, partial(build, site.folder))
-    step = {"entries": entries, "tuned": list(tuned)}
+    at_each_form(site, entries, wanted, build)
+    step = {"forms": forms, "buckets": buckets}
     return {"steps": [step], "targets": [name for name, _ in entries], "refused": [], "files": files}
 
 
-def _at_each_call(site: Site, entries: list[list[str]], visit: Callable[[Any, Any], object]) -> None:
-    """Visit the calls where they are made, since the step may have turned autocast on."""
-    depth = 0
-
-    def watched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal depth
-        depth += 1
-        try:
-            if depth == 1:
-                visit(forward, split((args, dict(sorted(kwargs.items()))))[0])
-            return forward(*args, **kwargs)
-        finally:
-            depth -= 1
-
-    with watched_forwards((layer, watched) for layer, _ in select_entries(site.module, entries)):
-        site.workload.new_stepper()()
-        site.workload.probe()
-
-
-def _package(call: Callable[..., Any], inputs: Any, path: Path) -> Path:
+def _package(program: Any, path: Path) -> Path:
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{id(call)}.pt2")
+        draft = path.with_suffix(f".{id(program)}.pt2")
         try:
-            packages.build(call, inputs, draft)
+            packages.build(program, draft)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:300]
-            raise Unsupported(
-                f"torch cannot export and compile it: {type(error).__name__}: {cause}"
-            ) from error
+            raise Unsupported(f"torch cannot compile it: {type(error).__name__}: {cause}") from error
         draft.replace(path)
     return path
 

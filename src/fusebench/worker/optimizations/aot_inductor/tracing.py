@@ -1,10 +1,10 @@
-"""Describes a call of a model, and takes a fingerprint of all that it computes with."""
+"""Takes a fingerprint of all that a call of a model computes with."""
 
 import hashlib
+import json
 import platform
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,60 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime.handle import Call
+from ..runtime.shapes import Form, at_sizes
+from ..runtime.structure import CONSTANTS, Structure, split
 from ..runtime.unsupported import Unsupported
 
-_CONSTANTS = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
-
-@dataclass(frozen=True)
-class Structure:
-    """Some values with their tensors taken out."""
-
-    spec: TreeSpec
-    leaves: tuple[Any, ...]
-    """A constant with its type, or a tensor's shape, type and device."""
-
-    def filled(self, tensors: Any) -> Any:
-        given = iter(tensors)
-        return tree_unflatten([next(given) if len(leaf) == 3 else leaf[0] for leaf in self.leaves], self.spec)
-
-    def example(self) -> list[Tensor]:
-        """Make up its tensors. Ones serve as token ids, as masks and as numbers."""
-        described = (leaf for leaf in self.leaves if len(leaf) == 3)
-        return [torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in described]
-
-
-def split(values: Any) -> tuple[Structure, list[Tensor]]:
-    """Raises Unsupported for a value that is neither a tensor nor a constant, such as a cache."""
-    leaves, spec = tree_flatten(values)
-    described: list[tuple[Any, ...]] = []
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            described.append((tuple(leaf.shape), leaf.dtype, leaf.device))
-        elif isinstance(leaf, _CONSTANTS):
-            described.append((leaf, type(leaf)))
-        else:
-            raise Unsupported(f"its call takes or returns a {type(leaf).__name__}, which cannot be exported")
-    return Structure(spec, tuple(described)), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
-def name_of(inputs: Structure) -> str:
-    """Name the inputs' shapes and constants, and the autocast that is in force, alike in every process."""
-    casts = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-    leaves = [(*leaf[:2], leaf[2].type) if len(leaf) == 3 else leaf for leaf in inputs.leaves]
-    return hashlib.sha256(repr((inputs.spec, leaves, casts)).encode()).hexdigest()[:16]
-
-
-def fingerprint(call: Call, inputs: Structure) -> tuple[str, Structure]:
+def fingerprint(call: Call, inputs: Structure, form: Form) -> tuple[str, Structure]:
     """Make the call on made-up inputs. Return a digest of its operations and weights, and its output's form.
 
     Compiled code has the model's code, settings and weights built in. A change to any of them shows here.
     """
-    tensors = inputs.example()
+    tensors = at_sizes(form, inputs).example()
     (args, kwargs), recorder = inputs.filled(tensors), _Recorder(tensors)
     devices = list({tensor.device for tensor in tensors if not tensor.is_cpu})
     with torch.random.fork_rng(devices), torch.no_grad(), recorder:
@@ -73,7 +34,9 @@ def fingerprint(call: Call, inputs: Structure) -> tuple[str, Structure]:
     if not all(torch.equal(tensor, torch.ones_like(tensor)) for tensor in tensors):
         raise Unsupported("it writes to its inputs")
     cards = [torch.cuda.get_device_capability(device) for device in devices]
-    recorder.digest.update(repr((torch.__version__, _processor(), cards, name_of(inputs))).encode())
+    recorder.digest.update(
+        repr((torch.__version__, _processor(), cards, json.dumps(form, sort_keys=True))).encode()
+    )
     return recorder.digest.hexdigest()[:32], split(output)[0]
 
 
@@ -100,7 +63,7 @@ class _Recorder(TorchFunctionMode):
 
     def _describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return value if isinstance(value, (*_CONSTANTS, slice)) else type(value).__name__
+            return value if isinstance(value, (*CONSTANTS, slice)) else type(value).__name__
         if value not in self._numbers:
             # It was there before the call, as a weight is.
             dense = value.detach().to_dense() if value.is_mkldnn else value.detach()

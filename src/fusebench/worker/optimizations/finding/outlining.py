@@ -28,7 +28,7 @@ def outline_of(workload: Workload) -> Outline:
     classes = defaultdict(set)
     for name, layer in layers.items():
         classes[pattern_of(name)].add(kind_of(layer))
-    recorder, before = _Recorder(), _buffers(layers)
+    recorder, before = _Recorder(_MOST_EXAMPLES + len(workload.inputs.planned)), _buffers(layers)
     calls = [
         (layer, method, watching(getattr(layer, method), partial(recorder.call, name, method)))
         for name, layer in layers.items()
@@ -36,7 +36,12 @@ def outline_of(workload: Workload) -> Outline:
         for method in ("forward", *_methods(type(layer)))
     ]
     with eagerly(), swapped(calls):
-        workload.probe()
+        inputs = workload.inputs
+        inputs.in_turn(workload.probe, inputs.planned)()
+        examples = list(recorder.examples)
+        # A recipe is not warmed up on the other inputs, but they may enter the model in other ways.
+        if others := [number for number in range(len(inputs.shapes)) if number not in inputs.planned]:
+            inputs.in_turn(workload.probe, others)()
     after = _buffers(layers)
     changed = [
         list(place)
@@ -47,7 +52,7 @@ def outline_of(workload: Workload) -> Outline:
         "entries": list(recorder.entries.values()),
         "classes": {pattern: sorted(names) for pattern, names in classes.items()},
         "state": changed,
-        "examples": recorder.examples,
+        "examples": examples,
     }
 
 
@@ -76,7 +81,8 @@ class _Running(threading.local):
 
 
 class _Recorder:
-    def __init__(self) -> None:
+    def __init__(self, most_examples: int) -> None:
+        self._most_examples = most_examples
         self.entries: dict[tuple[str, str], EntryPoint] = {}
         self.examples: list[Example] = []
         self._running = _Running()
@@ -96,7 +102,7 @@ class _Recorder:
             setattr(running, flag, False)
         if running.gradients:
             self._note(layer, method, running.gradients[-1] if is_forward else any(running.gradients), output)
-            if example and example not in self.examples and len(self.examples) < _MOST_EXAMPLES:
+            if example and example not in self.examples and len(self.examples) < self._most_examples:
                 self.examples.append(example)
         return output
 

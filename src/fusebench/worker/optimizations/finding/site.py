@@ -45,7 +45,20 @@ class Site:
 
     def probe(self) -> object:
         """Run the shortest call that enters the model in every way."""
-        return (self.workload.brief or self.workload.probe)()
+        with self.workload.inputs.using(self.workload.inputs.typical):
+            return (self.workload.brief or self.workload.probe)()
+
+    @property
+    def timed_inputs(self) -> list[Any]:
+        """The traffic that a change may be fitted to. A tuning keeps the rest for its confirmation."""
+        return [self.workload.inputs.choices[number] for number in self.workload.inputs.planned]
+
+    def run_traffic(self) -> None:
+        """Call the model on each of `timed_inputs`. Without any, make one step and one checked call."""
+        inputs, step = self.workload.inputs, self.workload.new_stepper()
+        inputs.in_turn(step, inputs.planned)()
+        if step is not self.workload.probe:
+            self.workload.probe()
 
     @cached_property
     def allowed(self) -> dict[Any, str]:

@@ -141,6 +141,14 @@ def _tolerance(x: torch.Tensor, output: torch.Tensor) -> float:
     return max(_TOLERANCES.get(dtype, _FP32_TOLERANCES[x.device.type == "cpu"]) for dtype in dtypes)
 
 
+def agree(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+    """Tell whether two outputs have the same shapes, and the same values but for rounding."""
+    return len(actual) == len(expected) and all(
+        ours.shape == theirs.shape and error_of(ours, theirs) <= _tolerance(ours, theirs)
+        for ours, theirs in zip(actual, expected, strict=True)
+    )
+
+
 def error_of(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """Return the relative L2 error. It is not finite if only one of the two has a NaN or an infinity."""
     actual, expected = actual.float(), expected.float()

@@ -96,6 +96,8 @@ class Recipe:
             from .warming import warm_up
 
             warm_up(module, stack.outline)
+            for done in [done for handle in stack.handles for done in handle.warmed]:
+                done()
         elif self.plan["steps"] and not self.plan["has_module"]:
             module()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ..traits import LayerOptions, Traits
+from ..traits import ShapeOptions, Traits
 
 TRAITS: Traits = {
     "precision": "same",
@@ -28,7 +28,7 @@ TRAITS: Traits = {
 
 
 @dataclass(frozen=True)
-class Options(LayerOptions):
+class Options(ShapeOptions):
     mode: Annotated[
         Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None,
         "its mode.",

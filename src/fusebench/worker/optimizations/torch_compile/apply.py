@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..runtime.buckets import Buckets, padded
 from ..runtime.handle import Call, Handle
 from ..runtime.selecting import named_layers, select_entries
+from ..runtime.shapes import Form
+from .routing import Router, note_compilation
 
 CAPTURING = ("npugraph_ex", "npugraphs", "cudagraphs")
 _CAPTURING_MODES = ("reduce-overhead", "max-autotune")
@@ -24,12 +27,22 @@ def apply(
     mode: str | None = None,
     frozen: bool = False,
     npu_backend: str | None = None,
+    forms: Sequence[Form] = (),
+    buckets: Sequence[Buckets] = (),
 ) -> Handle:
     handle = Handle()
+    handle.warmed.append(partial(handle.counts.update, ["warmed"]))
     compiler = _Counted(_compiler(backend, mode, frozen, npu_backend), handle)
     replays = backend in CAPTURING or mode in _CAPTURING_MODES
     for layer, method in select_entries(module, entries):
-        handle.wrap(layer, partial(_compiled, compiler, frozen and backend == "inductor", replays), method)
+        own = [form for form in forms if module is not None and module.get_submodule(form["layer"]) is layer]
+        names = {form["layer"] for form in own}
+        handle.wrap(
+            layer, partial(_compiled, compiler, frozen and backend == "inductor", replays, own), method
+        )
+        handle.wrap(
+            layer, partial(padded, [plan for plan in buckets if plan["form"]["layer"] in names]), method
+        )
         if layer is not None and (npu_backend or backend == "torchair" or backend.startswith("npugraph")):
             handle.wrap(layer, partial(partial, _only_on_npu, layer), method)
         inner = [] if layer is None else [found for _, found in named_layers(layer)]
@@ -64,10 +77,11 @@ class _Counted:
     """A backend of this handle's own, so that torch never serves it another handle's code."""
 
     def __init__(self, compiler: Call, handle: Handle) -> None:
-        self._compiler, self._counts = compiler, handle.counts
+        self._compiler, self.counts = compiler, handle.counts
 
     def __call__(self, graph: Any, inputs: Any) -> Call:
-        compiled, counts = self._compiler(graph, inputs), self._counts
+        note_compilation(self.counts)
+        compiled, counts = self._compiler(graph, inputs), self.counts
 
         def counted(*args: Any) -> Any:
             counts["graphs"] += 1
@@ -76,13 +90,15 @@ class _Counted:
         return counted
 
 
-def _compiled(compiler: Call, frozen: bool, replays: bool, call: Call) -> Call:
+def _compiled(compiler: _Counted, frozen: bool, replays: bool, forms: Sequence[Form], call: Call) -> Call:
     from torch._inductor import config
 
     # Otherwise all compilations of one function share one limit, past which torch runs eager code.
     isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     options: dict[str, Any] = {"isolate_recompiles": True} if isolates else {}
-    fast = torch.compile(call, backend=compiler, **options)
+    if forms and not any(form["ranges"] for form in forms):
+        options["dynamic"] = False
+    fast = Router(call, torch.compile(call, backend=compiler, **options), forms, compiler.counts)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from ...errors import NotApplied
 from ...protocol import Plan
+from ..finding.buckets import plan_shapes
 from ..finding.inference import RECORDS_GRADIENTS
 from ..finding.site import Proof, Site
 from ..graph_replay.apply import require_capture
+from ..runtime.unsupported import Unsupported
 from . import Options
 
 NEVER_RAN = "no compiled graph ran; torch.compile fell back to eager code, or the step bypasses the module"
@@ -21,14 +24,25 @@ def find(site: Site, options: Options) -> Plan:
     if obstacle := _obstacle(site, options):
         raise NotApplied(obstacle)
     entries, defaults = site.entries(), asdict(Options())
-    chosen = {
-        key: value for key, value in asdict(options).items() if value != defaults[key] and key != "layers"
-    }
-    return {
-        "steps": [{"entries": entries, **chosen}],
-        "targets": [name for name, _ in entries],
-        "refused": [],
-    }
+    chosen = {key: value for key, value in asdict(options).items() if value != defaults[key]}
+    step = {key: value for key, value in chosen.items() if key not in ("layers", "shapes")}
+    step = {"entries": entries, **step, **_shapes(site, entries, options.shapes)}
+    return {"steps": [step], "targets": [name for name, _ in entries], "refused": []}
+
+
+def _shapes(site: Site, entries: list[list[str]], shapes: str | None) -> dict[str, Any]:
+    """Where there is no traffic to go by, torch makes a size dynamic once it has changed."""
+    if not (shapes or (len(site.timed_inputs) > 1 and entries)):
+        return {}
+    try:
+        assert site.module is not None
+        forms, buckets = plan_shapes(site, entries, shapes)
+    except (NotApplied, Unsupported):
+        if shapes:
+            raise
+        return {}
+    # torch guards its own code, so no range needs proving. These are the ones that `warm_up` covers.
+    return {"forms": [{**form, "ranges": form["seen"]} for form in forms], "buckets": buckets}
 
 
 def _obstacle(site: Site, options: Options) -> str | None:

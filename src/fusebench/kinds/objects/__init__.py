@@ -1,0 +1,1 @@
+"""A model and its calls, as a program held them in memory."""

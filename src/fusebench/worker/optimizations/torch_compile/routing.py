@@ -1,0 +1,106 @@
+"""Decides for each call whether torch may compile for it, may only use what it has, or is left out."""
+
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.handle import Call
+from ..runtime.shapes import Form, sizes_in, warn_outside
+from ..runtime.structure import Structure, name_of, split_call
+from ..runtime.unsupported import Unsupported
+
+
+class Router:
+    """With `forms`, their dimensions are dynamic from the start, and static ones serve only their shapes.
+
+    Once it is warm, a call that differs from the compiled ones only by its sizes never compiles.
+    """
+
+    def __init__(self, plain: Call, compiled: Call, forms: Sequence[Form], counts: Counter[str]) -> None:
+        self._plain, self._compiled, self._forms, self._counts = plain, compiled, forms, counts
+        self._compiled_for: dict[str, list[object]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_warm = self._counts["warmed"] > 0
+        found = _split(args, kwargs) if self._forms or is_warm else None
+        if found is None:
+            return self._compiling(args, kwargs)
+        (inputs, tensors), name = found, name_of(found[0])
+        alike = [form for form in self._forms if form["name"] == name]
+        form = next((form for form in alike if sizes_in(form, inputs.shapes) is not None), None)
+        if alike and not form and not any(other["ranges"] for other in alike):
+            warn_outside("torch_compile")
+            return self._plain(*args, **kwargs)
+        if form and form["ranges"]:
+            args, kwargs = inputs.filled(map(_marked, tensors, form["shapes"]))
+        if is_warm and inputs.shapes not in self._compiled_for.get(name, [inputs.shapes]):
+            return self._without_compiling(args, kwargs)
+        return self._compiling(args, kwargs)
+
+    def _compiling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = self._counts["compilations"]
+        output = self._compiled(*args, **kwargs)
+        if self._counts["compilations"] > before and (found := _split(args, kwargs)):
+            self._compiled_for.setdefault(name_of(found[0]), []).append(found[0].shapes)
+        return output
+
+    def _without_compiling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = self._counts["graphs"]
+        with _STANCE.no_compiling():
+            output = self._compiled(*args, **kwargs)
+        if self._counts["graphs"] == before:
+            warn_outside("torch_compile")
+        return output
+
+
+def note_compilation(counts: Counter[str]) -> None:
+    counts["compilations"] += 1
+    if counts["warmed"]:
+        warnings.warn("This call is unlike those of warm_up, so torch_compile compiles again.", stacklevel=1)
+
+
+def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Structure, list[Tensor]] | None:
+    try:
+        return split_call(args, kwargs)
+    except Unsupported:
+        return None
+
+
+def _marked(tensor: Tensor, pattern: Sequence[object]) -> Tensor:
+    axes = [axis for axis, size in enumerate(pattern) if isinstance(size, str)]
+    # The mark is an attribute, so it goes on another object for the same memory, and not on the caller's.
+    alias = tensor if tensor.requires_grad or not axes else tensor.detach()
+    for axis in axes:
+        torch._dynamo.maybe_mark_dynamic(alias, axis)
+    return alias
+
+
+class _Stance:
+    """torch has one stance for all threads, so the first to come sets it and the last to go puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._calls, self._undo = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def no_compiling(self) -> Iterator[None]:
+        with self._lock:
+            if not self._calls:
+                self._undo.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls -= 1
+                if not self._calls:
+                    self._undo.close()
+
+
+# On torch itself, since each recipe in a program has a copy of this file.
+_STANCE: _Stance = vars(torch.compiler).setdefault("_recipes_stance", _Stance())
