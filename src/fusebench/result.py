@@ -28,6 +28,7 @@ SUMMARY_KEYS = (
     "deciding_metric",
     "metrics",
     "shapes",
+    "requests",
     "operators",
     "warnings",
 )
@@ -147,7 +148,8 @@ class MetricGain(_Stored):
     better: Literal["lower", "higher"]
     baseline: float
     variant: float
-    improvement_pct: float
+    improvement_pct: float | None
+    """Null if the baseline's value is zero."""
     ci_low_pct: float | None
     ci_high_pct: float | None
     verdict: Verdict
@@ -168,6 +170,26 @@ class ShapeGain(_Stored):
     """The search that chose the variant had no input of this shape."""
 
 
+class RequestSummary(_Stored):
+    """All the timed requests of one server."""
+
+    sent: int
+    failed: int
+    failed_ci_low_pct: float
+    failed_ci_high_pct: float
+    short: int
+    """Answers with fewer tokens than were asked for."""
+    within_limits_pct: float | None
+    keeps_limits: bool | None
+    cached_pct: float | None
+    """The prompts' tokens that came from the prefix cache, if the server says."""
+    lag_p99_s: float
+    """How late the client itself was."""
+    figures: dict[str, float | None]
+    """Each metric, over all rounds together."""
+    zero_in_a_round: list[str] = []
+
+
 class Straggler(_Stored):
     side: Literal["baseline", "variant"]
     rank: int
@@ -185,9 +207,12 @@ class Comparison(_Stored):
     ci_high_pct: float | None = None
     deciding_metric: str = "latency_s"
     """The verdict and the three figures above are about it. For a rate they are the time saved on an item."""
-    metrics: dict[str, MetricGain] = {}
     shapes: list[ShapeGain] = []
     """With traffic, the gain on each of its shapes."""
+    metrics: dict[str, MetricGain | None] = {}
+    """Null for a tail that the samples cannot support."""
+    requests: dict[str, RequestSummary] = {}
+    """Of servers: the `baseline`'s and the `variant`'s."""
     baseline_latency_s: float | None = None
     variant_latency_s: float | None = None
     baseline_peak_memory_bytes: int | None = None

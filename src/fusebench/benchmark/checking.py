@@ -22,7 +22,7 @@ from fusebench.config.gate import Accuracy
 from fusebench.errors import FusebenchError
 from fusebench.files import safe_name
 from fusebench.measure.side import Side
-from fusebench.result import ACCURACY_SKIPPED, AccuracyDetail, AccuracyStatus, Evaluation
+from fusebench.result import ACCURACY_SKIPPED, AccuracyDetail, AccuracyStatus, Evaluation, RequestSummary
 from fusebench.worker.session import Session
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ class Checked:
     detail: AccuracyDetail
     warnings: list[str] = field(default_factory=list)
     evaluation: Evaluation | None = None
+    requests: dict[str, RequestSummary] = field(default_factory=dict)
+    """Of a server, once it has been timed."""
 
 
 @faults_of("check accuracy")
@@ -88,6 +90,8 @@ def _check(bench: Bench, reference: Inspection, actual: Inspection) -> Gate:
             f"The output of {actual.calls.unfinished} was still being written after the step had returned."
         )
         return Gate("failed", AccuracyDetail(reason=reason, call=actual.calls.unfinished))
+    elif own := kind.part("judge"):
+        gate = own.check(reference.calls.saved, actual.calls.saved, actual.side, settings)
     elif not settings.by_closeness(kind):
         gate = _by_quality_alone(reference, precision, settings)
     else:

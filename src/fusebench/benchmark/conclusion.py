@@ -3,7 +3,7 @@
 from fusebench.benchmark.checking import Checked
 from fusebench.benchmark.explanation import Explained
 from fusebench.benchmark.inspection import Inspection
-from fusebench.benchmark.metrics import metrics_of
+from fusebench.benchmark.metrics import metrics_of, with_requests
 from fusebench.benchmark.shapes import losses_among, shape_gains
 from fusebench.benchmark.timing import Timed
 from fusebench.measure.verdict import speed_reason
@@ -37,8 +37,9 @@ def conclude(
         ci_low_pct=decided.ci_low_pct,
         ci_high_pct=decided.ci_high_pct,
         deciding_metric=timed.deciding,
-        metrics=metrics,
         shapes=shapes,
+        metrics=with_requests(metrics, checked.requests, wrong=verdict == "wrong"),
+        requests=checked.requests,
         baseline_latency_s=timed.gain.baseline_s,
         variant_latency_s=timed.gain.variant_s,
         baseline_peak_memory_bytes=round(peak.baseline) if peak else reference.peak_bytes,

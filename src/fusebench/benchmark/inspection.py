@@ -144,7 +144,7 @@ def _observe(bench: Bench, side: Side, worker: Worker) -> Inspection:
         },
         fingerprint=worker.ask(Session.fingerprint, name),
         software=worker.ask(Session.software, name),
-        repeats=calls.reusable,
+        repeats=calls.reusable or side.launcher.is_reusable,
         startup_s=worker.startup_s(name),
         recipe_calls=info["recipe_calls"],
         items=info["items"],
@@ -183,7 +183,7 @@ def _straggler(
 
 def _require_deciding_metric(bench: Bench, side: Side, worker: Worker, info: SideInfo) -> None:
     if wanted := bench.config.measure.metric:
-        own = worker.ask(Session.metric_names, side.name)
+        own = side.launcher.metric_names(worker, side)
         known = dict.fromkeys([LATENCY, *own, *(item + RATE for item in info["items"]), PEAK_MEMORY])
         if wanted not in known:
             reason = f"measure.metric: the workload has no '{wanted}'. {suggest(wanted, known)}"

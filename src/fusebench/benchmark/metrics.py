@@ -6,7 +6,7 @@ from fusebench.benchmark.inspection import Inspection
 from fusebench.config.measure import Measure
 from fusebench.measure.statistics import Estimate
 from fusebench.measure.verdict import rate_gain_pct, speed_verdict
-from fusebench.result import MetricGain
+from fusebench.result import MetricGain, RequestSummary
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY, RATE, SHAPE, is_rate, unit_of
 
 _BATCH_PARAMS = ("batch", "batch_size")
@@ -34,7 +34,7 @@ def deciding_metric(settings: Measure, reference: Inspection, actual: Inspection
     if changed and not (settings.metric or actual.items) and (advice := actual.side.definition.items_advice):
         remedy = f"If a step then does another amount of work, {advice} to compare throughput."
         return LATENCY, [f"The variant changes {changed[0]}, and a step's time is compared. {remedy}"]
-    return settings.metric or LATENCY, []
+    return settings.metric or actual.side.definition.deciding_metric(actual.side.params), []
 
 
 def metrics_of(
@@ -46,6 +46,34 @@ def metrics_of(
         gains = {**gains, PEAK_MEMORY: Estimate(100 * (1 - after / before), None, None, 1, before, after)}
     named = {name: gain for name, gain in gains.items() if not name.startswith(SHAPE)}
     return {name: _metric(name, gain, least_pct, wrong) for name, gain in named.items()}
+
+
+def with_requests(
+    metrics: Mapping[str, MetricGain], requests: Mapping[str, RequestSummary], wrong: bool
+) -> dict[str, MetricGain | None]:
+    """Add a server's metrics that some round could not give, from all its requests and with no interval."""
+    if not requests:
+        return dict(metrics)
+    ours, theirs = requests["baseline"], requests["variant"]
+    found: dict[str, MetricGain | None] = {}
+    for name, before in ours.figures.items():
+        after = theirs.figures[name]
+        if name in metrics and name not in (*ours.zero_in_a_round, *theirs.zero_in_a_round):
+            found[name] = metrics[name]
+        elif before is None or after is None:
+            found[name] = None
+        else:
+            found[name] = MetricGain(
+                unit=unit_of(name),
+                better="higher" if is_rate(name) else "lower",
+                baseline=before,
+                variant=after,
+                improvement_pct=(100 if is_rate(name) else -100) * (after / before - 1) if before else None,
+                ci_low_pct=None,
+                ci_high_pct=None,
+                verdict="wrong" if wrong else "inconclusive",
+            )
+    return found | {name: metric for name, metric in metrics.items() if name not in found}
 
 
 def _metric(name: str, gain: Estimate, least_pct: float, wrong: bool) -> MetricGain:

@@ -16,6 +16,7 @@ from fusebench.benchmark.explanation import Explained
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.profiling import recordings_folder
 from fusebench.benchmark.timing import Timed, samples_file
+from fusebench.benchmark.watching import requests_file
 from fusebench.errors import InputError
 from fusebench.files import plain, read_json, safe_name, write_json
 from fusebench.measure.side import Side
@@ -127,7 +128,7 @@ def _copy_files(earlier: Path, run_dir: Path, side: Side, reference: Side, progr
     for path in (*folders, f"media/{name}", f"operators/{name}"):
         if (earlier / path).is_dir() and not (run_dir / path).exists():
             shutil.copytree(earlier / path, run_dir / path)
-    for path in (samples_file(side.name), f"logs/{name}.log"):
+    for path in (samples_file(side.name), requests_file(side.name), f"logs/{name}.log"):
         if (earlier / path).is_file():
             (run_dir / path).parent.mkdir(exist_ok=True)
             shutil.copy(earlier / path, run_dir / path)

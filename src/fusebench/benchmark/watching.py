@@ -7,6 +7,7 @@ from fusebench.accuracy.limits import usual_limit
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.checking import Checked, settings_of
 from fusebench.benchmark.inspection import Inspection
+from fusebench.files import safe_name
 from fusebench.measure.pair import Live
 from fusebench.measure.statistics import Estimate
 from fusebench.measure.worker import SideFault
@@ -22,6 +23,10 @@ _PROVEN = "It is right on other inputs too, but may be so quick only on one that
 _HOW_TO_PROVE = "Give the step further_inputs, so that its result can be checked on those."
 
 
+def requests_file(variant: str) -> str:
+    return f"requests/{safe_name(variant)}.jsonl"
+
+
 class TimingWatch:
     def __init__(self, bench: Bench, reference: Inspection, actual: Inspection, checked: Checked) -> None:
         self._reference, self._seen, self._checked = reference, actual, checked
@@ -34,6 +39,11 @@ class TimingWatch:
         self._detail = checked.detail.model_copy(update={"tolerance": tolerance})
         self._round: dict[str, list[OutputSummary]] = {}
         self._fault: str | None = None
+        self._own = None
+        if judge := actual.side.definition.part("judge"):
+            passed = checked.detail if checked.status == "passed" else None
+            file = bench.run_dir / requests_file(actual.side.name)
+            self._own = judge.Watch((reference.side, actual.side), passed, settings, file)
 
     @property
     def wrong(self) -> bool:
@@ -43,6 +53,8 @@ class TimingWatch:
         """Raises SideFault if the reference itself gives NaN."""
         for worker, side in live:
             self._round[side.name] = worker.ask(Session.summaries, side.name)
+            if self._own:
+                self._own.add_round(worker, side)
         if len(self._round) < 2:
             return
         expected, found = (
@@ -52,6 +64,9 @@ class TimingWatch:
             for side in (self._reference, self._seen)
         )
         if self._checked.status == "failed" or self.wrong:
+            return
+        if self._own:
+            self._fault = self._own.fault()
             return
         if flaw := first_flaw(expected, expected, self._ignore):
             raise SideFault(self._reference.side.name, f"during the timing, its {flaw}")
@@ -66,7 +81,10 @@ class TimingWatch:
         checked, calls = self._checked, self._reference.calls
         status, reason, warnings = checked.status, checked.detail.reason, list(checked.warnings)
         if self._fault:
-            status, reason = "failed", f"The first calls are right, but during the timing its {self._fault}."
+            late = f"The first calls are right, but during the timing its {self._fault}."
+            status, reason = "failed", self._fault if self._own else late
+        if self._own:
+            checked, warnings = replace(checked, requests=self._own.summaries()), warnings + self._own.warnings()
         speedup = gain.baseline_s / gain.variant_s
         further = any(call.input for call in self._seen.calls.saved) and calls.distinct > 1
         doubts = []

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from fusebench.config.base import Text, problem
+from fusebench.config.base import Text, existing_path, problem
 from fusebench.config.presets import presets_folder
 from fusebench.errors import suggest
 from fusebench.worker.invocation import PLACEHOLDER
@@ -61,9 +61,14 @@ def _command(command: list[str]) -> list[str]:
     return command
 
 
+def _folder(path: str, info: ValidationInfo) -> str:
+    return path if PLACEHOLDER.match(path) else existing_path(path, info)
+
+
 Arguments = Annotated[list[Text], BeforeValidator(_as_list)]
 CommandLine = Annotated[Arguments, AfterValidator(_command)]
 Template = Annotated[Text, Field(min_length=1), BeforeValidator(_unquoted_placeholder)]
+StartFolder = Annotated[Template, AfterValidator(_folder)]
 
 
 def config_folder(info: ValidationInfo) -> str | None:

@@ -62,9 +62,9 @@ class Criteria(Model):
     closeness: bool | None = None
     """false leaves the verdict to `quality`, `evaluate` and the limits below, as kind generate does."""
     max_kl: float | None = Field(None, gt=0)
-    """For kind generate: the largest mean KL divergence, in nats. By default it follows the precision."""
+    """For generate and server: the largest mean KL divergence, in nats. By default it follows the noise."""
     min_top1: float | None = Field(None, ge=0, le=1)
-    """For kind generate: the least share of tokens on which both sides would choose the same."""
+    """For generate and server: the least share of tokens on which both sides would choose the same."""
     max_perplexity_ratio: float | None = Field(None, ge=1)
     """For kind generate: the largest perplexity on the baseline's tokens, as a multiple of the baseline's."""
     min_psnr_db: float | None = None

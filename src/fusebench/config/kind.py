@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from fusebench.config.base import Model
+from fusebench.worker.readings import LATENCY
 
 # By name, since the kinds are plug-ins: they build on this package and on those above it.
 _PACKAGE = "fusebench.kinds"
@@ -50,6 +51,10 @@ class Kind:
 
     def check_startable(self, params: dict[str, Any], env: Mapping[str, str], *place: str | int) -> None:
         """Refuse a side that cannot start on this machine."""
+
+    def deciding_metric(self, params: Mapping[str, Any]) -> str:
+        """Name the metric that decides, unless the config does."""
+        return LATENCY
 
     def batch(self, params: Mapping[str, Any]) -> int | None:
         """Return the rows of a batch, if its builder can fill them with inputs that both sides share."""

@@ -25,6 +25,10 @@ class Launcher:
     """The worker itself opens the device, joins the other ranks and runs the user's code."""
     has_first_call = True
     """The first step of a process may compile, and is not timed."""
+    is_reusable = False
+    """A process that has made steps is as good as a new one, although its outputs differ."""
+    missing_metric_advice = ""
+    """Follows the message that the deciding metric has no value."""
 
     def interpreter(self, side: "Side") -> list[str]:
         """Return the command that runs a worker's script."""
@@ -49,6 +53,28 @@ class Launcher:
     def most_calls(self, info: SideInfo, final: bool) -> int:
         """Return how many calls are checked at most. The whole job is a sequence of calls already."""
         return 2 if final else _MOST_CALLS
+
+    def fills_device(self, side: "Side") -> bool:
+        """Tell whether it leaves no room for another side, whatever its memory seems to be."""
+        return False
+
+    def plan_round(self, baseline: "Side", variant: "Side") -> Sequence[Any]:
+        """Return what both sides must agree on in the next round. Each gets it in `begin_round`."""
+        return ()
+
+    def begin_round(self, worker: "Worker", side: "Side", plan: Sequence[Any]) -> None:
+        """Prepare a side for the turns of a round."""
+
+    def metric_names(self, worker: "Worker", side: "Side") -> list[str]:
+        return worker.ask(Session.metric_names, side.name)
+
+    def metrics(self, worker: "Worker", side: "Side", count: int) -> dict[str, list[float]]:
+        """Return the workload's own metrics in its last `count` turns: for each, or once for them all."""
+        info = worker.loaded[side.name]
+        has_metrics = info["has_metrics"] or info["traffic"]
+        turns = worker.ask(Session.readings, side.name, count) if has_metrics else [{}]
+        given = (name for name in turns[0] if all(turn.get(name) for turn in turns))
+        return {name: [turn[name] for turn in turns] for name in given}
 
     def memory(self, worker: "Worker", side: "Side") -> MemoryUse:
         return worker.memory(side.name)

@@ -56,8 +56,13 @@ def measure_pair(
     one_round = {"shared": pair.in_one_process, "separate": pair.in_two_processes, "in_turn": pair.in_turn}[
         layout or pool.plan(baseline, variant, settings)
     ]
+
+    def planned_round(_: str, allowance: Allowance, swapped: bool) -> Round:
+        pair.plan = baseline.launcher.plan_round(baseline, variant)
+        return one_round(allowance, swapped)
+
     test = SequentialTest(settings, deciding)
-    for _ in take_rounds({variant.name: test}, lambda _, *plan: one_round(*plan), pair.rng):
+    for _ in take_rounds({variant.name: test}, planned_round, pair.rng):
         on_round(test)
     return test
 
@@ -73,6 +78,8 @@ class _Pair:
     whole_jobs: bool
     step_s: float | None
     rng: random.Random = field(default_factory=random.Random)
+    plan: Sequence[object] = ()
+    """Of the present round."""
     _threads: int = 1
 
     def _settle(self, live: Live) -> int:
@@ -86,6 +93,7 @@ class _Pair:
             self._threads = max(self._threads, chosen, *own)
         for worker, side in live:
             worker.ask(Session.settle, side.name, cores_for(side, self.settings, self._threads))
+            side.launcher.begin_round(worker, side, self.plan)
         self_timed = any(worker.loaded[side.name]["self_timed"] for worker, side in live)
         # A cache that skips some steps of a job can be timed only over all of them.
         if any(
@@ -124,7 +132,8 @@ class _Pair:
     def _paired(self, baseline: _Values, variant: _Values) -> dict[str, tuple[list[float], list[float]]]:
         for side, values in ((self.baseline, baseline), (self.variant, variant)):
             if self.deciding not in (LATENCY, *values):
-                raise SideFault(side.name, f"it does not give {self.deciding}, which decides, in every step")
+                reason = f"it does not give {self.deciding}, which decides, in every step"
+                raise SideFault(side.name, reason + side.launcher.missing_metric_advice)
         return {
             name: (baseline[name][: len(variant[name])], variant[name][: len(baseline[name])])
             for name in baseline
@@ -197,11 +206,7 @@ class _Block(NamedTuple):
 def _metrics(worker: Worker, side: Side, steps_s: list[float], alone: bool) -> _Values:
     """Return the further metrics of the last turns. With `alone`, no other side is in the process."""
     info = worker.loaded[side.name]
-    has_readings = info["has_metrics"] or info["traffic"]
-    turns = worker.ask(Session.readings, side.name, len(steps_s)) if has_readings else [{}]
-    values = {
-        name: [turn[name] for turn in turns] for name in turns[0] if all(turn.get(name) for turn in turns)
-    }
+    values = side.launcher.metrics(worker, side, len(steps_s))
     values |= {item + RATE: [count / step_s for step_s in steps_s] for item, count in info["items"].items()}
     if alone and (peak_bytes := side.launcher.memory(worker, side)["peak_bytes"]):
         values[PEAK_MEMORY] = [peak_bytes]

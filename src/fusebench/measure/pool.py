@@ -104,6 +104,8 @@ class Pool:
         reference, other = footprints
         used_bytes = reference.used_bytes + other.used_bytes
         needed = used_bytes / reference.device_bytes if reference.device_bytes else 0
+        if baseline.launcher.fills_device(baseline) or variant.launcher.fills_device(variant):
+            needed = 1
         layout: Layout = "separate" if needed <= _USABLE_SHARE else "in_turn"
         if settings.layout != "auto":
             layout = settings.layout

@@ -49,8 +49,11 @@ class Round:
     def ratio(self, metric: str) -> RoundRatio:
         """Return the sides' ratio. A rate counts as the time for one item, so that less is always better."""
         sides = (self.baseline_s, self.variant_s) if metric == LATENCY else self.metrics[metric]
-        baseline, variant = ([1 / value if is_rate(metric) else value for value in side] for side in sides)
-        return round_ratio(baseline, variant)
+        if is_rate(metric):
+            # Zero has no ratio, so half an item in the round stands in for it.
+            least = 0.5 / max(sum(self.baseline_s), sum(self.variant_s))
+            return round_ratio(*([1 / (value or least) for value in side] for side in sides))
+        return round_ratio(*sides)
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ def write_reports(run_dir: Path) -> None:
         tables.summary_sheet(result.comparisons),
         workloads.metrics(result.comparisons),
         tables.shapes(result.comparisons),
+        workloads.requests(result.comparisons),
         tables.accuracy(result.comparisons),
         workloads.quality(result.comparisons),
         workloads.evaluation(result.comparisons),
@@ -176,7 +177,9 @@ def _brief(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> li
 
 
 def _outputs(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> list[Block]:
-    scores = filled([workloads.quality([comparison]), workloads.evaluation([comparison])])
+    scores = filled(
+        table([comparison]) for table in (workloads.requests, workloads.quality, workloads.evaluation)
+    )
     shown = workloads.side_by_side(comparison, result.workload.media if result.workload else [], run_dir)
     return [*scores, *workloads.losses(comparison), *shown]
 

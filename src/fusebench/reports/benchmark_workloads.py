@@ -16,7 +16,7 @@ from fusebench.render.document import (
     gain_columns,
 )
 from fusebench.result import Comparison
-from fusebench.worker.readings import LATENCY, PEAK_MEMORY
+from fusebench.worker.readings import LATENCY, PEAK_MEMORY, unit_of
 
 _TEXTS = "texts.json"
 _SHOWN_IN = {"s": ("ms", 1e3), "bytes": ("MB", 2**-20), "1/s": ("a second", 1)}
@@ -48,12 +48,15 @@ def metrics(comparisons: Sequence[Comparison]) -> Table:
     rows: list[list[Cell]] = []
     for comparison in comparisons:
         for name, metric in comparison.metrics.items():
-            unit, scale = _SHOWN_IN[metric.unit]
+            unit, scale = _SHOWN_IN[unit_of(name) or "s"]
             remarks = [
                 *filter(None, [_LABELS.get(name)]),
                 *["decides"] * (name == comparison.deciding_metric),
             ]
             label = f"{name} ({'; '.join(remarks)})" if remarks else name
+            if metric is None:
+                rows.append([comparison.variant, label, unit, *[None] * 5, "too few requests"])
+                continue
             figures = (metric.improvement_pct, metric.ci_low_pct, metric.ci_high_pct)
             verdict = "no interval" if figures[1] is None and metric.verdict != "wrong" else metric.verdict
             values = (scale * metric.baseline, scale * metric.variant)
@@ -61,6 +64,23 @@ def metrics(comparisons: Sequence[Comparison]) -> Table:
     table = Table(
         "Metrics", columns, rows, "A positive gain is better: less time or memory, or a higher rate."
     )
+    return table.without("Variant") if len(comparisons) == 1 else table
+
+
+def requests(comparisons: Sequence[Comparison]) -> Table:
+    shares = ("Failed %, 95% low", "Failed %, 95% high", "Within limits %", "Cached %", "Client lag ms")
+    counts = (Column(title, ",d") for title in ("Sent", "Failed", "Short"))
+    columns = [Column("Variant"), Column("Side"), *counts, *(Column(title, ".1f") for title in shares)]
+    rows: list[list[Cell]] = [
+        [
+            *(comparison.variant, role, side.sent, side.failed, side.short),
+            *(side.failed_ci_low_pct, side.failed_ci_high_pct, side.within_limits_pct, side.cached_pct),
+            1e3 * side.lag_p99_s,
+        ]
+        for comparison in comparisons
+        for role, side in comparison.requests.items()
+    ]
+    table = Table("Requests", columns, rows, "The run's folder `requests` has a record of each.")
     return table.without("Variant") if len(comparisons) == 1 else table
 
 

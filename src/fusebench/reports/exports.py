@@ -36,7 +36,7 @@ def result_frames(comparisons: Sequence[Mapping[str, Any]]) -> dict[str, pd.Data
     # A metric has a key `variant` of its own.
     sides = {"baseline": "baseline_value", "variant": "variant_value"}
     metrics = [
-        key | {"metric": name} | {sides.get(field, field): value for field, value in metric.items()}
+        key | {"metric": name} | {sides.get(field, field): value for field, value in (metric or {}).items()}
         for key, comparison in rows
         for name, metric in (comparison.get("metrics") or {}).items()
     ]

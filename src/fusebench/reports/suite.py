@@ -23,7 +23,7 @@ from fusebench.render.document import (
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import sweep, unfinished
+from fusebench.reports import load_sweep, sweep, unfinished
 from fusebench.reports.exports import write_csv
 from fusebench.reports.outcome import Outcome
 from fusebench.result import Result
@@ -44,13 +44,14 @@ def outcome(run_dir: Path) -> Outcome:
     where = Text(f"Report: {run_dir / runs.HTML}")
     brief = Document(
         result.name,
-        [Section("", [table, *sweep.findings(cells), *_remarks(result, cells), where])],
+        [Section("", [table, *load_sweep.findings(cells), *sweep.findings(cells), *_remarks(result, cells), where])],
         _progress(cells),
     )
     summary = {
         "run_dir": str(run_dir),
         "comparisons": comparisons,
         "sign_changes": sweep.changes_of_sign(cells),
+        "highest_loads": load_sweep.highest_loads(cells),
     }
     return Outcome(summary, brief, [row["verdict"] for row in comparisons])
 
@@ -59,7 +60,8 @@ def write_reports(run_dir: Path) -> None:
     result, cells = runs.load_result(run_dir), read_cells(run_dir)
     links = {cell.name: _address(run_dir, cell) for cell in cells}
     table, picture = _cells_table(cells, links), sweep.charts(cells, links) or _chart(cells, links)
-    blocks = [*_answer(cells), *sweep.findings(cells), *picture, *_remarks(result, cells), table]
+    under_load: list[Block] = [*load_sweep.findings(cells), *load_sweep.charts(cells)]
+    blocks = [*_answer(cells), *under_load, *sweep.findings(cells), *picture, *_remarks(result, cells), table]
     write_html(Document(result.name, [Section("Summary", blocks)], _progress(cells)), run_dir / runs.HTML)
     write_xlsx([table], run_dir / runs.XLSX)
     write_csv(list(map(_comparison, cells)), run_dir)

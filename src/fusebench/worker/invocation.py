@@ -1,6 +1,8 @@
 """One run of a user's command: its placeholders filled in, and its folder and devices chosen."""
 
+import os
 import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +37,15 @@ class Invocation:
     env: dict[str, str]
     """What is added to the environment."""
     values: dict[str, str]
+
+    def files(self) -> list[Path]:
+        """List the program, its packages, and the files and folders that its arguments name."""
+        program = Path(shutil.which(self.command[0]) or self.cwd / self.command[0])
+        words = (word.rpartition("=")[2] for word in self.command[1:])
+        paths = [self.cwd / word for word in words if any(map(str.isalnum, word))]
+        ours = (self.values["config"], self.values["output"])
+        named = [path for path in paths if os.path.exists(path) and str(path) not in ours]  # noqa: PTH110
+        return [program, *named, *program.parent.parent.glob("lib/python*/site-packages")]
 
 
 def prepare(

@@ -141,6 +141,10 @@ class Session:
         metrics = self._sides[name].workload.metrics
         return list(metrics()) if metrics else []
 
+    def control(self, name: str, control: str, *arguments: Any) -> Any:
+        """Call one of the workload's `controls`."""
+        return self._sides[name].workload.controls[control](*arguments)
+
     def arrivals(self, name: str, watch: bool) -> list[list[float]]:
         """Return for each rank when it reached each collective of one step, and the step's end."""
         side = self._sides[name]

@@ -7,7 +7,6 @@ import os
 import re
 import resource
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -145,13 +144,8 @@ class _Program:
         return wall_s
 
     def files(self) -> list[Path]:
-        """List the program, its packages, and the files and folders that its arguments name."""
         with self._launch() as (launch, _):
-            program = Path(shutil.which(launch.command[0]) or launch.cwd / launch.command[0])
-            words = (word.rpartition("=")[2] for word in launch.command[1:])
-            paths = [launch.cwd / word for word in words if any(map(str.isalnum, word))]
-        named = [path for path in paths if os.path.exists(path) and str(path) != launch.values["config"]]  # noqa: PTH110
-        return [program, *named, *program.parent.parent.glob("lib/python*/site-packages")]
+            return launch.files()
 
     def step(self) -> None:
         metric = self._params["metric"]

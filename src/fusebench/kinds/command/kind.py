@@ -6,10 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from fusebench.config.base import InputPath, Model, Text, existing_path, problem
-from fusebench.config.command import Arguments, CommandLine, Template, check_startable, config_folder
+from fusebench.config.base import InputPath, Model, Text, problem
+from fusebench.config.command import Arguments, CommandLine, StartFolder, Template, check_startable, config_folder
 from fusebench.config.kind import Kind
-from fusebench.worker.invocation import PLACEHOLDER
 
 _UNITS = {
     **dict.fromkeys(("sec", "second", "seconds"), "s"),
@@ -17,10 +16,6 @@ _UNITS = {
     **dict.fromkeys(("µs", "μs", "usec", "microsecond", "microseconds"), "us"),
     **dict.fromkeys(("fps", "qps", "hz"), "per_s"),
 }
-
-
-def _folder(path: str, info: ValidationInfo) -> str:
-    return path if PLACEHOLDER.match(path) else existing_path(path, info)
 
 
 def _pattern(pattern: str) -> str:
@@ -64,7 +59,7 @@ class CommandParams(Model):
     """The program and its arguments. {output}, {device}, {python}, {source} and {config} are filled in."""
     args: Arguments = Field(default_factory=list)
     """Added to the end of the command, so that a variant need not repeat it."""
-    cwd: Annotated[Template, AfterValidator(_folder)] | None = None
+    cwd: StartFolder | None = None
     """Where it starts. By default, in the source's checkout if there is one, else beside this file."""
     metric: Metric | None = None
     """A time or rate that the program reports. By default, its wall time is taken."""

@@ -125,3 +125,5 @@ class Workload:
     """Code that it runs without importing it."""
     notes: list[str] = field(default_factory=list)
     """Sentences for the report."""
+    controls: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """What its kind's launcher can ask of it, in JSON's types."""

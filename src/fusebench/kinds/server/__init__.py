@@ -1,0 +1,1 @@
+"""A model server under load, behind the OpenAI API."""
