@@ -259,6 +259,7 @@ class TrialRecord(_Stored):
     name: str
     optimizations: list[Row]
     env: dict[str, str]
+    params: Row = {}
     outcome: str
     """A verdict, or `not_checked`, `not_allowed`, `timed_out` or `unfinished`."""
     reason: str
@@ -298,6 +299,10 @@ class Best(Comparison):
     name: str
     optimizations: list[Row]
     env: dict[str, str]
+    params: Row = {}
+    """The workload's parameters that it changes."""
+    command: list[str] | None = None
+    """Of a command or a server: the whole line, with its placeholders."""
     speedup: float
     startup_s: float
     """What a first process spends on applying and compiling it, with empty caches."""

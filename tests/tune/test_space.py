@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import pytest
 
 from fusebench.config.loading import config_from_data, load_config
 from fusebench.errors import InputError
 from fusebench.tune.space import choices_of, variant_of
 from fusebench.worker.optimizations.traits import catalogue
+from tests.benchmark.plain import counted_rounds
+from tests.tune.plain import tune_plain
 
 QUALITY = {"quality": {"function": "math:dist", "max": 1}}
 
@@ -57,3 +61,43 @@ def test_a_misspelt_name_and_another_kind_of_job_are_refused():
 
 def test_a_benchmark_ignores_the_section():
     assert load_config("sana-video", ["tune.budget_s=30"]).flow == "benchmark"
+
+
+SERVER = {"kind": "server", "command": "sleep --port {port} --seqs 8", "args": "--eager", "prompts": ["Hi"]}
+
+
+def test_a_space_gives_one_choice_for_each_value_that_the_baseline_lacks():
+    args = {"--seqs": [8, 32, 64], "--graph": [True, False], "--more": [{"mode": 2}]}
+    tuned = config({"only": [], "space": {"args": args, "env": {"QUEUE": [2]}}}, workload=SERVER)
+    choices = {choice.label: choice for choice in choices_of(tuned, "cpu")[0]}
+    assert list(choices) == ["QUEUE=2", "--seqs 32", "--seqs 64", "--graph", """--more '{"mode": 2}'"""]
+    assert choices["--seqs 32"].excludes(choices["--seqs 64"])
+    assert not choices["--seqs 32"].excludes(choices["--graph"])
+    variant = variant_of("v", [choices[label] for label in ("--seqs 32", "--graph", "QUEUE=2")])
+    assert (variant.params, variant.env) == ({"args": ["--eager", "--graph", "--seqs", "32"]}, {"QUEUE": "2"})
+
+
+@pytest.mark.parametrize(
+    ("workload", "space", "cause"),
+    [
+        ({}, {"args": {"--fast": [True]}}, "has no command line"),
+        ({}, {"params": {"nonsense": [1]}}, "unknown key"),
+        (SERVER, {"args": {"--seqs": 8}}, "give a list"),
+        (SERVER, {"args": {"seqs": [8]}}, "with its dashes"),
+        (SERVER, {"env": {"A=B": [1]}}, "not a valid environment variable"),
+        (SERVER, {"params": {"new_tokens": [1]}}, "same load"),
+    ],
+)
+def test_a_bad_space_is_refused(workload, space, cause):
+    with pytest.raises(InputError, match=cause):
+        config({"space": space}, workload=workload)
+
+
+@pytest.mark.slow
+def test_a_parameter_from_the_space_is_confirmed_and_is_in_the_recipe(tmp_path):
+    workload = {"kind": "python", "factory": f"{Path(__file__).with_name('waiting.py')}:build"}
+    tune, measure = {"only": [], "space": {"params": {"step_s": [0.004]}}}, {"max_processes": 8, "budget_s": 600}
+    with counted_rounds():
+        run_dir, result = tune_plain(config(tune, workload=workload, device="cpu", measure=measure), tmp_path)
+    assert (result.best.params, result.best.command) == ({"step_s": 0.004}, None)
+    assert "step_s: 0.004" in (run_dir / "recipe" / "variant.yaml").read_text()

@@ -84,7 +84,10 @@ class TimingWatch:
             late = f"The first calls are right, but during the timing its {self._fault}."
             status, reason = "failed", self._fault if self._own else late
         if self._own:
-            checked, warnings = replace(checked, requests=self._own.summaries()), warnings + self._own.warnings()
+            checked, warnings = (
+                replace(checked, requests=self._own.summaries()),
+                warnings + self._own.warnings(),
+            )
         speedup = gain.baseline_s / gain.variant_s
         further = any(call.input for call in self._seen.calls.saved) and calls.distinct > 1
         doubts = []

@@ -1,6 +1,7 @@
 """The config of a search for optimisations: any benchmark's, with or without variants."""
 
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -8,8 +9,9 @@ from fusebench.config.base import checks_files, problem
 from fusebench.config.benchmark import BenchmarkConfig
 from fusebench.config.signatures import check_call
 from fusebench.config.tune_settings import TuneSettings
+from fusebench.config.validation import validate_within
 from fusebench.config.variant import Variant
-from fusebench.config.workload import checked_params
+from fusebench.config.workload import checked_params, merged
 
 
 class TuneConfig(BenchmarkConfig):
@@ -29,6 +31,30 @@ class TuneConfig(BenchmarkConfig):
             workload.definition, tune.confirm_params, info, "confirm_params", over=workload.params
         )
         return tune.model_copy(update={"confirm_params": params})
+
+    @field_validator("tune")
+    @classmethod
+    def _check_space(cls, tune: TuneSettings, info: ValidationInfo) -> TuneSettings:
+        if not (tune.space and (workload := info.data.get("workload"))):
+            return tune
+        kind = workload.definition
+
+        def checked(key: str, value: Any) -> Any:
+            own = checked_params(kind, {key: value}, info, "space", over=workload.params)
+            kind.check_variant(workload.params, merged(workload.params, own), "space", "params")
+            if workload.factory and checks_files(info):
+                check_call(workload.factory, 1, workload.factory_arguments(own), "space")
+            return own[key]
+
+        if tune.space.args and not (kind.params and "args" in kind.params.model_fields):
+            raise problem(f"kind {workload.kind} has no command line. Use params.", "space", "args")
+        for words in chain(*tune.space.alternatives().values()):
+            checked("args", [*workload.params.get("args", ()), *words])
+        for name, values in tune.space.env.items():
+            for value in values:
+                validate_within(Variant, {"name": "space", "env": {name: value}}, info, "space")
+        params = {key: [checked(key, one) for one in values] for key, values in tune.space.params.items()}
+        return tune.model_copy(update={"space": tune.space.model_copy(update={"params": params})})
 
     @model_validator(mode="after")
     def _check_tune(self, info: ValidationInfo) -> "TuneConfig":

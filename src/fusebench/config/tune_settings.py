@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from fusebench.config.base import DeviceName, Model, Params, Text, problem
+from fusebench.config.space import Space
 from fusebench.errors import suggest
 from fusebench.worker.optimizations.traits import catalogue
 
@@ -27,6 +28,8 @@ class TuneSettings(Model):
     """Try only these optimisations, beside the config's own variants. By default, all."""
     skip: list[_Entry] = Field(default_factory=list)
     """Never try these optimisations."""
+    space: Space | None = None
+    """More to search: values for the workload's `params`, `args` and `env`."""
     threads: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)
     """On a CPU, also try these numbers of threads."""
     devices: list[DeviceName] = Field(default_factory=list)

@@ -46,6 +46,10 @@ class Launcher:
         """Return the folder from which relative paths in the parameters are meant."""
         return Path.cwd()
 
+    def command_line(self, params: Mapping[str, Any]) -> list[str] | None:
+        """Return the user's command with its placeholders, if the side starts one."""
+        return None
+
     def allows_links(self, params: Mapping[str, Any]) -> bool:
         """Tell whether a checkout may hold links to the user's own files."""
         return True

@@ -155,6 +155,7 @@ class _Pair:
             return self._turns(baseline, variant, loops, allowance)
 
     def in_turn(self, allowance: Allowance, swapped: bool) -> Round:
+        swapped = swapped or self.pool.holds(self.variant)
         first, second = [self.baseline, self.variant][:: -1 if swapped else 1]
         earlier = self._block(first, allowance, allowance.limit_s / 2, None)
         later = self._block(second, allowance, allowance.limit_s - earlier.spent_s, len(earlier.steps_s))
@@ -171,7 +172,7 @@ class _Pair:
 
     def _block(self, side: Side, allowance: Allowance, limit_s: float, count: int | None) -> "_Block":
         """Time `count` steps of one side, or half a round of them."""
-        with self.pool.fresh(side) as worker:
+        with self.pool.alone(side) as worker:
             loops = self._settle([(worker, side)])
             start = time.monotonic()
             for _ in range(allowance.warmup_steps):

@@ -70,6 +70,17 @@ class Pool:
             process.worker.load(side)
             yield process.worker
 
+    @contextmanager
+    def alone(self, side: Side) -> Iterator[Worker]:
+        """Load the side, in its idle process if `plan` has left one. The process ends with the block."""
+        process = self._take(side, object()) or self._start(side)
+        with process.cleanup:
+            _load_missing(process.worker, [side])
+            yield process.worker
+
+    def holds(self, side: Side) -> bool:
+        return any(idle.side == side for idle in self._idle)
+
     def loaded(self, side: Side) -> AbstractContextManager[Worker]:
         """Load the side for work that is not timed, and that needs no process of its own."""
         return self._resident_with([side]) if self.screens(side) else self.fresh(side)
@@ -88,7 +99,9 @@ class Pool:
 
     def offer(self, side: Side, footprint: Footprint, reference: Footprint) -> None:
         """Keep the process that is being inspected, if a round of timing can use it and there is room."""
-        if not self.screens(side):
+        if self._is_timed_at_once(side):
+            self._limit(side.name, 1)
+        elif not self.screens(side):
             self._limit(side.name, min(1, self._room_for(footprint, reference)))
 
     def plan(
@@ -113,7 +126,8 @@ class Pool:
         elif variant.can_share_process_with(baseline) and settings.metric != PEAK_MEMORY:
             layout = "shared"
         if layout == "in_turn" or needed > _USABLE_SHARE - _IDLE_SHARE:
-            self.clear()
+            if not self._is_timed_at_once(variant):
+                self.clear()
         else:
             # Both sides of a step with state must start from their first call.
             room = self._room_for(reference, reference) if other.stateless else 0
@@ -220,7 +234,13 @@ class Pool:
         if refusal:
             raise refusal
 
+    def _is_timed_at_once(self, side: Side) -> bool:
+        """A search's candidate that has the device to itself goes first, which saves it a second start."""
+        return self._reuse and side.holds_out and side.launcher.fills_device(side)
+
     def _start(self, side: Side) -> _Process:
+        for process in [idle for idle in self._idle if idle.side.launcher.fills_device(idle.side)]:
+            self._end(process)
         cleanup = ExitStack()
         started = start_worker(side, self._logs / f"{safe_name(side.name)}.log", self._limits)
         return _Process(cleanup.enter_context(started), side, cleanup)

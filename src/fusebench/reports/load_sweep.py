@@ -21,7 +21,7 @@ class _Point(NamedTuple):
 
 
 def _curves(cells: Sequence[CellRecord]) -> dict[str, list[_Point]]:
-    """Give each side its points, by rising load. Every variant has timed the baseline, and the worst counts."""
+    """Give each side its points, by rising load. Each variant has timed the baseline; the worst counts."""
     found: dict[str, dict[float, _Point]] = {}
     several = [key for key in ("model", "dtype", "size") if len({getattr(cell, key) for cell in cells}) > 1]
     for cell in cells:
@@ -32,7 +32,9 @@ def _curves(cells: Sequence[CellRecord]) -> dict[str, list[_Point]]:
             stored = (result.get("requests") or {}).get(role)
             is_sound = stored and (role == "baseline" or result["verdict"] != "wrong")
             point = _Point(key, swept[key], RequestSummary(**stored) if stored and is_sound else None)
-            points = found.setdefault(" ".join(filter(None, [*(getattr(cell, k) for k in several), side])), {})
+            points = found.setdefault(
+                " ".join(filter(None, [*(getattr(cell, k) for k in several), side])), {}
+            )
             known = points.get(point.load, point).requests
             if not known or point.load not in points or (point.requests and not point.requests.keeps_limits):
                 points[point.load] = point
@@ -60,7 +62,10 @@ def findings(cells: Sequence[CellRecord]) -> list[Text]:
             return "It is not shown to keep the limits at the lowest load."
         return f"It keeps the limits up to {point_name(at)}{', the highest tried' * is_highest_tried}."
 
-    return [Text(sentence(row["at"], row["is_highest_tried"]), heading=row["curve"]) for row in highest_loads(cells)]
+    return [
+        Text(sentence(row["at"], row["is_highest_tried"]), heading=row["curve"])
+        for row in highest_loads(cells)
+    ]
 
 
 def charts(cells: Sequence[CellRecord]) -> list[Chart]:
@@ -93,4 +98,6 @@ def _chart(curves: dict[str, list[_Point]], latency: str, title: str) -> Chart:
         "yaxis": {"title": {"text": f"p{percent}, ms"}, "rangemode": "tozero"},
         "showlegend": True,
     }
-    return Chart(f"{title} against throughput", traces, layout, "Each point is a load. A cross misses the limits.")
+    return Chart(
+        f"{title} against throughput", traces, layout, "Each point is a load. A cross misses the limits."
+    )

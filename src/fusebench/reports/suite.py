@@ -44,7 +44,12 @@ def outcome(run_dir: Path) -> Outcome:
     where = Text(f"Report: {run_dir / runs.HTML}")
     brief = Document(
         result.name,
-        [Section("", [table, *load_sweep.findings(cells), *sweep.findings(cells), *_remarks(result, cells), where])],
+        [
+            Section(
+                "",
+                [table, *load_sweep.findings(cells), *sweep.findings(cells), *_remarks(result, cells), where],
+            )
+        ],
         _progress(cells),
     )
     summary = {

@@ -1,9 +1,10 @@
 """The views of a search for optimisations, drawn from its folder alone."""
 
+import shlex
 from pathlib import Path
 
 from fusebench import runs
-from fusebench.files import plain
+from fusebench.files import plain, to_json
 from fusebench.render.document import (
     VERDICT_TONES,
     Block,
@@ -23,6 +24,7 @@ from fusebench.reports import benchmark, benchmark_tables, floor, tune_charts
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators
 from fusebench.result import Best, FewerSteps, TrialRecord, TuneResult
+from fusebench.tune.command_script import SCRIPT
 from fusebench.tune.recipe import MODULE, VARIANT
 
 _MEGABYTE = 2**20
@@ -133,6 +135,12 @@ def _answer(result: TuneResult) -> list[Block]:
     blocks += [
         Text(f"The shapes of {proof.name} are {proof.shapes}.") for proof in best.proofs if proof.shapes
     ]
+    if best.command:
+        blocks.append(Text(shlex.join(best.command), heading="Its command line", preformatted=True))
+    elif best.params:
+        blocks.append(
+            Text(f"The recipe cannot set parameters, so set these yourself: {to_json(best.params)}", "warn")
+        )
     if best.fewer_steps:
         blocks.append(_fewer_steps(best.fewer_steps))
     if quick := result.quick_start:
@@ -256,6 +264,8 @@ def _recipe(run_dir: Path, folder: str) -> list[Block]:
         MODULE: f"Put the folder {folder} on Python's path. It needs no fusebench.",
         VARIANT: "Or paste this into a config, to measure it again.",
     }
+    if (run_dir / folder / SCRIPT).is_file():
+        headings = {SCRIPT: f"Start it with {folder}/{SCRIPT}.", VARIANT: headings[VARIANT]}
     archive = [Link("Download the recipe", f"{folder}.zip")] if (run_dir / f"{folder}.zip").is_file() else []
     return [*archive] + [
         Text(path.read_text(encoding="utf-8"), heading=heading, preformatted=True)

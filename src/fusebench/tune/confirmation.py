@@ -24,6 +24,7 @@ from fusebench.result import Best, Comparison, TuneResult
 from fusebench.tune import costs, export
 from fusebench.tune.progress import SEARCH_SHARE
 from fusebench.tune.pruning import Pruned, prune
+from fusebench.tune.screening import comparable
 from fusebench.tune.space import NOTHING, Candidate, name_of, variant_of
 from fusebench.tune.state import SearchState
 from fusebench.tune.surrogate import Surrogate
@@ -61,6 +62,7 @@ def _checked(bench: Bench, reference: Inspection, candidate: Candidate) -> Inspe
     side = prepare(bench, variant_of("the best candidate", candidate), reference.side)
     bench.pool.release(side.name)
     try:
+        reference, side = comparable(bench, reference, side)
         inspection = inspect(bench, side, reference)
         checked = check_accuracy(bench, reference, inspection)
     except SideFault as fault:

@@ -17,8 +17,10 @@ from fusebench.measure.side import Side
 from fusebench.result import Best, Comparison, Contribution, TuneResult
 from fusebench.secrets import mask_data
 from fusebench.tune import recipe
+from fusebench.tune.command_script import write_script
 from fusebench.tune.fewer_steps import fewer_steps
 from fusebench.tune.pruning import Pruned
+from fusebench.tune.screening import MISSES_LIMITS, misses_limits
 from fusebench.tune.space import environment_of, name_of, variant_of, written
 
 RECIPE, QUICK = recipe.FOLDER, "recipe_quick_start"
@@ -39,6 +41,11 @@ def export_if_faster(
     if comparison.verdict != "faster" or comparison.accuracy != "passed":
         return comparison
     best = _best(bench, reference, pruned, comparison, startup_s)
+    if misses_limits(comparison.requests):
+        return comparison.model_copy(update={"reason": MISSES_LIMITS})
+    if command := vetted.side.launcher.command_line(vetted.side.params):
+        best = best.model_copy(update={"command": mask_data(command)})
+        write_script(draft, command, bench.config.workload.env | variant.env, vetted.side)
     figures = best.model_dump(include=_GAIN | {"speedup", "baseline_latency_s", "variant_latency_s"})
     write_json(
         draft / "confirmed.json",
@@ -60,7 +67,8 @@ def _time(
     # Empty caches, so that the time to start is what a new machine would see.
     caches = {name: str(bench.work / "compiled" / folder.name / name) for name in _COMPILE_CACHES}
     shutil.rmtree(bench.work / "compiled", ignore_errors=True)
-    data = {"name": folder.name, "optimizations": entry, "env": env | caches}
+    data: dict[str, object] = {"name": folder.name, "optimizations": entry, "env": env | caches}
+    data["params"] = vetted.side.variant.params
     variant = validate(Variant, data | {"accuracy": vetted.side.variant.accuracy}, check_files=False)
     side = replace(prepare(bench, variant, reference.side), within=vetted.side.optimizations)
     startups_s = []
@@ -85,6 +93,7 @@ def _best(bench: Bench, reference: Inspection, pruned: Pruned, found: Comparison
         **dict(found),
         optimizations=list(map(written, variant_of("-", pruned.candidate).optimizations)),
         env=environment_of(pruned.candidate),
+        params=variant_of("-", pruned.candidate).params,
         name=name_of(pruned.candidate),
         speedup=100 / (100 - found.improvement_pct),
         startup_s=startup_s,

@@ -93,7 +93,7 @@ def _conditions(config: TuneConfig, slot: DeviceSlot) -> dict[str, Any]:
     functions = [entry.get("function", "") for entry in entries]
     files = [Path(function.rpartition(":")[0]) for function in functions if ".py:" in function]
     own = {
-        "what may be tried": config.tune.model_dump(include={"allow", "only", "skip", "threads"}),
+        "what may be tried": config.tune.model_dump(include={"allow", "only", "skip", "threads", "space"}),
         "a variant": [config.variants, list(map(stamp, files))],
     }
     found: dict[str, Any] = secrets.mask_data(
@@ -231,6 +231,7 @@ def _record(tried: Tried, number: int, least_pct: float) -> TrialRecord:
         name=name_of(tried.candidate),
         optimizations=list(map(written, variant.optimizations)),
         env=variant.env,
+        params=variant.params,
         outcome=tried.outcome,
         reason=telling.reason,
         looks=len(tried.trials),

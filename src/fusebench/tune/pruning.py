@@ -16,6 +16,7 @@ from fusebench.tune.screening import round_s, short_rounds
 from fusebench.tune.space import Candidate, Choice, compiles, variant_of
 from fusebench.tune.state import SearchState
 from fusebench.tune.surrogate import Surrogate
+from fusebench.worker.readings import RATE
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,10 @@ def prune(
     """
     surrogate, whole, contributions = Surrogate(state), candidate, []
     sides = {candidate: inspection}
+    if inspection.items and not bench.config.measure.metric and any(part.params for part in whole):
+        # Without a parameter, such as the batch, a step may get another amount done.
+        rate = next(iter(inspection.items)) + RATE
+        bench = bench.changed(measure=bench.config.measure.model_copy(update={"metric": rate}))
 
     def side_of(parts: Candidate) -> Inspection:
         if parts not in sides:

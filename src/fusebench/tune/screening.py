@@ -1,6 +1,6 @@
 """Gives one candidate a short trial: the accuracy check and one round of turns, within a time limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from time import monotonic
 
@@ -10,17 +10,20 @@ from fusebench.benchmark.checking import Checked, check_accuracy
 from fusebench.benchmark.faults import faulted
 from fusebench.benchmark.inspection import Inspection, inspect
 from fusebench.benchmark.metrics import deciding_metric
-from fusebench.benchmark.sides import prepare
+from fusebench.benchmark.sides import on_common_rows, prepare
 from fusebench.benchmark.watching import TimingWatch
 from fusebench.config.measure import Measure
 from fusebench.measure.pair import Live, measure_pair
 from fusebench.measure.side import Side
 from fusebench.measure.turns import SequentialTest
 from fusebench.measure.worker import SideFault, time_limit
+from fusebench.result import RequestSummary
 from fusebench.tune import costs
 from fusebench.tune.slots import DeviceSlot
 from fusebench.tune.space import Candidate, compiles, is_lossy, labels_of, name_of, variant_of
 from fusebench.tune.state import SearchState, TrialResult
+
+MISSES_LIMITS = "It misses the limits in slo, which the baseline keeps."
 
 _LEAST_ROUND_S = 0.6
 _LEAST_TURNS = 2
@@ -108,6 +111,15 @@ def screen(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
     return replace(result, cost_s=monotonic() - start)
 
 
+def comparable(bench: Bench, reference: Inspection, side: Side) -> tuple[Inspection, Side]:
+    """If the batches differ, return a reference and a side that fill theirs with the same inputs."""
+    if not (alike := on_common_rows(reference.side, side)):
+        return reference, side
+    own = inspect(bench, alike[0], reference)
+    bench.pool.release(own.side.name)
+    return own, alike[1]
+
+
 def _check_and_time(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
     bench, reference = slot.bench, slot.reference
     # The whole job would be most of the trial. The best candidate is checked on it later.
@@ -116,7 +128,8 @@ def _check_and_time(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
         # The step keeps no state.
         shorter["calls"] = 1
     bench = bench.changed(accuracy=bench.config.accuracy.model_copy(update=shorter))
-    inspection = inspect(bench, request.side, reference)
+    reference, side = comparable(bench, reference, request.side)
+    inspection = inspect(bench, side, reference)
     checked = check_accuracy(bench, reference, inspection)
     if refusal := _refusal(reference, request, checked):
         return _result(request, inspection, checked, *refusal)
@@ -136,9 +149,16 @@ def _check_and_time(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
     )
 
 
+def misses_limits(requests: Mapping[str, RequestSummary]) -> bool:
+    """Tell whether a server's candidate gives up the limits on latency that the baseline keeps."""
+    return bool(requests and requests["baseline"].keeps_limits and not requests["variant"].keeps_limits)
+
+
 def _refusal(reference: Inspection, request: TrialRequest, checked: Checked) -> tuple[str, str] | None:
     if checked.status != "passed":
         return "wrong" if checked.status == "failed" else "not_checked", checked.detail.reason
+    if misses_limits(checked.requests):
+        return "not_allowed", MISSES_LIMITS
     precision = checked.detail.precision
     if request.same_precision and precision != lowest_precision(reference.precisions):
         return "not_allowed", f"It computes in {precision}, and tune.allow is same_precision."

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from fusebench.config.space import Space
 from fusebench.config.tune import TuneConfig
 from fusebench.result import TrialRecord
 from fusebench.tune.screening import TrialRequest
@@ -14,6 +15,8 @@ def config_for(config: TuneConfig, request: TrialRequest) -> TuneConfig:
     """Return a search with one candidate, at this run's commit, which confirms nothing."""
     # Its baseline loads within the budget too, and a trial that is cut short there is no hang.
     own: dict[str, object] = {"only": [], "threads": [], "devices": [], "pool": None, "confirm": False}
+    if config.tune.space:
+        own["space"] = Space()
     tune = config.tune.model_copy(update=own | {"budget_s": 5 * request.limit_s})
     source = config.source and config.source.model_copy(
         update={"ref": request.side.commit or config.source.ref}

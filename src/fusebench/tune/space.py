@@ -1,5 +1,7 @@
 """What a search can choose from: the catalogue's entries with their settings, and the user's own variants."""
 
+import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +10,8 @@ from typing import Any
 from fusebench.config.tune import TuneConfig
 from fusebench.config.validation import validate
 from fusebench.config.variant import Variant
-from fusebench.files import plain
+from fusebench.config.workload import merged
+from fusebench.files import plain, to_json
 from fusebench.result import Skipped
 from fusebench.worker.optimizations.traits import Traits, catalogue, options_class, traits_of
 
@@ -31,7 +34,12 @@ class Choice:
     optimizations: Sequence[dict[str, Any]] = field(default=(), compare=False)
     env: Mapping[str, str] = field(default_factory=dict, compare=False)
     own: bool = field(default=False, compare=False)
-    """It is one of the config's variants."""
+    """It is one of the config's variants, or from its space."""
+    params: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    args: Sequence[str] = field(default=(), compare=False)
+    """Added to the end of the `args` in `params`, which are then the workload's own."""
+    axis: str = field(default="", compare=False)
+    """With `args`: a candidate has one choice for each."""
 
     @cached_property
     def traits(self) -> list[Traits]:
@@ -63,7 +71,7 @@ class Choice:
 
     @cached_property
     def needs_own_process(self) -> bool:
-        return bool(self.env) or any(traits.get("permanent") for traits in self.traits)
+        return bool(self.env or self.params) or any(traits.get("permanent") for traits in self.traits)
 
     @cached_property
     def precision(self) -> str:
@@ -88,7 +96,12 @@ class Choice:
         # Two of the user's functions can go together, but not two settings of one entry.
         same = self._names & other._names - {"python"}
         clash = self._conflicts & other._names or other._conflicts & self._names
-        return bool(same or clash or self.env.keys() & other.env.keys() or (self.compiles and other.compiles))
+        return bool(same or clash or self._settings & other._settings or (self.compiles and other.compiles))
+
+    @cached_property
+    def _settings(self) -> set[tuple[str, str]]:
+        own = [("args", self.axis)] if self.args else [("params", key) for key in self.params]
+        return {*own, *(("env", name) for name in self.env)}
 
     @cached_property
     def _names(self) -> set[str]:
@@ -123,7 +136,11 @@ def labels_of(candidate: Candidate) -> list[str]:
 def choices_of(config: TuneConfig, device_kind: str) -> tuple[list[Choice], list[Skipped]]:
     """Return what the config and the kind of device allow, and the reason for each of the others."""
     choices, skipped = [], []
-    for choice, why in (*_own(config), *_catalogued(config, device_kind)):
+    for choice, why in (
+        *_own(config),
+        *((choice, "") for choice in _of_the_space(config)),
+        *_catalogued(config, device_kind),
+    ):
         if not why and choice.precision not in _ALLOWED[config.tune.allow]:
             why = f"It {_CHANGES[choice.precision]}, and tune.allow is {config.tune.allow}."
         if why:
@@ -135,13 +152,53 @@ def choices_of(config: TuneConfig, device_kind: str) -> tuple[list[Choice], list
 
 def _own(config: TuneConfig) -> Iterator[tuple[Choice, str]]:
     usual = [[options] for name in catalogue() for options in _tries(name, None)]
+    holds_params = config.tune.space is not None or not config.workload.definition.has_model
     for variant in config.variants:
         optimizations = list(map(written, variant.optimizations))
-        if variant.is_control or (optimizations in usual and not variant.env and config.tune.only is None):
+        is_usual = optimizations in usual and not (variant.env or (variant.params and holds_params))
+        if variant.is_control or (is_usual and config.tune.only is None):
             continue
         kept_out = [key for key in _NOT_IN_A_RECIPE if getattr(variant, key)]
+        kept_out = [key for key in kept_out if not (key == "params" and holds_params)]
         why = f"A recipe cannot hold its {' or '.join(kept_out)}." if kept_out else ""
-        yield Choice(f"variant {variant.name}", optimizations, variant.env, own=True), why
+        yield (
+            Choice(f"variant {variant.name}", optimizations, variant.env, own=True, params=variant.params),
+            why,
+        )
+
+
+def _of_the_space(config: TuneConfig) -> Iterator[Choice]:
+    """Yield each value once, unless the baseline has it."""
+    if not (space := config.tune.space):
+        return
+    workload = config.workload
+    known = workload.definition.complete(workload.params)
+    found = [
+        Choice(f"{key}={to_json(value)}", own=True, params={key: value})
+        for key, values in space.params.items()
+        for value in values
+        if key not in known or value != known[key]
+    ]
+    found += [
+        Choice(f"{name}={value}", env={name: value}, own=True)
+        for name, values in space.env.items()
+        for value in values
+        if value != workload.env.get(name, os.environ.get(name))
+    ]
+    for axis, alternatives in space.alternatives().items():
+        line = [*(known.get("command") or ()), *known.get("args", ())]
+        found += [
+            Choice(shlex.join(words), own=True, params={"args": known["args"]}, args=words, axis=axis)
+            for words in alternatives
+            if not _is_in_force(words, line)
+        ]
+    yield from dict.fromkeys(found)
+
+
+def _is_in_force(words: list[str], line: list[str]) -> bool:
+    """Of a flag that is given twice, the last counts."""
+    last = max((at for at, word in enumerate(line) if word == words[0]), default=len(line))
+    return line[last : last + len(words)] == words
 
 
 def _catalogued(config: TuneConfig, device_kind: str) -> Iterator[tuple[Choice, str]]:
@@ -197,10 +254,20 @@ def variant_of(name: str, choices: Iterable[Choice]) -> Variant:
         "name": name,
         "optimizations": [entry for choice in ordered for entry in choice.optimizations],
         "env": {key: value for choice in ordered for key, value in choice.env.items()},
+        "params": _params_of(ordered),
     }
     if any(choice.precision == "lossy" for choice in ordered):
         data["accuracy"] = {"closeness": False}
     return validate(Variant, data, check_files=False)
+
+
+def _params_of(choices: Sequence[Choice]) -> dict[str, Any]:
+    params: dict[str, Any] = {}
+    # A variant's own args take the place of the workload's, and the space's are added to either.
+    for choice in sorted(choices, key=lambda choice: not choice.args):
+        params = merged(params, dict(choice.params))
+    added = [word for choice in choices for word in choice.args]
+    return params | {"args": [*params["args"], *added]} if added else params
 
 
 def name_of(choices: Iterable[Choice]) -> str:

@@ -7,7 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from fusebench.config.base import InputPath, Model, Text, problem
-from fusebench.config.command import Arguments, CommandLine, StartFolder, Template, check_startable, config_folder
+from fusebench.config.command import (
+    Arguments,
+    CommandLine,
+    StartFolder,
+    Template,
+    check_startable,
+    config_folder,
+)
 from fusebench.config.kind import Kind
 
 _UNITS = {

@@ -32,6 +32,9 @@ class CommandLauncher(Launcher):
     def config_folder(self, params: Mapping[str, Any]) -> Path:
         return Path(params.get("config_dir") or Path.cwd())
 
+    def command_line(self, params: Mapping[str, Any]) -> list[str] | None:
+        return [*params["command"], *params["args"]]
+
     def allows_links(self, params: Mapping[str, Any]) -> bool:
         # A command that starts in a clean checkout must not write into the user's files through a link.
         return not (params.get("cwd") or "{source}").startswith(("{source}", "{output}"))

@@ -90,8 +90,11 @@ def _lead(top: dict[str, float], chosen: str, other: str) -> float:
 
 
 def _divergence(ours: dict[str, float], theirs: dict[str, float]) -> float:
-    """Take all tokens that are not listed on both sides as one, which can only lower the divergence."""
-    shares = [(math.exp(min(0, ours[key])), math.exp(min(0, theirs[key]))) for key in ours if key in theirs]
+    """Estimate it from the likeliest tokens, with all the others taken as one."""
+    # A token that they do not list is at most as likely as the last that they do.
+    least = min(theirs.values())
+    logs = [(log, theirs.get(key, least)) for key, log in ours.items() if key in theirs or log > least]
+    shares = [(math.exp(min(0, before)), math.exp(min(0, after))) for before, after in logs]
     rest = (1 - sum(share[0] for share in shares), 1 - sum(share[1] for share in shares))
     # Servers round their figures, so a tiny share is not known.
     floored = [(max(1e-4, before), max(1e-4, after)) for before, after in (*shares, rest)]

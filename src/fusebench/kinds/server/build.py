@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import ssl
 import sys
 import tempfile
 import time
@@ -57,8 +58,11 @@ class _Client:
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise BadInput("The API key holds a character that cannot be sent in a header.")
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        # Loading the certificates takes a while, and only https needs them.
+        is_secure = (params["url"] or "").lower().startswith("https")
+        tls = httpx.create_ssl_context() if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         # No proxy: it would be timed too, and be given the key.
-        self._http = httpx.Client(headers=headers, trust_env=False, timeout=params["timeout_s"])
+        self._http = httpx.Client(headers=headers, verify=tls, trust_env=False, timeout=params["timeout_s"])
         self._server = ServerProcess(self.launch) if self.launch else None
         self._url = self._server.url if self._server else params["url"]
         if self._server:
@@ -71,6 +75,7 @@ class _Client:
             params["rate_per_s"],
             params["timeout_s"],
             check_server=self._check_server,
+            tls=tls,
         )
         self._fields: dict[str, Any] = {"max_tokens": params["new_tokens"], "temperature": 0, "stream": True}
         self._fields |= self._model()

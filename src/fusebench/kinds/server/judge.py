@@ -79,7 +79,9 @@ def judged(pairs: Pairs, own: Pairs, new_tokens: int, limits: Criteria) -> Gate:
 
 def _failures(pairs: Pairs) -> str | None:
     if counts := answers.excess(pairs, lambda record: record.error, strict=True):
-        return f"Requests failed: {counts}. The first: {next(pair[1].error for pair in pairs if pair[1].error)}."
+        return (
+            f"Requests failed: {counts}. The first: {next(pair[1].error for pair in pairs if pair[1].error)}."
+        )
     return None
 
 
@@ -121,7 +123,10 @@ def _text_scores(pairs: Pairs, own_rate: float | None, kl: float, limits: Criter
     least = 1 - answers.most_by_chance(tokens, rate) / tokens if limits.min_top1 is None else limits.min_top1
     own = None if own_rate is None else 1 - own_rate
     # A few answers that are wrong from their start would be lost among the others' tokens.
-    at_once, most = sum(answers.fork_of(*pair) == 0 for pair in pairs), answers.most_by_chance(len(pairs), rate)
+    at_once, most = (
+        sum(answers.fork_of(*pair) == 0 for pair in pairs),
+        answers.most_by_chance(len(pairs), rate),
+    )
     return [
         Score(_AGREEMENT, 1 - forks / tokens, min=least, where=f"over {tokens:,} tokens", baseline=own),
         Score("number of answers that part at once", at_once, max=most, where=f"of {len(pairs):,}"),
@@ -173,7 +178,9 @@ class Watch:
         answered = [record for record in records if not record.error]
         sent, failed = len(records), len(records) - len(answered)
         good = sum(is_good(record, slo) for record in records) / sent
-        cached = [(one.cached_tokens, one.prompt_tokens or 0) for one in answered if one.cached_tokens is not None]
+        cached = [
+            (one.cached_tokens, one.prompt_tokens or 0) for one in answered if one.cached_tokens is not None
+        ]
         prompt_tokens = sum(tokens for _, tokens in cached)
         return RequestSummary(
             sent=sent,
@@ -206,7 +213,7 @@ class Watch:
         if summary.short:
             yield f"{summary.short} of the {role}'s {summary.sent} answers ended before new_tokens."
         if sum(answers.is_garbage(one) for one in records if not one.error) > _NOTABLE_SHARE * summary.sent:
-            yield f"Many of the {role}'s answers are blank or loop, which flatters speculation. Use real prompts."
+            yield f"Many of the {role}'s answers are blank or loop, which flatters speculative decoding."
         if summary.keeps_limits is False:
             yield f"The {role} misses the limits: {summary.within_limits_pct:.0f}% of its requests keep them."
         if summary.zero_in_a_round:

@@ -35,6 +35,9 @@ class ServerLauncher(CommandLauncher):
         # By a run's scratch folder: where its next round begins in the sequence of prompts.
         self._positions: dict[Path, int] = {}
 
+    def command_line(self, params: Mapping[str, Any]) -> list[str] | None:
+        return None if params["url"] else super().command_line(params)
+
     def most_calls(self, info: SideInfo, final: bool) -> int:
         return 2
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,7 +44,7 @@ class Load:
     timeout_s: float
     check_server: Callable[[], None] = lambda: None
     """Raises if the server has ended."""
-    tls: Any = field(default_factory=httpx.create_ssl_context)
+    tls: ssl.SSLContext = field(default_factory=httpx.create_ssl_context)
 
     def run(self, bodies: Sequence[tuple[int, Mapping[str, Any]]]) -> Turn:
         """Send each body, which comes with its prompt's number, and return when all are answered."""
