@@ -96,7 +96,10 @@ def test_a_bad_space_is_refused(workload, space, cause):
 @pytest.mark.slow
 def test_a_parameter_from_the_space_is_confirmed_and_is_in_the_recipe(tmp_path):
     workload = {"kind": "python", "factory": f"{Path(__file__).with_name('waiting.py')}:build"}
-    tune, measure = {"only": [], "space": {"params": {"step_s": [0.004]}}}, {"max_processes": 8, "budget_s": 600}
+    tune, measure = (
+        {"only": [], "space": {"params": {"step_s": [0.004]}}},
+        {"max_processes": 8, "budget_s": 600},
+    )
     with counted_rounds():
         run_dir, result = tune_plain(config(tune, workload=workload, device="cpu", measure=measure), tmp_path)
     assert (result.best.params, result.best.command) == ({"step_s": 0.004}, None)

@@ -141,7 +141,11 @@ class Server:
 async def main():
     if args.journal:
         # As an engine's process may, it leaves the server's process group.
-        note(child=subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid)
+        note(
+            child=subprocess.Popen(
+                ["sleep", "600"], start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            ).pid
+        )
     server = await asyncio.start_server(Server().handle, "127.0.0.1", args.port, backlog=2048)
     if args.fault == "bind":
         await asyncio.start_server(print, "127.0.0.1", args.port)

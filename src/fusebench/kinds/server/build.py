@@ -100,8 +100,8 @@ class _Client:
 
     def _model(self) -> dict[str, str]:
         """Name the config's model, or else the only one that the server lists."""
-        if self._params["model"]:
-            return {"model": self._params["model"]}
+        if name := self._params["served_model_name"]:
+            return {"model": name}
         with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
             (only,) = self._http.get(f"{self._url}/v1/models").json()["data"]
             return {"model": only["id"]}

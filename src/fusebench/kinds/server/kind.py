@@ -66,6 +66,7 @@ class ServerParams(Model):
         **dict.fromkeys(("request_rate", "qps"), "rate_per_s"),
         **dict.fromkeys(("limits", "goodput"), "slo"),
         "num_prompts": "requests",
+        "model": "served_model_name",
         "extra_body": "body",
     }
 
@@ -91,7 +92,7 @@ class ServerParams(Model):
     """Limits on a request's latency. Goodput counts the requests that keep them, and then decides."""
     api: Literal["completions", "chat"] = "completions"
     """Whether /v1/completions or /v1/chat/completions is asked."""
-    model: Text | None = None
+    served_model_name: Text | None = None
     """The model that requests name. By default the server's, if it lists just one."""
     body: Params = Field(default_factory=dict)
     """Further fields of each request. Null leaves one of ours out."""
