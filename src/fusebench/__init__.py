@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 from fusebench.errors import FusebenchError, InputError
 
 if TYPE_CHECKING:
-    from fusebench.api import Profiler, comparison_tables, profile_tables, result_tables, run
+    from fusebench.api import (
+        Profiler,
+        compare_models,
+        comparison_tables,
+        profile_tables,
+        result_tables,
+        run,
+        tune_model,
+    )
 
 __version__ = "0.2.0"
 __all__ = [
@@ -16,11 +24,17 @@ __all__ = [
     "InputError",
     "Profiler",
     "__version__",
+    "compare_models",
     "comparison_tables",
     "profile_tables",
     "result_tables",
     "run",
+    "tune_model",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> object:

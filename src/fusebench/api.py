@@ -1,7 +1,9 @@
 """The few names offered to Python programs."""
 
 import re
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +17,20 @@ from fusebench.errors import InputError
 from fusebench.files import plain, to_json
 from fusebench.profiler.session import Profiler
 from fusebench.render.document import printable
-from fusebench.service.settings import configure_prefect
+from fusebench.service.settings import configure_prefect, silence_prefect
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["Profiler", "comparison_tables", "profile_tables", "result_tables", "run"]
+__all__ = [
+    "Profiler",
+    "compare_models",
+    "comparison_tables",
+    "profile_tables",
+    "result_tables",
+    "run",
+    "tune_model",
+]
 
 
 def run(
@@ -44,6 +54,60 @@ def run(
     )
     summary: dict[str, Any] = plain(jobs.outcome_of(run_flow(loaded, out)).summary)
     return summary
+
+
+def compare_models(
+    baseline: Callable[..., Any],
+    variant: Callable[..., Any],
+    inputs: list[Any],
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Check and time two modules or callables in fresh processes; return what `run --json` prints.
+
+    `inputs` has one item for each call: a tuple of arguments, a dict of keywords, or one value. The
+    objects are left unchanged. A notebook shows the result as the report. The rest is as for `run`.
+    """
+    from fusebench.kinds.objects.saving import comparison_config
+
+    return _run_objects(partial(comparison_config, baseline, variant, inputs), overrides, out)
+
+
+def tune_model(
+    module: Callable[..., Any],
+    inputs: list[Any],
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Search for a recipe that makes these calls of a module faster; return what `tune --json` prints.
+
+    `module` may also be one of its methods, such as `model.generate`. The rest is as for `compare_models`.
+    """
+    from fusebench.kinds.objects.saving import tuning_config
+
+    return _run_objects(partial(tuning_config, module, inputs), overrides, out)
+
+
+def _run_objects(
+    save: Callable[[Path], dict[str, Any]], overrides: Mapping[str, Any] | None, out: str | Path | None
+) -> dict[str, Any]:
+    from fusebench import jobs, runs
+    from fusebench.render.progress import progress_shown
+    from fusebench.reports.displayed import DisplayedSummary
+
+    changes = [override_of(key, value) for key, value in (overrides or {}).items()]
+    # The inputs may be private, so they last only as long as the run, even if this process is killed.
+    folder = runs.unpacking_folder()
+    try:
+        config = config_from_data(save(folder), changes, origin="overrides")
+        silence_prefect()
+        with progress_shown():
+            return DisplayedSummary(jobs.outcome_of(run_flow(config, out)))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        runs.release(folder)
 
 
 def result_tables(run: str | Path | Mapping[str, Any]) -> dict[str, "DataFrame"]:

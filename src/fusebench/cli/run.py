@@ -1,6 +1,5 @@
 """`fusebench run`: any job, from a preset or a config file."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
@@ -30,6 +29,7 @@ from fusebench.reports.pull_request import Ruling, rulings
 from fusebench.result import VERDICTS
 from fusebench.runs import started_runs
 from fusebench.secrets import mask
+from fusebench.service.settings import silence_prefect
 
 _REFUSABLE = (*VERDICTS, "not_checked")
 
@@ -84,8 +84,7 @@ def run_and_finish(
         if verdict not in _REFUSABLE:
             raise InputError(f"--fail-on {verdict}: not a verdict. {suggest(verdict, _REFUSABLE)}")
     refused = [verdict for verdict in _REFUSABLE if exit_status([verdict], fail_on)]
-    # We print our own progress, and an error as one message.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    silence_prefect()
     try:
         with started_runs() as started, redirect_stdout(sys.stderr):
             run_dir = run_flow(config, out)

@@ -21,6 +21,7 @@ from fusebench.profiler.findings import MarkerInterval, SessionResult, compare, 
 from fusebench.profiler.footprint import HostMemory, ModuleCalls
 from fusebench.profiler.recording import Mode, Recording
 from fusebench.profiles.tables import MB
+from fusebench.render.html import to_fragment
 from fusebench.render.terminal import print_document
 
 _MARK = "fusebench::mark::"
@@ -177,7 +178,7 @@ class Profiler:
         return f"<Profiler {self.name!r}, {self.mode} mode, {state}>"
 
     def _repr_html_(self) -> str | None:
-        return views.fragment(views.report(self._result())) if self._has_result() else None
+        return to_fragment(views.report(self._result())) if self._has_result() else None
 
     def _has_result(self) -> bool:
         return bool(self._markers) and Profiler._running is not self

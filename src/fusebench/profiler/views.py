@@ -1,17 +1,12 @@
 """The views of a `Profiler`, for a terminal and for a notebook."""
 
-import re
-from dataclasses import replace
-from importlib import resources
 
 import msgspec
 
-from fusebench import render
 from fusebench.profiler.findings import SessionComparison, SessionResult
 from fusebench.profiles.names import shortened
 from fusebench.profiles.results import DeviceProfile
 from fusebench.render.document import Block, Column, Document, Section, Table, Text, cut_note
-from fusebench.render.html import to_html
 from fusebench.reports.profile_tables import BRIEF_ROWS, US, remarks, replacements_table
 
 _MB = ",.2f"
@@ -73,21 +68,6 @@ def comparison(difference: SessionComparison) -> Document:
         if replaced := msgspec.to_builtins(compared.replacements[:3]):
             sections.append(Section("", [replacements_table(replaced, "us")]))
     return Document(f"{variant.name} against {baseline.name}", sections)
-
-
-def fragment(document: Document) -> str:
-    """Return the page's body, with its styles kept from the rest of the notebook."""
-    untitled = [block for section in document.sections if not section.title for block in section.blocks]
-    sections = [Section("", untitled), *(section for section in document.sections if section.title)]
-    body = re.search(
-        "<body>(.*)</body>", to_html(replace(document, sections=sections), scripts=False), re.DOTALL
-    )
-    assert body
-    styles = resources.files(render).joinpath("page.css").read_text(encoding="utf-8")
-    styles = re.sub(r"^(:root|body) \{", "& {", styles, flags=re.MULTILINE)
-    return (
-        f'<style>.fusebench {{ {styles} padding-bottom: 1px; }}</style><div class="fusebench">{body[1]}</div>'
-    )
 
 
 def _seconds(seconds: float) -> str:

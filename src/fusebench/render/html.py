@@ -2,9 +2,10 @@
 
 import json
 import math
+import re
 import sys
 from base64 import b64encode
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -20,6 +21,7 @@ from fusebench.render.document import (
     Chart,
     Document,
     Linked,
+    Section,
     Table,
     cell_text,
     href,
@@ -60,6 +62,21 @@ def to_html(document: Document, scripts: bool = True) -> str:
         plain_rows=_PLAIN_ROWS if scripts else sys.maxsize,
         datatables=_datatables() if scripts else "",
         plotly=get_plotlyjs() if has_charts else "",
+    )
+
+
+def to_fragment(document: Document) -> str:
+    """Return the page's body, with its styles kept from the rest of a notebook."""
+    untitled = [block for section in document.sections if not section.title for block in section.blocks]
+    sections = [Section("", untitled), *(section for section in document.sections if section.title)]
+    body = re.search(
+        "<body>(.*)</body>", to_html(replace(document, sections=sections), scripts=False), re.DOTALL
+    )
+    assert body
+    styles = (_HERE / "page.css").read_text(encoding="utf-8")
+    styles = re.sub(r"^(:root|body) \{", "& {", styles, flags=re.MULTILINE)
+    return (
+        f'<style>.fusebench {{ {styles} padding-bottom: 1px; }}</style><div class="fusebench">{body[1]}</div>'
     )
 
 

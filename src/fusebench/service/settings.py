@@ -1,5 +1,6 @@
 """The settings that Prefect must find in the environment when it is first imported."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -21,6 +22,15 @@ def configure_prefect() -> None:
     exempt = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
     if exempt != ["*"]:
         os.environ["no_proxy"] = ",".join(dict.fromkeys(filter(None, [*exempt, "127.0.0.1", "localhost"])))
+
+
+def silence_prefect() -> None:
+    """Keep Prefect's log off the console, where we print our own progress, and an error as one message."""
+    level = os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    # It is too late for the variable if the program has imported Prefect already.
+    for handler in logging.getLogger().handlers:
+        if type(handler).__name__ == "PrefectConsoleHandler":
+            handler.setLevel(level)
 
 
 def configure_service() -> None:

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,36 @@ def save(value: object, path: Path, name: str = "model") -> None:
     """Write a value that `load` reads. Only its owner can read the file, since inputs may be private."""
     path.touch(0o600)
     try:
-        _write(value, path)
-    except Exception as error:
+        with _naming(value, name):
+            _write(value, path)
+    except Exception:
         path.unlink(missing_ok=True)
+        raise
+
+
+def contents(value: object, name: str = "model") -> list[Any]:
+    """Return the modules and the tensors that would be sent with a value. No weight is copied for this."""
+    import cloudpickle
+    import torch
+
+    found: dict[int, Any] = {}
+
+    def note(part: object) -> int | None:
+        if isinstance(part, torch.nn.Module | torch.Tensor):
+            found[id(part)] = part
+        return id(part) if isinstance(part, torch.Tensor) else None
+
+    noting = type("Noting", (cloudpickle.Pickler,), {"persistent_id": staticmethod(note)})
+    with _naming(value, name):
+        noting(_Nowhere()).dump(value)
+    return list(found.values())
+
+
+@contextmanager
+def _naming(value: object, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
         if isinstance(error, OSError) or (found := _culprit(value, name, ())) is None:
             raise
         place, part, cause = found

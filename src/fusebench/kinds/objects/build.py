@@ -36,7 +36,7 @@ def build(request: Request) -> Workload:
 
     def step() -> object:
         # Looked up in each call, since an optimisation gives the instance a method of its own.
-        return inputs.now.make(model if params["entry"] == "__call__" else getattr(model, params["entry"]))
+        return inputs.now.make(attrgetter(params["entry"])(model))
 
     return Workload(
         new_stepper=lambda: step,
