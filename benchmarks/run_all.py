@@ -16,7 +16,7 @@ BENCHMARKS = (
     "explanation",
     "generation",
 )
-LONG = ("mistakes", "tune_search")
+LONG = ("mistakes", "traffic", "tune_search")
 FEWER_RUNS = {"verdicts": ["--sets", "5"], "explanation": ["--runs", "5"]}
 
 

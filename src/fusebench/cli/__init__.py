@@ -1,7 +1,6 @@
 """The command line's entry point: progress on standard error, and a fault as one message."""
 
 import io
-import logging
 import sys
 
 from fusebench import secrets

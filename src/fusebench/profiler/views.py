@@ -1,6 +1,5 @@
 """The views of a `Profiler`, for a terminal and for a notebook."""
 
-
 import msgspec
 
 from fusebench.profiler.findings import SessionComparison, SessionResult

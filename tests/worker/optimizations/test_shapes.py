@@ -141,6 +141,25 @@ def test_a_recipe_for_one_shape_does_not_stall_on_another_and_says_when_it_must_
         model(ids, mask.float())
 
 
+def test_warm_up_covers_the_callers_modes_and_the_layout_of_its_inputs():
+    torch.compiler.reset()
+
+    class Network(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    def run(model):
+        with torch.inference_mode(), torch.autocast("cpu"):
+            return model(x)
+
+    model, x = Network(3, 3, 1), torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last)
+    workload = Workload(lambda: lambda: run(model), lambda: run(model), model)
+    recipe, expected = recipe_of(arm_of(workload, {"torch_compile": {"backend": "eager"}})), run(model)
+    recipe.warm_up(tuned := recipe.apply(copy.deepcopy(model)))
+    before = graphs_compiled()
+    assert run(tuned).equal(expected) and graphs_compiled() == before
+
+
 def test_compiling_again_during_the_timing_is_counted_and_named():
     lengths = itertools.count(2)
     total = torch.compile(lambda x: x.sum(), backend="eager", dynamic=False)

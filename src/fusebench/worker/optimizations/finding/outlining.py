@@ -126,12 +126,19 @@ def _example(layer: str, method: str, args: tuple[Any, ...], kwargs: dict[str, A
         "args": positional,
         "kwargs": dict(_described_items(kwargs)),
         "inference_mode": torch.is_inference_mode_enabled(),
+        "autocast": {
+            kind: _name(torch.get_autocast_dtype(kind))
+            for kind in sorted({"cpu", "cuda", torch._C._get_privateuse1_backend_name()})
+            if torch.is_autocast_enabled(kind)
+        },
     }
 
 
 def _described(value: Any) -> dict[str, Any] | None:
     if isinstance(value, Tensor) and not value.is_nested:
-        return {"shape": list(value.shape), "dtype": _name(value.dtype), "device": value.device.type}
+        described = {"shape": list(value.shape), "dtype": _name(value.dtype), "device": value.device.type}
+        is_permuted = value.layout == torch.strided and not value.is_contiguous()
+        return described | ({"order": list(value.dim_order())} if is_permuted else {})
     if value is None or type(value) in (bool, int, float):
         return {"constant": value}
     if type(value) is dict:

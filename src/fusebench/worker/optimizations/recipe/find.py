@@ -23,7 +23,8 @@ def find(site: Site, options: Options) -> Plan:
 def check(site: Site, plan: Plan, apply: Callable[..., object]) -> None:
     apply(function=load_function(plan["steps"][0]["function"]))
     # Its user will warm it up, and from then on it does not compile for a shape that it has not seen.
-    if site.timed_inputs and (in_use := getattr(site.workload.module, "_recipe", None)):
+    in_use = getattr(site.workload.module, "_recipe", None) if site.timed_inputs else None
+    if in_use and in_use.stack and any(handle.warmed for handle in in_use.stack.handles):
         in_use.recipe.warm_up(site.workload.module)
 
 

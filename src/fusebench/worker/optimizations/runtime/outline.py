@@ -21,8 +21,10 @@ class Example(TypedDict):
     method: str
     args: list[dict[str, Any]]
     kwargs: dict[str, dict[str, Any]]
-    """Each has `shape`, `dtype` and `device`, or one of `constant`, `tuple`, `list` and `dict`."""
+    """Each has `shape`, `dtype`, `device` and `order`, or is a `constant`, `tuple`, `list` or `dict`."""
     inference_mode: bool
+    autocast: dict[str, str]
+    """The type that the caller had autocast on for, by the kind of device."""
 
 
 class Outline(TypedDict):

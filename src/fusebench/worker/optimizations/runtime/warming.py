@@ -24,7 +24,9 @@ def warm_up(module: nn.Module, outline: Outline) -> None:
         for example in outline["examples"] * _CALLS:
             layer = module.get_submodule(example["layer"])
             call = layer if example["method"] == "forward" else getattr(layer, example["method"])
-            with torch.inference_mode(example["inference_mode"]), torch.no_grad():
+            with torch.inference_mode(example["inference_mode"]), torch.no_grad(), ExitStack() as casts:
+                for kind, dtype in example["autocast"].items():
+                    casts.enter_context(torch.autocast(kind, getattr(torch, dtype)))
                 call(*map(made_up, example["args"]), **made_up({"dict": example["kwargs"]}))
     with torch.no_grad():
         for (layer, name, tensor), value in zip(kept, values, strict=True):
@@ -35,7 +37,10 @@ def made_up(described: dict[str, Any]) -> Any:
     """Return a value as the outline describes it. Ones serve as token ids, as masks and as numbers."""
     if "shape" in described:
         dtype = getattr(torch, described["dtype"])
-        return torch.ones(described["shape"], dtype=dtype, device=described["device"])
+        ones = torch.ones(described["shape"], dtype=dtype, device=described["device"])
+        if order := described.get("order"):
+            return torch.empty_permuted(ones.shape, order, dtype=dtype, device=ones.device).copy_(ones)
+        return ones
     ((kind, value),) = described.items()
     if kind == "dict":
         return {key: made_up(item) for key, item in value.items()}

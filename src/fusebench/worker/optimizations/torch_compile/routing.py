@@ -37,8 +37,8 @@ class Router:
         if alike and not form and not any(other["ranges"] for other in alike):
             warn_outside("torch_compile")
             return self._plain(*args, **kwargs)
-        if form and form["ranges"]:
-            args, kwargs = inputs.filled(map(_marked, tensors, form["shapes"]))
+        if torch.is_inference_mode_enabled() or (form and form["ranges"]):
+            args, kwargs = inputs.filled(map(_prepared, tensors, form["shapes"] if form else inputs.shapes))
         if is_warm and inputs.shapes not in self._compiled_for.get(name, [inputs.shapes]):
             return self._without_compiling(args, kwargs)
         return self._compiling(args, kwargs)
@@ -72,13 +72,21 @@ def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Structure, li
         return None
 
 
-def _marked(tensor: Tensor, pattern: Sequence[object]) -> Tensor:
+def _prepared(tensor: Tensor, pattern: Sequence[object]) -> Tensor:
+    """Return the tensor with its varying axes marked."""
+    if torch.is_inference_mode_enabled() and not tensor.is_inference() and _is_plain(tensor):
+        # Otherwise torch compiles once for tensors that were made in this mode, and once for the others.
+        tensor = tensor.new_empty(0).set_(tensor)  # type: ignore[call-overload]
     axes = [axis for axis, size in enumerate(pattern) if isinstance(size, str)]
     # The mark is an attribute, so it goes on another object for the same memory, and not on the caller's.
     alias = tensor if tensor.requires_grad or not axes else tensor.detach()
     for axis in axes:
         torch._dynamo.maybe_mark_dynamic(alias, axis)
     return alias
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
 
 
 class _Stance:
