@@ -14,6 +14,7 @@ BENCHMARKS = (
     "compare_speed",
     "verdicts",
     "explanation",
+    "generation_gate",
     "generation",
 )
 LONG = ("mistakes", "traffic", "tune_search")

@@ -103,6 +103,8 @@ class Proof(_Stored):
     refused: list[str] = []
     shapes: str | None = None
     """Those that it was compiled for."""
+    remark: str = ""
+    """What a step showed of its work, such as how many guessed tokens were accepted."""
 
 
 class Measurement(_Stored):

@@ -151,3 +151,19 @@ def test_a_wrong_precision_is_bisected_to_the_largest_share_that_is_right(most):
     state = search([Choice("autocast (bf16)", [{"name": "autocast", "dtype": "bf16"}])], truth, noise=0.001)
     assert chosen(state) == {f"autocast (bf16, share {most})"}
     assert len(state.tried) == 4
+
+
+DECODER = Choice("decoder", [{"name": "static_cache"}])
+LOOKUP = Choice("lookup", [{"name": "prompt_lookup"}])
+
+
+def test_a_compiled_decoding_step_is_combined_with_the_rest_and_takes_the_other_compilers_place():
+    choices = [SLOW_START, COMPILE, KERNEL, LAYOUT, HALF, INT8, LOOKUP, DECODER]
+    state = search(choices, times(decoder=0.3, int8=0.6, lookup=0.8, half=1.1), budget_s=300)
+    assert chosen(state) == {"decoder", "int8", "lookup"}
+    assert state.outdone == [SLOW_START, COMPILE]
+
+
+def test_the_other_compilers_are_tried_where_no_decoding_step_applies():
+    state = search([COMPILE, DECODER], lambda labels: "not_applied" if "decoder" in labels else 0.5)
+    assert chosen(state) == {"compile"} and not state.outdone

@@ -141,7 +141,7 @@ def _evidence(comparison: Comparison) -> list[Block]:
         )
         matched = f"{proof.modules_matched} modules matched" if proof.modules_matched else "on the whole step"
         shapes = f" Its shapes are {proof.shapes}." if proof.shapes else ""
-        lines.append(f"{proof.name} ran: {matched}{calls}.{shapes}")
+        lines.append(f"{proof.name} ran: {matched}{calls}.{shapes} {proof.remark}".strip())
     if comparison.ceiling:
         after = (
             ""

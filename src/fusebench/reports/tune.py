@@ -242,7 +242,10 @@ def _trial(trial: TrialRecord, run_dir: Path) -> list[Block]:
     if trial.improvement_pct is not None:
         cost = f"{trial.looks} short round(s), in {trial.cost_s:,.0f} s"
         lines.append(f"It gained {trial.improvement_pct:+.1f}% in {cost}.")
-    lines += [f"{proof.name} changed {proof.modules_matched} modules." for proof in trial.proofs]
+    lines += [
+        f"{proof.name} changed {proof.modules_matched} modules. {proof.remark}".strip()
+        for proof in trial.proofs
+    ]
     heading = f"{trial.number}. {trial.name}: {trial.outcome}"
     text = Text(
         " ".join(lines), VERDICT_TONES.get(trial.outcome, "plain"), heading, anchor=f"trial-{trial.number}"

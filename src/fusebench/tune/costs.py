@@ -12,6 +12,8 @@ WHOLE_RUN = 2
 _COMPILE_S, _COMPILE_LAYER_S = 15, 0.3
 # Exporting the model, and loading it into a runtime.
 _EXPORT_S, _EXPORT_LAYER_S = 4, 0.08
+# A decoding step, whose layers share their code.
+_DECODER_S = 50
 # Of the first compilation, when torch's caches are warm.
 _WARM_SHARE = 0.4
 _TRIAL_S, _TRIAL_STEPS = 1, 10
@@ -31,6 +33,8 @@ def trial_s(state: SearchState, candidate: Candidate) -> float:
     compile_s = _COMPILE_S + _COMPILE_LAYER_S * sizes.layers
     if kind[-1]:
         compile_s = _EXPORT_S + _EXPORT_LAYER_S * sizes.layers
+    if any(choice.kind == "decoder" for choice in candidate):
+        compile_s = _DECODER_S
     return _TRIAL_S + _TRIAL_STEPS * sizes.step_s + sizes.load_s * loads + compile_s * compiles(candidate)
 
 

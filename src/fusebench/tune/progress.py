@@ -34,6 +34,7 @@ from fusebench.worker.fingerprint import stamp
 logger = logging.getLogger(__name__)
 
 _FILE = "search.json"
+_OUTDONE = "static_cache compiles the decoding step in its place. To try it, name it in tune.only."
 SEARCH_SHARE = 0.7
 """Of the progress bar."""
 
@@ -168,6 +169,7 @@ class Progress:
                 if not _has_no_place(tried)
             ]
             result.skipped = [*not_reached, *self._searched.survey.skipped, *map(_skipped, placeless)]
+            result.skipped += [Skipped(name=choice.label, reason=_OUTDONE) for choice in state.outdone]
             result.search = SearchTime(
                 budget_s=state.budget_s,
                 spent_s=state.spent_s,
@@ -199,7 +201,8 @@ def _skipped(tried: Tried) -> Skipped:
 
 
 def _not_reached(state: SearchState, run_dir: Path) -> list[Skipped]:
-    alone = [frozenset({choice}) for choice in state.untried]
+    untried = [choice for choice in state.untried if choice not in state.outdone]
+    alone = [frozenset({choice}) for choice in untried]
     searching_s = state.spent_s + 1.5 * sum(costs.trial_s(state, candidate) for candidate in alone)
     confirming_s = max((costs.confirmation_s(state, candidate) for candidate in alone), default=0)
     budget_s = 10 * math.ceil(max(searching_s, (searching_s + confirming_s) / costs.WHOLE_RUN) / 10)
@@ -207,7 +210,7 @@ def _not_reached(state: SearchState, run_dir: Path) -> list[Skipped]:
         "The budget did not reach it. To go on: "
         f"fusebench rerun {shlex.quote(str(run_dir))} --resume --set tune.budget_s={budget_s}"
     )
-    return [Skipped(name=choice.label, reason=reason) for choice in state.untried]
+    return [Skipped(name=choice.label, reason=reason) for choice in untried]
 
 
 def _tell(state: SearchState, tried: Tried, number: int) -> None:

@@ -50,6 +50,10 @@ class Choice:
         return any(traits.get("compiles") for traits in self.traits)
 
     @cached_property
+    def generates(self) -> bool:
+        return any(traits.get("generates") for traits in self.traits)
+
+    @cached_property
     def is_runtime(self) -> bool:
         return any(traits.get("runtime") for traits in self.traits)
 
@@ -83,9 +87,11 @@ class Choice:
         if self.is_runtime:
             return f"runtime, {self.precision}"
         if self.compiles:
-            return "compiler"
+            return "decoder" if self.generates else "compiler"
         if self.precision != "same":
             return self.precision
+        if self.generates:
+            return "drafts"
         if self.own:
             return "own"
         if any(traits.get("captures") for traits in self.traits):

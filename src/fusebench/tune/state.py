@@ -101,6 +101,13 @@ class SearchState:
         return {candidate: tried for candidate, tried in self.tried.items() if tried.outcome == "timed"}
 
     @cached_property
+    def outdone(self) -> list[Choice]:
+        """The compilers of a whole model, once its decoding step is compiled. They cannot join it."""
+        if not any(choice.kind == "decoder" for candidate in self.passed for choice in candidate):
+            return []
+        return [choice for choice in self.untried if choice.compiles and not (choice.generates or choice.own)]
+
+    @cached_property
     def untried(self) -> list[Choice]:
         """The choices that are in no candidate whose trial came to an end."""
         ended = [candidate for candidate, tried in self.tried.items() if tried.outcome != "unfinished"]

@@ -26,10 +26,12 @@ _PRIORS = {
     "setting": Normal(-0.01, 0.05),
     "own": Normal(-0.05, 0.2),
     "replay": Normal(-0.2, 0.25),
+    "drafts": Normal(-0.1, 0.25),
     "lower": Normal(-0.2, 0.25),
     "lossy": Normal(-0.2, 0.3),
     # Beyond what all compilers share.
     "compiler": Normal(0.0, 0.06),
+    "decoder": Normal(-0.6, 0.3),
 }
 _ANY_COMPILER = Normal(-0.25, 0.25)
 # A runtime's choices share these terms, so that each trial tells of the others.

@@ -1,4 +1,4 @@
-"""Lists what a search can choose from, without the 16-bit types that are slow on this device."""
+"""Lists what a search can choose from, without what cannot suit this model or this device."""
 
 import logging
 from contextlib import suppress
@@ -28,6 +28,10 @@ class Survey:
 
 def survey(config: TuneConfig, slot: DeviceSlot) -> Survey:
     choices, skipped = choices_of(config, slot.bench.device.kind)
+    for_text = [choice for choice in choices if choice.generates and not choice.own]
+    if for_text and not _can_generate(slot):
+        choices = [choice for choice in choices if choice not in for_text]
+        skipped += [Skipped(name=choice.label, reason="It is for text generation.") for choice in for_text]
     types = {choice: _type_of(choice) for choice in choices}
     costs = _product_costs(config, slot, sorted({dtype for dtype in types.values() if dtype}))
     for choice, dtype in types.items():
@@ -55,6 +59,14 @@ def _with_other_shapes(choices: list[Choice], calls: Calls) -> list[Choice]:
         options | {"shapes": "buckets" if calls.unseen_shapes else "dynamic"} for options in firsts.values()
     ]
     return [Choice(label_of(options), [options]) for options in others]
+
+
+def _can_generate(slot: DeviceSlot) -> bool:
+    side = slot.reference.side
+    if not slot.reference.has_module:
+        return False
+    with slot.bench.pool.loaded(side) as worker:
+        return worker.ask(Session.can_generate, side.name)
 
 
 def _type_of(choice: Choice) -> str | None:

@@ -246,6 +246,7 @@ class LoadedSide:
             "calls_per_step": calls,
             "refused": plan["refused"],
             "shapes": _shapes_in(plan),
+            "remark": finder.remark(proof) if hasattr(finder, "remark") else "",
         }
 
 

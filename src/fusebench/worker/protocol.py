@@ -89,6 +89,7 @@ class Proved(TypedDict):
     modules_matched: int
     calls_per_step: int | None
     refused: list[str]
+    remark: str
     shapes: str | None
 
 

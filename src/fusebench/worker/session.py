@@ -179,6 +179,14 @@ class Session:
     def prove(self, name: str) -> list[Proved]:
         return self._sides[name].prove()
 
+    def can_generate(self, name: str) -> bool:
+        """Return whether the side's module holds a transformers model that can generate text."""
+        if (module := self._sides[name].workload.module) is None:
+            return False
+        from .optimizations.finding.generating import can_generate
+
+        return any(map(can_generate, module.modules()))
+
     def product_costs(self, name: str, dtypes: list[str]) -> dict[str, float]:
         return product_costs(self._sides[name], dtypes)
 

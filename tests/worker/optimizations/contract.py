@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from fusebench.worker.optimizations.traits import catalogue
 from fusebench.worker.workloads.base import Workload
-from tests.worker.optimizations import rotations
+from tests.worker.optimizations import rotations, writers
 from tests.worker.optimizations.layer_arms import drawn
 from tests.worker.optimizations.layer_models import WIDTH, VideoBlock
 from tests.worker.optimizations.whole_model import arm_of, calls, error_of, recipe_of
@@ -79,11 +79,14 @@ class Block(nn.Module):
 
 
 class Denoiser(nn.Module):
-    """Its first block does not see the prompt. The `small` one, for compilers, is only an MLP."""
+    """Its first block does not see the prompt. The `small` one, for compilers, is only an MLP.
 
-    def __init__(self, small):
+    One that `writes` first has a language model continue a text, and adds the logits to its prompt.
+    """
+
+    def __init__(self, small, writes=False):
         super().__init__()
-        self.small = small
+        self.small, self.writer = small, writers.quoter() if writes else None
         self.stem = nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 1), nn.BatchNorm2d(WIDTH))
         self.embed, self.head = nn.Linear(WIDTH, WIDE), nn.Sequential(nn.GELU(), nn.Linear(WIDE, WIDE))
         if not small:
@@ -93,6 +96,8 @@ class Denoiser(nn.Module):
     def forward(self, x, timestep, prompt, mask=None):
         if mask is not None:
             prompt = (prompt * mask[..., None]).sum(1, keepdim=True)
+        if self.writer:
+            prompt = prompt + writers.logits_of_zeros(self.writer, 3 + x.shape[3]).to(prompt.dtype)
         x = self.stem(x + timestep / 1e4)
         if self.small:
             return self.head(self.embed(x.flatten(2).mT) + prompt)
@@ -111,7 +116,8 @@ class Case:
     def __init__(self, entries, device):
         self.device, names = device, {entry["name"] for entry in entries}
         traits = [catalogue()[name] for name in names]
-        self.small = any(trait.get("compiles") for trait in traits)
+        self.writes = any(trait.get("generates") for trait in traits)
+        self.small = self.writes or any(trait.get("compiles") for trait in traits)
         self.padded = "skip_padding" in names
         self.tolerance = max(TOLERANCES[trait["precision"]] for trait in traits)
         # FRACTAL_NZ is for 16-bit weights.
@@ -119,6 +125,10 @@ class Case:
         self.tolerance = max(self.tolerance, 1e-2 if self.dtype == torch.float16 else 0)
         # The others keep nothing from one call to the next.
         self.calls = 3 if self.small or names & {"step_cache", "graph_replay"} else 1
+        if self.writes:
+            self.calls = 1
+            self.tolerance = 0.15 if "int4_weights" in names else self.tolerance
+            entries = [entry | writers.options_for(entry["name"]) for entry in entries]
         model = self.model()
         step = (lambda: self.train(model)) if names & FOR_TRAINING else (lambda: self.generate(model))
         self.arm = arm_of(Workload(lambda: step, step, model, may_train=True), *entries, device=device)
@@ -126,7 +136,7 @@ class Case:
         self.recipe = recipe_of(self.arm)
 
     def model(self, seed=0):
-        model, generator = drawn(Denoiser(self.small)), torch.Generator().manual_seed(seed)
+        model, generator = drawn(Denoiser(self.small, self.writes)), torch.Generator().manual_seed(seed)
         with torch.no_grad():
             for tensor in model.state_dict().values():
                 if tensor.is_floating_point():
@@ -198,6 +208,7 @@ def without_inductor(patch):
     patch.setattr("torch.export.export", export)
     patch.setattr("torch._inductor.aoti_compile_and_package", package)
     patch.setattr(torch._C._aoti, "AOTIModelPackageLoader", lambda path, *options: packages.pop(path))
+    writers.without_inductor(patch)
 
 
 USES = {}
@@ -268,6 +279,7 @@ def layers_to_disturb(model):
     names += [f"blocks.1.{name}" for name in ("attention.k", "out", "norm", "mlp.act", "mlp.up")]
     # The guards are the same on every device, and a call on the hollow card is slow.
     names = names if model.embed.weight.is_cpu else ["stem.0", "blocks.1.out", "blocks.1.mlp.act"]
+    names += ["writer.lm_head", "writer.model.layers.0.mlp.act_fn"]
     return [(name, layer) for name, layer in model.named_modules() if name in names]
 
 
@@ -278,7 +290,7 @@ def hooks(case, model):
             yield case.generate(model, (900.0, 800.0))
     seen = []
     with nn.modules.module.register_module_forward_hook(
-        lambda layer, args, output: seen.append(output.clone())
+        lambda layer, args, output: seen.append(output.clone()) if torch.is_tensor(output) else None
     ):
         case.generate(model, (900.0,))
     yield seen[0].float()
@@ -379,7 +391,7 @@ _PLAIN_RESULTS = {}
 
 
 def plain_results(case, name):
-    key = name, case.device, case.small, case.dtype, case.calls
+    key = name, case.device, case.small, case.writes, case.dtype, case.calls
     if key not in _PLAIN_RESULTS:
         _PLAIN_RESULTS[key] = list(USES[name][0](case, case.model()))
     return _PLAIN_RESULTS[key]

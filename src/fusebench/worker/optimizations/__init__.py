@@ -7,5 +7,6 @@ other applying halves, since a recipe holds it.
 
 `find.py` may also have:
 - `count(proof) -> int | None`, a better proof than the calls of the plan's targets, and `NEVER_RAN`;
+- `remark(proof) -> str`, a sentence for the report on what that step showed;
 - `check(site, plan, apply)`, which calls `apply()`, for a change that can only be judged once it is made.
 """

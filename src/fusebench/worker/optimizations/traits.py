@@ -39,6 +39,8 @@ class Traits(_Required, total=False):
     """What it compiles is kept, so that a new process only loads it."""
     captures: bool
     """It records the device's kernels. A process in which that has failed is not used again."""
+    generates: bool
+    """It is for a transformers model that generates text."""
     needs_cc: bool
     """On a CPU it needs a C compiler."""
     runtime: bool

@@ -332,3 +332,60 @@ def npu_quant_matmul(x1, x2, scale, pertoken_scale, output_dtype, bias=None):
         return output
     _require(bias.dtype in (torch.bfloat16, torch.float32) and bias.shape == x2.shape[-1:], "the bias")
     return output + bias.float()
+
+
+@formula()
+def npu_convert_weight_to_int4pack(weight, inner_k_tiles=0):
+    _require(
+        weight.dtype == torch.int32 and weight.dim() == 2 and not weight.shape[1] % 8, "the type or shape"
+    )
+    _require(weight.is_contiguous() and weight.min() >= -8 and weight.max() <= 7, "the layout or the range")
+    return ((weight.unflatten(1, (-1, 8)) & 15) << torch.arange(0, 32, 4, dtype=torch.int32)).sum(-1).int()
+
+
+@formula()
+def npu_weight_quant_batchmatmul(
+    x, weight, antiquant_scale, antiquant_offset=None, antiquant_group_size=0, **others
+):
+    """Has scales for each channel or each group, without a bias or a quantised result."""
+    if any(value is not None for value in others.values()):
+        raise NotImplementedError(f"The hollow card has no formula with {list(others)}.")
+    _require_floats(x, not_on=_FIRST_910)
+    _require(
+        x.dtype == antiquant_scale.dtype != torch.float32 and x.dim() == 2 and x.numel(), "x or the scale"
+    )
+    _require(weight.dtype in (torch.int8, torch.int32), "the weight's type")
+    if weight.dtype == torch.int32:
+        weight = (weight[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(1)
+    (depth, width), group = weight.shape, antiquant_group_size
+    _require(max(depth, width) <= 65535 and (not group or (group < depth and not group % 32)), "the sizes")
+    shapes = [(-(-depth // group), width)] if group else [(width,), (1, width), (1,), (1, 1)]
+    offset = torch.zeros_like(antiquant_scale) if antiquant_offset is None else antiquant_offset
+    _require(antiquant_scale.shape in shapes and offset.shape == antiquant_scale.shape, "the scale's shape")
+    _require(offset.dtype == x.dtype, "the offset's type")
+    scale, offset = (t.repeat_interleave(group, 0)[:depth] if group else t for t in (antiquant_scale, offset))
+    return x.float() @ ((weight.float() + offset) * scale)
+
+
+@formula()
+def npu_incre_flash_attention(
+    query, key, value, num_heads, scale_value, input_layout, atten_mask=None, num_key_value_heads=0, **others
+):
+    if input_layout != "BNSD" or others.keys() - {"inner_precise"}:
+        raise NotImplementedError(
+            "The hollow card's incremental attention has BNSD with a mask, and no more."
+        )
+    _require_floats(query, key, value, not_on=_FIRST_910)
+    _require(query.dtype == key.dtype == value.dtype != torch.float32, "the types")
+    batch, heads, rows, width = query.shape
+    _require(rows == 1 and key.shape == value.shape and key.shape[3] == width <= 512, "the shapes")
+    _require(num_heads == heads <= 256 and (num_key_value_heads or heads) == key.shape[1], "the heads")
+    _require(not heads % key.shape[1] and heads // key.shape[1] <= 64, "the groups of heads")
+    if atten_mask is not None:
+        _require(atten_mask.dtype in (torch.bool, torch.int8, torch.uint8), f"a mask of {atten_mask.dtype}")
+        _require(atten_mask.shape == (batch, 1, 1, key.shape[2]), f"a mask of {atten_mask.shape}")
+    allowed = None if atten_mask is None else ~atten_mask.bool()
+    query, key, value = query.float(), key.float(), value.float()
+    return functional.scaled_dot_product_attention(
+        query, key, value, allowed, scale=scale_value, enable_gqa=True
+    )

@@ -35,7 +35,7 @@ def fingerprint(call: Call, inputs: Structure, form: Form) -> tuple[str, Structu
         raise Unsupported("it writes to its inputs")
     cards = [torch.cuda.get_device_capability(device) for device in devices]
     recorder.digest.update(
-        repr((torch.__version__, _processor(), cards, json.dumps(form, sort_keys=True))).encode()
+        repr((torch.__version__, processor(), cards, json.dumps(form, sort_keys=True))).encode()
     )
     return recorder.digest.hexdigest()[:32], split(output)[0]
 
@@ -73,7 +73,7 @@ class _Recorder(TorchFunctionMode):
 
 
 @cache
-def _processor() -> tuple[str, list[str]]:
+def processor() -> tuple[str, list[str]]:
     """The code is built for all the instructions that this processor has."""
     listed = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())
     used = ("avx", "amx", "fma", "f16c", "bmi", "sse", "asimd", "sve", "bf16", "i8mm")

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from ..traits import LayerOptions, Traits
+from ..traits import LayerOptions, ShareOptions, Traits
 
 TRAITS: Traits = {
     "precision": "lossy",
-    "tries": [{}, {"weights_only": True, "devices": ["cuda"]}],
+    "tries": [{}, {"weights_only": True}],
     "order": 10,
     "conflicts": ["packed_weights"],
 }
 
 
 @dataclass(frozen=True)
-class Options(LayerOptions):
-    weights_only: Annotated[bool, "keep the inputs in floating point."] = False
+class Options(LayerOptions, ShareOptions):
+    weights_only: Annotated[bool, "keep the inputs in floating point, which suits generation."] = False

@@ -31,6 +31,8 @@ class Handle:
         self.assumptions: dict[nn.Module, set[Assumption]] = {}
         self.copied: dict[nn.Module, set[str] | None] = {}
         """The names of the tensors that it has a copy of. None stands for all of a layer's."""
+        self.without_gradients: set[tuple[nn.Module, str]] = set()
+        """The methods that turn gradients off by themselves, as `generate` does."""
         self.contexts: list[Callable[[], AbstractContextManager[object]]] = []
         """Each is entered for as long as the handle is on."""
         self.resets: list[Callable[[], object]] = []

@@ -140,7 +140,8 @@ class Stack:
         """Make a call that comes from outside the model."""
         if self._is_held or not self._is_on:
             return (patch.fast if self._is_held else patch.__wrapped__)(*args, **kwargs)
-        learns = self._copies and torch.is_grad_enabled() and self._needs_gradients((args, kwargs))
+        may_learn = torch.is_grad_enabled() and (patch.layer, patch.method) not in self._without_gradients
+        learns = self._copies and may_learn and self._needs_gradients((args, kwargs))
         if learns and patch.method != "forward":
             # Such a method may turn gradients off before it calls the layers.
             return patch.__wrapped__(*args, **kwargs)
@@ -267,6 +268,9 @@ class Stack:
         laid = [(vars(layer), *item) for layer, values in marked.items() for item in values.items()]
         self._laid: list[list[Any]] = [[entry[column] for entry in laid] for column in range(3)]
         self._copies = any(applied.handle.copied for applied in self._selected)
+        self._without_gradients = {
+            place for applied in self._selected for place in applied.handle.without_gradients
+        }
         self._watch = Watch([applied.basis for applied in self._selected], marked, self._names)
         # A direct call of a layer, from another thread, must wait until its own weights show again.
         gates = (

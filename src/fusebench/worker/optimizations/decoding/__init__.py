@@ -1,0 +1,1 @@
+"""The loop behind a transformers model's `generate`, which the entries for text generation share."""
