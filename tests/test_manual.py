@@ -22,30 +22,36 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (reference.DOCS / "tutorial.md").read_text(), re.DOTALL)
 
 
-# A smaller search than the tutorial's, on sizes at which the norms are most of a step.
-QUICK = ["workload.params={width: 32, tokens: 30000}", "profile.enabled=false", "accuracy.calls=2"]
-QUICK += ["measure={budget_s: 8, max_processes: 8}", "tune={only: [fused_rms_norm], budget_s: 300}"]
+# A smaller search than the tutorial's.
+QUICK = ["profile.enabled=false", "accuracy.calls=2", "measure.budget_s=8", "measure.max_processes=8"]
+QUICK += ["tune={only: [fused_rms_norm], budget_s: 300}"]
 
 
 @pytest.mark.slow
-def test_the_tutorial_leads_from_init_to_a_nightly_run(tmp_path, home, cli, prefect_server):
+def test_the_tutorial_leads_from_a_script_to_a_nightly_run(tmp_path, home, cli, prefect_server):
     lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("fusebench")]
     commands = {words[1]: words[1:] for words in (shlex.split(line, comments=True) for line in lines)}
-    assert list(commands) == ["init", "run", "report", "tune", "serve", "history"]
+    assert list(commands) == ["tune", "report", "init", "run", "serve", "history"]
 
     def run(name, *more):
-        done = cli(*commands[name], *more, cwd=tmp_path, server=prefect_server, env={"BROWSER": "true"})
+        words = [sys.executable if word == "python" else word for word in commands[name]]
+        at = words.index("--") if "--" in words else len(words)
+        words[at:at] = more
+        done = cli(*words, cwd=tmp_path, server=prefect_server, env={"BROWSER": "true"})
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    run("init")
     folder, quick = tmp_path / "mine", [word for one in QUICK for word in ("--set", one)]
-    (folder / "model.py").write_text(blocks("python")[0])
+    script, lines_to_add = blocks("python")
+    (tmp_path / "infer.py").write_text(script.replace("range(50)", "range(2)"))
+    Path(json.loads(run("tune", *quick, "--json"))["recipe"]).rename(tmp_path / "recipe")
+    assert "recipe.apply(model)" in run("report")
+    edited = script.replace("with torch.no_grad", f"{lines_to_add}\nwith torch.no_grad")
+    subprocess.run([sys.executable, "-c", edited], cwd=tmp_path, check=True)
+    run("init")
+    config = folder / "fusebench.yaml"
+    config.write_text(config.read_text().partition("variants:")[0] + blocks("yaml")[0])
     assert "passed" in run("run", *quick)
-    assert "fused-norm" in run("report")
-    recipe = Path(json.loads(run("tune", *quick, "--json"))["recipe"])
-    recipe.rename(folder / "recipe")
-    subprocess.run([sys.executable, "-c", blocks("python")[1]], cwd=folder, check=True)
     (folder / "nightly.yaml").write_text(blocks("yaml")[-1])
     serve = [sys.executable, "-m", "fusebench", *commands["serve"], "--port", "0"]
     with subprocess.Popen(serve, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:

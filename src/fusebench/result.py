@@ -347,6 +347,87 @@ class WorkloadInfo(_Stored):
     media: list[str] = []
 
 
+class ProgramGain(_Stored):
+    """A time in the program itself, without and with its recipes."""
+
+    verdict: Verdict
+    baseline_s: float
+    variant_s: float
+    improvement_pct: float
+    ci_low_pct: float | None
+    ci_high_pct: float | None
+
+
+class ProgramLayer(_Stored):
+    name: str
+    """With `*` for each index. The figures are sums over those layers."""
+    class_name: str
+    calls: int
+    total_s: float
+
+
+class ProgramModel(_Stored):
+    """An outermost model of a watched program."""
+
+    name: str
+    class_name: str
+    identity: Row
+    """How it is recognised in another run."""
+    expression: str | None
+    place: str | None
+    """The file and line of its first call, where `expression` names it."""
+    entries: list[str]
+    called_by: str | None
+    device: str
+    parameters: int
+    calls: int
+    total_s: float
+    share_pct: float
+    layers: list[ProgramLayer] = []
+    notes: list[str] = []
+    not_tuned: str | None = None
+    """Why it is left alone."""
+    run: str | None = None
+    """The folder of its tuning, within this run's."""
+    fault: str | None = None
+    recipe: str | None = None
+    gain: ProgramGain | None = None
+    """Of its calls."""
+    startup_s: float | None = None
+    """For applying its recipe and warming it up."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.expression} ({self.class_name})" if self.expression else self.class_name
+
+    @property
+    def entered_by(self) -> str:
+        return " and ".join(self.entries) + (f" from {self.called_by}" if self.called_by else "")
+
+
+class WatchedProgram(_Stored):
+    command: list[str] = []
+    total_s: float
+    importing_s: float
+    loading_s: float
+    other_s: float
+    lines: dict[str, float]
+    """The costliest lines of the program's own code, with their seconds."""
+    models: list[ProgramModel]
+    gain: ProgramGain | None = None
+    """Of its wall time, over `pairs` runs on each side."""
+    pairs: int = 0
+    first_run_s: float | None = None
+    """With the recipes, before anything was compiled for them."""
+    warnings: list[str] = []
+    fault: str | None = None
+    """Why it has no `gain`, although it has recipes."""
+
+    @property
+    def most_gain_pct(self) -> float:
+        return sum(model.share_pct for model in self.models if not model.not_tuned)
+
+
 class Result(BaseModel):
     """Every job's result has these keys. A file holds only those that its run has set."""
 
@@ -404,6 +485,8 @@ class TuneResult(BenchmarkResult):
     quick_start_recipe: str | None = None
     conclusion: str | None = None
     """Why there is no best."""
+    program: WatchedProgram | None = None
+    """For an unchanged program. Each of its models has a tuning of its own, and the keys above are empty."""
 
 
 class BisectResult(BenchmarkResult):
@@ -448,6 +531,7 @@ class ProfileResult(AnalyzeResult):
     profiler: str | None = None
     usage: Row | None = None
     capture_notes: list[str] = []
+    program: WatchedProgram | None = None
 
 
 class KernelResult(Result):

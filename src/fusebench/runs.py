@@ -26,6 +26,8 @@ CONFIG = "config.json"
 HTML = "report.html"
 XLSX = "report.xlsx"
 WORK = "work"
+CAPTURE = "capture"
+"""The folder of a program's inputs and output, which may be private. It is never served or uploaded."""
 KILLED = "The run's process was killed, or its machine went down."
 
 _ELSEWHERE = "elsewhere.txt"

@@ -19,6 +19,7 @@ from fusebench.config.profile import MsprofOptions, TorchOptions
 from fusebench.errors import FusebenchError, InputError
 from fusebench.files import read_json
 from fusebench.logs import log_tail
+from fusebench.worker import startup
 from fusebench.worker.errors import WorkloadError
 from fusebench.worker.invocation import Invocation, prepare
 
@@ -81,10 +82,12 @@ def capture_on_host(
     settings = {"folder": str(folder.absolute()), "cuda": cuda, **options.model_dump()}
     with tempfile.TemporaryDirectory(prefix="fusebench-tracer-") as hook:
         shutil.copyfile(_tracer.__file__, Path(hook) / "sitecustomize.py")
-        path = launch.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        path = launch.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+        # The hook that is installed last sees torch's import first, and only the tracer passes it on.
+        ours, others = (path[:1], path[1:]) if path[0] == startup.FOLDER else ([], path)
         env = {
             **launch.env,
-            "PYTHONPATH": os.pathsep.join(filter(None, [hook, path])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [*ours, hook, *others])),
             _tracer.SETTINGS: json.dumps(settings),
         }
         usage = run_watched(launch.command, env=env, cwd=launch.cwd, log=log, timeout_s=timeout_s)

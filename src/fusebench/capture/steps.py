@@ -2,11 +2,16 @@
 
 import logging
 import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from fusebench import runs, secrets
 from fusebench.capture import command as capture
 from fusebench.capture import msprof
+from fusebench.capture.watching import records_in, summary_of, with_hooks
 from fusebench.config.profile import MsprofOptions, ProfileConfig, TorchOptions
 from fusebench.devices.discovery import Device, devices_after, resolve_device
 from fusebench.devices.health import watch
@@ -15,6 +20,8 @@ from fusebench.errors import FusebenchError, InputError
 from fusebench.files import plain
 from fusebench.profiles.analysis import analyze_into
 from fusebench.result import ProfileResult
+from fusebench.worker.invocation import Invocation
+from fusebench.worker.program.records import WatchSettings
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +49,11 @@ def capture_command(config: ProfileConfig, device: Device, run_dir: Path) -> str
         result.command, result.cwd, result.log = launch.command, str(launch.cwd), str(_LOG)
         result.device, result.fingerprint = device.name, device.fingerprint
     options = config.device_options
-    with hold_all(devices, options.wait_s, run_dir.name), watch(device, options) as watcher:
+    with (
+        hold_all(devices, options.wait_s, run_dir.name),
+        watch(device, options) as watcher,
+        _time_by_part(launch, run_dir) as launch,
+    ):
         shown = secrets.mask(shlex.join(launch.command)).partition("\n")[0]
         logger.info("Running on %s: %.200s", device.name, shown, extra={"progress": 0.1})
         logger.info("What it prints goes to %s", log)
@@ -59,6 +70,23 @@ def capture_command(config: ProfileConfig, device: Device, run_dir: Path) -> str
         result.capture_notes = [*_unused_options(config, device), *captured.notes]
     capture.raise_if_failed(captured, launch, log)
     return captured.profiler
+
+
+@contextmanager
+def _time_by_part(launch: Invocation, run_dir: Path) -> Iterator[Invocation]:
+    """Yield the launch with the hooks that watch a Python program, and then store what they saw."""
+    with tempfile.TemporaryDirectory(dir=run_dir) as folder:
+        settings: WatchSettings = {
+            "folder": folder,
+            "keep_calls": False,
+            "model_limit_bytes": 0,
+            "time_layers": True,
+            "cloudpickle": "",
+        }
+        yield replace(launch, env=with_hooks(launch.env, settings))
+        if records := [record for record in records_in(Path(folder)) if record["has_torch"]]:
+            with runs.edit_result(run_dir, ProfileResult) as result:
+                result.program = summary_of(records[0])
 
 
 def export_capture(config: ProfileConfig, device: Device, run_dir: Path) -> None:

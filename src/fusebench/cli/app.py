@@ -11,6 +11,7 @@ from fusebench import __version__
 _COMMANDS = (
     "run",
     "tune",
+    "apply",
     "bisect",
     "init",
     "report",

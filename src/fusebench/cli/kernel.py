@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fusebench.cli.commands import name_of
 from fusebench.cli.output import JsonOption, OutOption, SetOption, finish, settings_in
-from fusebench.cli.profile import name_of
 from fusebench.cli.run import run_and_finish
 from fusebench.config.kernel import KernelConfig
 from fusebench.config.loading import config_of_command

@@ -1,11 +1,10 @@
 """`fusebench profile`: any program, captured and analysed."""
 
-import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fusebench.cli.commands import name_of, words_or_line
 from fusebench.cli.output import JsonOption, OutOption, SetOption, settings_in
 from fusebench.cli.run import run_and_finish
 from fusebench.config.loading import config_of_command
@@ -44,19 +43,11 @@ def profile(
     as_json: JsonOption = False,
 ) -> None:
     """Profile a program, with msprof on an NPU and torch.profiler elsewhere, and analyse the result."""
-    # One quoted line is split as in a config file.
-    one_line = len(command) == 1 and " " in command[0] and not os.path.exists(command[0])  # noqa: PTH110 (never raises)
     data = {
         "name": name or name_of(command),
-        "command": command[0] if one_line else command,
+        "command": words_or_line(command),
         "device": device,
         "msprof": settings_in(context, MsprofOptions),
         "torch": settings_in(context, TorchOptions),
     }
     run_and_finish(config_of_command(ProfileConfig, data, overrides), out, as_json)
-
-
-def name_of(command: list[str]) -> str:
-    words = command[0].split() if len(command) == 1 else command
-    script = next((word for word in words if word.endswith((".py", ".sh"))), words[0] if words else "")
-    return Path(script).stem[:100] or "command"

@@ -15,8 +15,8 @@ from fusebench.errors import FusebenchError
 
 logger = logging.getLogger(__name__)
 
-# Where the flows keep what a profiler wrote.
-_TRACES = ("profiles", "profile", *SIDES)
+# Where the flows keep what a profiler wrote, and a program's captured models and calls.
+_TRACES = ("profiles", "profile", runs.CAPTURE, *SIDES)
 # Reports are rebuilt from the tables. XLA's outputs and HLO lie where GE's traces do, and are results.
 _KEPT = (".parquet", ".html", ".xlsx", ".npy", ".hlo.txt")
 # A kernel's counters are small, and later runs read them as their baseline.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fusebench import runs
+from fusebench.files import plain
 from fusebench.profiles.results import ANALYSIS, Analysis, load
 from fusebench.profiles.tables import MB
 from fusebench.render.document import (
@@ -20,12 +21,14 @@ from fusebench.render.document import (
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import analyze, unfinished
+from fusebench.reports import analyze, program_time, unfinished
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
 from fusebench.result import ProfileResult
 
 _TOTALS = ("wall_s", "user_s", "system_s", "busy_cores", "peak_rss_bytes", "returncode")
+# The least share of its model's time at which a module is shown.
+_BRIEF_MODULE_PCT, _MODULE_PCT = 10, 1
 _WHOLE_RUN = "With start-up and the profiler's work. The analysis spans the first operator to the last."
 _NO_OPERATORS = (
     "No torch operator was seen, so there is no operator table. "
@@ -41,9 +44,11 @@ def outcome(run_dir: Path) -> Outcome:
         "run_dir": str(run_dir),
         **{key: getattr(result, key) for key in ("status", "error", "command", "device", "profiler")},
         "usage": usage and {key: usage[key] for key in _TOTALS},
+        "program": plain(result.program),
     }
     summary["notes"] = [*result.capture_notes, *summary.get("notes", ())]
-    sections = [Section("", [*_findings(result), *_usage_tables(result)[: 1 if analysis else 2]])]
+    by_part = program_time.profile_blocks(result.program, _BRIEF_MODULE_PCT)
+    sections = [Section("", [*_findings(result), *by_part, *_usage_tables(result)[: 1 if analysis else 2]])]
     sections += analyze.document(analysis, brief=True).sections if analysis else ()
     sections.append(Section("", [Text(f"Report: {run_dir / runs.HTML}")]))
     return Outcome(summary, Document(_title(result), sections, _subtitle(result)))
@@ -52,19 +57,24 @@ def outcome(run_dir: Path) -> Outcome:
 def write_reports(run_dir: Path) -> None:
     result, analysis = runs.load_result(run_dir, ProfileResult), load(Analysis, run_dir / ANALYSIS)
     tables = _usage_tables(result)
-    program: list[Block] = [*_findings(result), *tables[:1]]
+    by_part = program_time.profile_blocks(result.program, _MODULE_PCT)
+    program: list[Block] = [*_findings(result), *by_part, *tables[:1]]
     if result.command and result.log:
         program.append(Text(f"{result.cwd}$ {shlex.join(result.command)}", preformatted=True))
         program.append(Link("What the program printed", result.log))
     sections = [*(analyze.document(analysis).sections if analysis else ())]
-    # What went wrong comes before the analysis.
-    sections.insert(0 if _findings(result) else 1, Section("Program", program))
+    # What went wrong, and the answer in the author's terms, come before the operators.
+    sections.insert(0 if _findings(result) or by_part else 1, Section("Program", program))
     if result.usage:
         sections.append(Section("Processes", [*_memory_chart(result.usage), *tables[1:]]))
     if result.health:
         sections.append(Section("Device health", health_blocks(result.health)))
     write_html(Document(_title(result), sections, _subtitle(result)), run_dir / runs.HTML)
-    if sheets := [*(analyze.sheets(analysis) if analysis else ()), *tables]:
+    if sheets := [
+        *(analyze.sheets(analysis) if analysis else ()),
+        *tables,
+        *(block for block in by_part if isinstance(block, Table)),
+    ]:
         write_xlsx(sheets, run_dir / runs.XLSX)
 
 

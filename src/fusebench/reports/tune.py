@@ -20,7 +20,7 @@ from fusebench.render.document import (
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import benchmark, benchmark_tables, floor, tune_charts
+from fusebench.reports import benchmark, benchmark_tables, floor, program, tune_charts
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators
 from fusebench.result import Best, FewerSteps, TrialRecord, TuneResult
@@ -33,6 +33,8 @@ _BRIEF_TRIALS = 8
 
 def outcome(run_dir: Path) -> Outcome:
     result = runs.load_result(run_dir, TuneResult)
+    if result.program:
+        return program.outcome(run_dir, outcome)
     summary = {
         "run_dir": str(run_dir),
         "best": plain(result.best),
@@ -63,6 +65,9 @@ def outcome(run_dir: Path) -> Outcome:
 
 def write_reports(run_dir: Path) -> None:
     result = runs.load_result(run_dir, TuneResult)
+    if result.program:
+        program.write_reports(run_dir)
+        return
     best, trials, left_out = result.best, _trials(result, result.trials), _left_out(result)
     samples = benchmark.samples_of(result, run_dir)
     charts = [tune_charts.path(result.trials, best), tune_charts.speed_and_error(result.trials)]

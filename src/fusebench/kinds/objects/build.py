@@ -1,9 +1,13 @@
-"""A pickled model, called as its program called it. Its calls are the traffic."""
+"""A model, called as its program called it. Its calls are the traffic.
+
+A call's `use` may be `further`, to be checked and not timed, or `final`, for a pipeline's whole job.
+"""
 
 import copy
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -13,9 +17,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...worker import sending
 from ...worker.errors import WorkloadError
+from ...worker.program.taking import take_model
 from ...worker.workloads.base import Request, Workload
 from ...worker.workloads.traffic import traffic_inputs
 
+_USES = ("timed", "further", "final")
 _CONSTANTS = (bool, int, float, str, bytes, torch.dtype, torch.device, type(None))
 _GRAD_MODES = {"off": torch.no_grad, "inference": torch.inference_mode, "on": torch.enable_grad}
 
@@ -23,27 +29,43 @@ _GRAD_MODES = {"off": torch.no_grad, "inference": torch.inference_mode, "on": to
 def build(request: Request) -> Workload:
     params, device_kind = request.params, request.device.partition(":")[0]
     sys.path[:0] = [folder for folder in params["import_path"] if folder not in sys.path]
-    model, calls = (
-        _load(Path(params[key]), params["saved_on"], request.device) for key in ("model", "calls")
-    )
+    model = _model(request)
+    calls = _load(Path(params["calls"]), params["saved_on"], request.device)
+    calls = [{"entry": params["entry"], "use": "timed"} | call for call in calls]
     try:
         module = attrgetter(params["module"])(model) if params["module"] else model
-        attrgetter(params["entry"])(model)
+        attrgetter(*(call["entry"] for call in calls))(model)
     except AttributeError as error:
-        raise WorkloadError(f"{params['model']} does not fit the parameters: {error}") from None
-    inputs = traffic_inputs([(call["args"], call["kwargs"]) for call in calls])
-    inputs = replace(inputs, choices=[_Call(call, device_kind) for call in calls], fresh=_Call.fresh)
+        raise WorkloadError(f"the model does not fit the parameters and the calls: {error}") from None
+    timed, further, final = ([call for call in calls if call["use"] == use] for use in _USES)
+    inputs = traffic_inputs([(call["args"], call["kwargs"]) for call in timed])
+    inputs = replace(
+        inputs, choices=[_Call(call, device_kind) for call in timed + further], fresh=_Call.fresh
+    )
 
     def step() -> object:
-        # Looked up in each call, since an optimisation gives the instance a method of its own.
-        return inputs.now.make(attrgetter(params["entry"])(model))
+        return inputs.now.make(model)
 
     return Workload(
         new_stepper=lambda: step,
         probe=step,
         module=module if isinstance(module, torch.nn.Module) else None,
         inputs=inputs,
-        may_train=any(call.get("grad") == "on" for call in calls),
+        final=partial(_Call(final[0], device_kind).make, model) if final else None,
+        may_train=any(call.get("grad") == "on" for call in timed),
+    )
+
+
+def _model(request: Request) -> Any:
+    params = request.params
+    if not (program := params["program"]):
+        return _load(Path(params["model"]), params["saved_on"], request.device)
+    if request.device != params["saved_on"]:
+        raise WorkloadError(
+            f"the program puts its model on {params['saved_on']}, and the device is {request.device}"
+        )
+    return take_model(
+        program["run"], program["cwd"], program["class_name"], program["number"], request.scratch
     )
 
 
@@ -76,9 +98,11 @@ class _Call:
             copied._arguments, copied._original = copy.deepcopy(self._arguments), self
         return copied
 
-    def make(self, function: Any) -> object:
+    def make(self, model: Any) -> object:
         if not self._is_fresh:
-            return self.fresh().make(function)
+            return self.fresh().make(model)
+        # Looked up in each call, since an optimisation gives the instance a method of its own.
+        function = attrgetter(self._saved["entry"])(model)
         args, kwargs = self._arguments
         before = _versions(self._arguments) if self._original else None
         with ExitStack() as modes:

@@ -93,7 +93,7 @@ def _inside(root: Path, run_id: str, name: str) -> Path | None:
         return None
     folder = (root / run_id).resolve()
     path = (folder / name).resolve()
-    return path if folder in path.parents else None
+    return path if folder in path.parents and folder / runs.CAPTURE not in path.parents else None
 
 
 def _redraw(run_id: str, name: str) -> None:

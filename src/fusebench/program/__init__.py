@@ -1,0 +1,1 @@
+"""An unchanged program: watching it, tuning its models, and running it with their recipes."""

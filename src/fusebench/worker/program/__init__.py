@@ -1,0 +1,19 @@
+"""What runs inside a user's unchanged program: it watches the program's models, or gives them recipes.
+
+`startup/sitecustomize.py` calls `start` before the program's first line. Nothing here imports torch before
+the program does, so that the variables which the program sets first still count.
+"""
+
+import json
+
+
+def start(settings_json: str) -> None:
+    settings = json.loads(settings_json)
+    if "targets" in settings:
+        from .applying import Applier
+
+        Applier(settings)
+    else:
+        from .watching import Watcher
+
+        Watcher(settings)
