@@ -28,6 +28,7 @@ from tests.worker.optimizations.whole_model import arm_of, calls, error_of, reci
 WIDE = 128
 TOLERANCES = {"same": 2e-4, "lower": 4e-2, "lossy": 6e-2}
 FOR_TRAINING = {"checkpointing", "fused_optimizer"}
+REMEMBERING = {"step_cache", "deep_cache", "skip_steps", "graph_replay"}
 COMBINED = [
     "folded_batch_norm",
     "merged_linears",
@@ -82,9 +83,10 @@ class Denoiser(nn.Module):
     """Its first block does not see the prompt. The `small` one, for compilers, is only an MLP.
 
     One that `writes` first has a language model continue a text, and adds the logits to its prompt.
+    A `unet` has a skip connection round its last block.
     """
 
-    def __init__(self, small, writes=False):
+    def __init__(self, small, writes=False, unet=False):
         super().__init__()
         self.small, self.writer = small, writers.quoter() if writes else None
         self.stem = nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 1), nn.BatchNorm2d(WIDTH))
@@ -92,6 +94,9 @@ class Denoiser(nn.Module):
         if not small:
             self.groups, self.video = nn.GroupNorm(4, WIDTH), VideoBlock()
             self.blocks = nn.ModuleList([Block(), Block()])
+        self.unet = unet
+        if unet:
+            self.down_blocks, self.up_blocks = nn.ModuleList(self.blocks), nn.ModuleList([nn.Identity()])
 
     def forward(self, x, timestep, prompt, mask=None):
         if mask is not None:
@@ -106,8 +111,8 @@ class Denoiser(nn.Module):
         places = torch.arange(hidden.shape[1], device=x.device)[:, None]
         angles = places * torch.arange(1, 17, device=x.device) / 16
         for number, block in enumerate(self.blocks):
-            hidden = block(hidden, prompt if number else None, angles)
-        return self.head(hidden)
+            before, hidden = hidden, block(hidden, prompt if number else None, angles)
+        return self.head(hidden + before if self.unet else hidden)
 
 
 class Case:
@@ -118,13 +123,14 @@ class Case:
         traits = [catalogue()[name] for name in names]
         self.writes = any(trait.get("generates") for trait in traits)
         self.small = self.writes or any(trait.get("compiles") for trait in traits)
+        self.unet = "deep_cache" in names
         self.padded = "skip_padding" in names
         self.tolerance = max(TOLERANCES[trait["precision"]] for trait in traits)
         # FRACTAL_NZ is for 16-bit weights.
         self.dtype = torch.float16 if device != "cpu" and names == {"packed_weights"} else torch.float32
         self.tolerance = max(self.tolerance, 1e-2 if self.dtype == torch.float16 else 0)
         # The others keep nothing from one call to the next.
-        self.calls = 3 if self.small or names & {"step_cache", "graph_replay"} else 1
+        self.calls = 3 if self.small or names & REMEMBERING else 1
         if self.writes:
             self.calls = 1
             self.tolerance = 0.15 if "int4_weights" in names else self.tolerance
@@ -136,7 +142,8 @@ class Case:
         self.recipe = recipe_of(self.arm)
 
     def model(self, seed=0):
-        model, generator = drawn(Denoiser(self.small, self.writes)), torch.Generator().manual_seed(seed)
+        model = drawn(Denoiser(self.small, self.writes, self.unet))
+        generator = torch.Generator().manual_seed(seed)
         with torch.no_grad():
             for tensor in model.state_dict().values():
                 if tensor.is_floating_point():
@@ -391,7 +398,7 @@ _PLAIN_RESULTS = {}
 
 
 def plain_results(case, name):
-    key = name, case.device, case.small, case.writes, case.dtype, case.calls
+    key = name, case.device, case.small, case.writes, case.unet, case.dtype, case.calls
     if key not in _PLAIN_RESULTS:
         _PLAIN_RESULTS[key] = list(USES[name][0](case, case.model()))
     return _PLAIN_RESULTS[key]

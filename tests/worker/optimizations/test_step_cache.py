@@ -32,11 +32,11 @@ class Denoiser(nn.Module):
 
 
 @torch.no_grad()
-def generate(model, seed=0, rising=False, tokens=6):
+def generate(model, seed=0, rising=False, tokens=6, steps=6):
     """Guidance by two calls a step."""
     generator = torch.Generator().manual_seed(seed)
     latents, *prompts = (torch.randn(1, size, 8, generator=generator) for size in (tokens, 2, 2))
-    for sigma in torch.linspace(0, 0.05, 6).tolist()[:: 1 if rising else -1]:
+    for sigma in torch.linspace(0, 0.05, steps).tolist()[:: 1 if rising else -1]:
         unguided, guided = (model(at, latents, one, sigma=sigma) for at, one in enumerate(prompts))
         latents = latents + 0.002 * (2 * guided - unguided)
     return latents
@@ -56,7 +56,11 @@ def test_each_branch_has_its_own_cache_and_no_generation_sees_another_ones(risin
     fresh, expected = copy.deepcopy(model), generate(model, rising=rising)
     arm = arm_of(generations(model, rising=rising), {"step_cache": 1e9})
     plan = arm.optimizations[0].steps[0]["plan"]
-    assert (plan["timestep"], plan["branches"], plan["carried"]) == ("sigma", 2, ["text", "image"])
+    assert (plan["loop"]["timestep"], plan["loop"]["branches"], plan["carried"]) == (
+        "sigma",
+        2,
+        ["text", "image"],
+    )
     assert calls(arm) == [5 * 2 * 2]
     actual = stepped(arm)
     assert 0 < error_of(actual, expected) < 5e-3
@@ -78,6 +82,19 @@ def test_code_between_the_blocks_and_a_single_call_are_refused():
         arm_of(generations(Denoiser(torch.tanh)), "step_cache")
     with pytest.raises(NotApplied, match="one step must be a whole generation"):
         arm_of(inference(Denoiser(), 0, torch.ones(1, 6, 8), torch.ones(1, 2, 8), 0.5), "step_cache")
+
+
+def test_extrapolation_follows_blocks_whose_work_drifts():
+    torch.manual_seed(0)
+    model = Denoiser()
+    errors = []
+    for extrapolate in (False, True):
+        arm = arm_of(
+            generations(model, steps=20), {"step_cache": {"threshold": 0.01, "extrapolate": extrapolate}}
+        )
+        assert all(calls(arm))
+        errors.append(error_of(stepped(arm), arm.step()))
+    assert 0 < errors[1] < errors[0] / 2
 
 
 def test_sana_video_skips_blocks_and_starts_each_sample_anew(tmp_path):

@@ -15,6 +15,7 @@ from fusebench.kinds.sana_video_upstream.model import read_config
 from fusebench.worker.errors import WorkloadError
 from fusebench.worker.workloads import Request, build_workload
 from tests.sources.repositories import mini_sana, tiny_gemma
+from tests.worker.optimizations.whole_model import arm_of, calls, error_of
 
 KIND = "sana-video-upstream"
 SEEDED = {"checkpoint": None, "text_encoder": None, "steps": 4}
@@ -197,3 +198,16 @@ def test_bad_files_are_named(build, saved, encoder, tmp_path):
     ]:
         with pytest.raises(WorkloadError, match=message):
             build(**params)
+
+
+@pytest.mark.parametrize(
+    "entry", [{"skip_steps": 0.4}, {"step_cache": {"threshold": 0.3, "extrapolate": True}}], ids=str
+)
+def test_steps_are_reused_within_a_sample_and_never_across_two(build, entry):
+    workload = build(steps=10, samples=2)
+    expected = workload.final()
+    arm = arm_of(workload, entry)
+    assert all(calls(arm))
+    with arm.active():
+        first, second = workload.final(), workload.final()
+    assert torch.equal(first, second) and 0 < error_of(first, expected) < 0.2

@@ -37,6 +37,7 @@ def build(request: Request) -> Workload:
         module=sampler.model,
         inputs=sampler.inputs,
         final=sampler.sample,
+        calibration=sampler.calibration,
         steps_per_sample=request.params["steps"],
         notes=notes,
     )
@@ -76,6 +77,7 @@ class _Sampler:
             self._draw(generator, size, tokens, (max(1, tokens // 3), tokens - 1), 200.0, scale=3),
             self._draw(generator, (size[0] + 1, 4, 6), tokens + 3, (1, tokens), 50.0),
         ]
+        self._for_calibration = self._draw(generator, size, tokens, (tokens // 2, tokens - 1), 500.0)
         self._timed = self._on_device(samples[0])
         self.inputs = Inputs([self._timed, *samples[1:]], other_shapes=1, fresh=self._on_device)
 
@@ -118,7 +120,7 @@ class _Sampler:
         sample = self.inputs.now
         return self._predict(sample, sample.noise, torch.tensor(sample.probe_timestep, device=self._device))
 
-    def _denoise(self) -> Iterator[torch.Tensor]:
+    def _denoise(self, sample: _Sample) -> Iterator[torch.Tensor]:
         """Yields the latents after each step, sample after sample."""
         solver = DPMSolverMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=self._params["flow_shift"]
@@ -126,15 +128,20 @@ class _Sampler:
         while True:
             solver.set_timesteps(self._params["steps"], device=self._device)
             solver.set_begin_index(0)
-            latents = self._timed.noise
+            latents = sample.noise
             for timestep in solver.timesteps:
-                unguided, guided = self._predict(self._timed, latents, timestep).float().chunk(2)
+                unguided, guided = self._predict(sample, latents, timestep).float().chunk(2)
                 flow = unguided + self._params["cfg_scale"] * (guided - unguided)
                 latents = solver.step(flow, timestep, latents, return_dict=False)[0]
                 yield latents
 
     def new_stepper(self) -> Call:
-        return self._denoise().__next__
+        return self._denoise(self._timed).__next__
+
+    def calibration(self) -> None:
+        steps = self._denoise(self._on_device(self._for_calibration))
+        for _ in range(self._params["steps"]):
+            next(steps)
 
     def sample(self) -> object:
         step = self.new_stepper()

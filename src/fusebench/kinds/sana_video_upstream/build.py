@@ -111,6 +111,12 @@ class _Sampler:
         return self.predict(torch.cat([sample.noise] * len(text)), timesteps, text, **sample.model_kwargs)
 
     @torch.no_grad()
+    def calibration(self) -> None:
+        sample = replace(self.samples[0], noise=self.samples[0].noise.flip(-1))
+        for _ in self.steps(sample, self.solver(sample)):
+            pass
+
+    @torch.no_grad()
     def final(self) -> torch.Tensor:
         options = {"steps": self.params["steps"], "flow_shift": self.params["flow_shift"]}
         latents = [
@@ -147,6 +153,7 @@ def build(request: Request) -> Workload:
         module=model,
         inputs=sampler.inputs,
         final=sampler.final,
+        calibration=sampler.calibration,
         save_media=save_media,
         steps_per_sample=params["steps"],
         notes=_notes(sampler),

@@ -24,6 +24,8 @@ class Traits(_Required, total=False):
 
     They exclude each other. One that suits only some kinds of device lists them under `devices`.
     """
+    ladder: tuple[str, tuple[float, ...]]
+    """An option that trades quality for speed, and its values from the quickest on. A search bisects them."""
     devices: list[str]
     """The kinds of device that it suits. By default, all."""
     permanent: bool

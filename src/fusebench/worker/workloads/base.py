@@ -106,6 +106,8 @@ class Workload:
     """A shorter `probe` that still calls the model in every way, for finding where an optimisation goes."""
     final: Call | None = None
     """The whole job from its start, such as all denoising steps."""
+    calibration: Call | None = None
+    """Whole jobs on inputs that no check uses, for an optimisation that learns from them."""
     save_media: Callable[[object, Path], list[str]] | None = None
     """Given the output of `final`, or else of `probe`, writes files such as an mp4 and names them."""
     reported_s: Callable[[], float] | None = None
