@@ -17,7 +17,7 @@ BENCHMARKS = (
     "generation_gate",
     "generation",
 )
-LONG = ("mistakes", "traffic", "tune_search")
+LONG = ("mistakes", "pictures", "traffic", "tune_search")
 FEWER_RUNS = {"verdicts": ["--sets", "5"], "explanation": ["--runs", "5"]}
 
 

@@ -4,11 +4,13 @@ from statistics import fmean
 
 import pytest
 
+from fusebench.config.loading import load_config
 from fusebench.config.measure import Measure
 from fusebench.measure.turns import Round, SequentialTest
 from fusebench.tune import costs
 from fusebench.tune.confirmation import worth_confirming
-from fusebench.tune.space import Choice, labels_of
+from fusebench.tune.space import Choice, choices_of, labels_of, variant_of
+from fusebench.tune.surrogate import Surrogate
 from tests.tune.simulated import (
     COMPILE,
     HALF,
@@ -167,3 +169,32 @@ def test_a_compiled_decoding_step_is_combined_with_the_rest_and_takes_the_other_
 def test_the_other_compilers_are_tried_where_no_decoding_step_applies():
     state = search([COMPILE, DECODER], lambda labels: "not_applied" if "decoder" in labels else 0.5)
     assert chosen(state) == {"compile"} and not state.outdone
+
+
+@pytest.mark.parametrize("most", [0.88, 0.8, 0.45])
+def test_a_lossy_setting_is_bisected_either_way_to_the_boldest_that_is_right(most):
+    def truth(labels):
+        skip = sum(float(label.partition("skip ")[2].rstrip(")") or 0) for label in labels)
+        return "wrong" if skip > most else (1 - skip) * (0.5 if "half" in labels else 1)
+
+    skipping = Choice("skip_steps (skip 0.72)", [{"name": "skip_steps", "skip": 0.72}])
+    state = search([HALF, skipping], truth, noise=0.001)
+    assert chosen(state) == {"half", f"skip_steps (skip {most})"}
+    assert sum(len(candidate) == 1 for candidate in state.tried) <= 5
+
+
+def test_a_pipelines_fewer_steps_and_quicker_scheduler_are_bisected_too_and_can_win():
+    def truth(labels):
+        (label,) = labels
+        if label.startswith("skip_steps"):
+            return "wrong"
+        steps = int(label.split()[0])
+        return steps / 50 if steps >= (10 if "DPM" in label else 25) else "wrong"
+
+    choices, _ = choices_of(load_config("ddpm-cifar10", flow="tune"), "cpu")
+    state = search([choice for choice in choices if choice.calls_left < 1], truth, noise=0.001)
+    assert chosen(state) == {"10 steps of DPMSolverMultistepScheduler"}
+    winner = variant_of("-", Surrogate(state).ranking()[0])
+    assert winner.params == {"scheduler": "DPMSolverMultistepScheduler", "steps": 10}
+    assert winner.accuracy.closeness is False
+    assert ["25 steps"] in map(labels_of, state.passed)

@@ -60,6 +60,10 @@ class Kind:
         """Return the rows of a batch, if its builder can fill them with inputs that both sides share."""
         return None
 
+    def with_fewer_steps(self, params: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """If its step is a whole job of `steps`, list the other parameters to try with fewer of them."""
+        return []
+
     def weight_keys(self, params: Mapping[str, Any]) -> list[str]:
         """List the parameters that name weights which a run loads."""
         return []

@@ -23,6 +23,7 @@ _WEIGHTS = {
     "Efficient-Large-Model/SANA-Video_2B_480p": _Weights(8.3, 4.2, card_gb=32),
     "Efficient-Large-Model/gemma-2-2b-it": _Weights(5.2, 5.3),
     "google/flan-t5-small": _Weights(0.3, 0.3),
+    "google/ddpm-cifar10-32": _Weights(0.2, 0.2),
     "HuggingFaceTB/SmolLM2-135M-Instruct": _Weights(0.3, 0.6),
     "distilbert/distilgpt2": _Weights(0.4, 1.4),
 }

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 QUICK_START_S = 3
 """A recipe that adds more than this to a restart gets a quicker one beside it."""
 _MOST_ATTEMPTS = 3
-_SHARES_DOWN = 2
+_RUNGS_DOWN = 2
 # A trial is noisy, so one a little under the least gain that matters may still be confirmed.
 _WORTH_CONFIRMING = 0.75
 
@@ -170,19 +170,19 @@ class _Confirmation:
             if found.blamed:
                 rest = dict.fromkeys([candidate - found.blamed, *others])
                 finalists = [other for other in rest if other and not found.blamed <= other]
-                finalists = self._with_fewer_layers(candidate, found.blamed, finalists)
+                finalists = self._with_a_milder_one(candidate, found.blamed, finalists)
             else:
                 # Going on until any is timed as faster would bring the luck back.
                 finalists = [other for other in others if self._gained_clearly(other)]
         return None
 
-    def _with_fewer_layers(
+    def _with_a_milder_one(
         self, refused: Candidate, blamed: Candidate, finalists: list[Candidate]
     ) -> list[Candidate]:
-        """A share that the search just passed may fail on further inputs. A smaller one then goes first."""
+        """A setting that the search just passed may fail on further inputs. A milder one then goes first."""
         score = Surrogate(self.state).score
         for choice in sorted(blamed):
-            smaller = choice.shares[choice.shares.index(choice) + _SHARES_DOWN :] if choice.shares else []
+            smaller = choice.ladder[choice.ladder.index(choice) + _RUNGS_DOWN :] if choice.ladder else []
             if smaller:
                 milder = refused - {choice} | {smaller[0]}
                 if not finalists or score(milder).mean < score(finalists[0]).mean:

@@ -28,7 +28,7 @@ MISSES_LIMITS = "It misses the limits in slo, which the baseline keeps."
 _LEAST_ROUND_S = 0.6
 _LEAST_TURNS = 2
 # A load or a compilation costs so much that a longer round adds little.
-_LONGER = 3
+_LONGER, _MOST_ADDED_S = 3, 10
 _MOST_ROUNDS = 9
 # So few turns cannot show their own spread, and are taken to have at least this one.
 _FEW_TURNS, _USUAL_SPREAD = 4, 0.03
@@ -60,7 +60,8 @@ def round_s(reference: Inspection, candidate: Candidate) -> float:
     """Return the time for a few turns. A lossy change is timed over whole jobs."""
     turn_s = 2 * reference.calls.step_s * (reference.steps_per_sample if is_lossy(candidate) else 1)
     costly = compiles(candidate) or any(choice.needs_own_process for choice in candidate)
-    return max(_LEAST_ROUND_S, _LEAST_TURNS * turn_s) * (_LONGER if costly else 1)
+    least_s = max(_LEAST_ROUND_S, _LEAST_TURNS * turn_s)
+    return min(_LONGER * least_s, least_s + _MOST_ADDED_S) if costly else least_s
 
 
 def short_rounds(

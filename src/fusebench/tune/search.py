@@ -5,8 +5,8 @@ that, and starts on top of what looks best. After that, the candidates are the c
 The next is the one that promises most for the time that it takes, as in Snoek, Larochelle and Adams,
 "Practical Bayesian Optimization of Machine Learning Algorithms" (2012).
 
-A runtime starts alone, since it makes most other changes itself. A lower precision that is wrong is tried on
-fewer layers, by bisecting its `share`.
+A runtime starts alone, since it makes most other changes itself. A setting that trades quality for speed,
+such as a threshold or a share of the layers, is bisected with the real gate.
 
 The choice depends on the state alone, so a search that was stopped can go on.
 """
@@ -62,26 +62,30 @@ class _Search:
             elif choice not in self._proven and not self._has_hung(choice):
                 # Where a compiler has failed, the fault may have been its company's.
                 yield frozenset({choice})
-        yield from self._on_fewer_layers()
+        yield from self._along_ladders()
         for leader in (*eager, *list(filter(compiles, self._ranking))[:_LEADERS]):
             yield from (leader, self._climb(leader), *self._neighbours(leader))
         for compiler in filter(lambda choice: choice.compiles, self._proven):
             yield self._climb(with_choice(eager[0], compiler))
 
-    def _on_fewer_layers(self) -> Iterator[Candidate]:
-        """Yield the share halfway between the smallest that was wrong and the largest that was not."""
-        tried = self._state.tried
-        for wrong in (candidate for candidate in tried if tried[candidate].outcome == "wrong"):
-            for choice in wrong:
-                ladder = [wrong - {choice} | {part} for part in choice.shares]
-                # In company it may be another's fault, unless it is right alone.
-                if not ladder or (len(wrong) > 1 and wrong - {choice} not in self._state.passed):
+    def _along_ladders(self) -> Iterator[Candidate]:
+        """Yield the setting halfway between the mildest that was wrong and the boldest that was not."""
+        tried, passed = self._state.tried, self._state.passed
+        for candidate in tried:
+            is_alone, is_wrong = len(candidate) == 1, tried[candidate].outcome == "wrong"
+            for choice in candidate:
+                others = candidate - {choice}
+                # In company it may be another's fault, unless the others are right without it.
+                if not ((is_alone and candidate in passed) or (is_wrong and (is_alone or others in passed))):
                     continue
-                ended = [at for at, step in enumerate(ladder) if step in tried]
-                above = max((at for at in ended if tried[ladder[at]].outcome == "wrong"), default=0)
+                ladder = [others | {rung} for rung in choice.ladder]
+                ended = [at for at, rung in enumerate(ladder) if rung in tried]
+                above = max((at for at in ended if tried[ladder[at]].outcome == "wrong"), default=-1)
                 below = min((at for at in ended if at > above), default=len(ladder))
                 if below - above > 1:
-                    yield ladder[(above + below) // 2]
+                    # What is right alone has missed the limit only just.
+                    is_near = not is_alone and ladder[above] - others in passed
+                    yield ladder[above + 1 if is_near else (above + below) // 2]
 
     def priority(self, candidate: Candidate) -> float:
         """Return the expected improvement for each second of its trial, or 0 if it is not to be tried."""
@@ -101,6 +105,13 @@ class _Search:
         mean, sd = self._surrogate.score(candidate)
         if compiles(candidate):
             rivals = self._ranking
+        elif is_new and len(candidate) == 1 and min(candidate).calls_left < 1:
+            # Of the ways to make fewer calls, a recipe has only one.
+            rivals = [
+                other
+                for other in self._ranking
+                if not other or (len(other) == 1 and min(other).calls_left < 1)
+            ]
         elif is_new:
             # What a choice gains alone can be added to the best.
             rivals = [NOTHING]

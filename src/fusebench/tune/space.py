@@ -1,5 +1,6 @@
 """What a search can choose from: the catalogue's entries with their settings, and the user's own variants."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ _CHANGES = {"lower": "lowers the precision", "lossy": "is lossy"}
 _NOT_IN_A_RECIPE = ("params", "factory", "patches", "ref")
 # The first steps are small, since a few layers often make most of the error.
 _SHARES = (0.97, 0.9, 0.8, 0.7, 0.55, 0.4, 0.25)
+_STEPS_LEFT = (0.12, 0.16, 0.2, 0.26, 0.34, 0.42, 0.5, 0.6, 0.7, 0.8)
+_FIRST_STEPS_LEFT = 0.34
 
 
 @dataclass(frozen=True, order=True)
@@ -34,12 +37,14 @@ class Choice:
     optimizations: Sequence[dict[str, Any]] = field(default=(), compare=False)
     env: Mapping[str, str] = field(default_factory=dict, compare=False)
     own: bool = field(default=False, compare=False)
-    """It is one of the config's variants, or from its space."""
+    """It is not from the catalogue: one of the config's variants, from its space, or fewer steps."""
     params: Mapping[str, Any] = field(default_factory=dict, compare=False)
     args: Sequence[str] = field(default=(), compare=False)
     """Added to the end of the `args` in `params`, which are then the workload's own."""
     axis: str = field(default="", compare=False)
     """With `args`: a candidate has one choice for each."""
+    full_steps: int = field(default=0, compare=False)
+    """If its `params` take fewer denoising steps: the baseline's."""
 
     @cached_property
     def traits(self) -> list[Traits]:
@@ -58,15 +63,25 @@ class Choice:
         return any(traits.get("runtime") for traits in self.traits)
 
     @cached_property
-    def shares(self) -> list["Choice"]:
-        """The same change on ever fewer layers, starting with all. Empty if it cannot choose its layers."""
+    def ladder(self) -> list["Choice"]:
+        """The same change ever more mildly, such as on fewer layers. Empty if it has no such setting."""
+        if self.full_steps:
+            counts = dict.fromkeys(_fewer(self.full_steps, share) for share in _STEPS_LEFT)
+            return [_with_steps(count, self.full_steps, self.params) for count in counts]
         if self.own or self.precision == "same":
             return []
-        whole = {key: value for key, value in self.optimizations[0].items() if key != "share"}
-        if not hasattr(options_class(whole["name"]), "share"):
-            return []
-        entries = [whole, *(whole | {"share": share} for share in _SHARES)]
+        (entry,), (traits,) = self.optimizations, self.traits
+        has_share = hasattr(options_class(entry["name"]), "share")
+        option, values = traits.get("ladder") or ("share", (None, *_SHARES) if has_share else ())
+        entries = [written(entry | {option: value}) for value in values]
         return [Choice(label_of(entry), [entry]) for entry in entries]
+
+    @cached_property
+    def calls_left(self) -> float:
+        """The share of the model's calls that it still makes, where that is known beforehand."""
+        if self.full_steps:
+            return float(self.params["steps"] / self.full_steps)
+        return math.prod(1 - min(entry.get("skip") or 0, 0.99) for entry in self.optimizations)
 
     @cached_property
     def starts_slowly(self) -> bool:
@@ -79,11 +94,15 @@ class Choice:
 
     @cached_property
     def precision(self) -> str:
+        if self.full_steps:
+            return "lossy"
         return max(["same", *(traits["precision"] for traits in self.traits)], key=_ALLOWED["lossy"].index)
 
     @cached_property
     def kind(self) -> str:
         """The search expects about as much from all choices of one kind, and tries some of each kind."""
+        if self.full_steps:
+            return "fewer steps"
         if self.is_runtime:
             return f"runtime, {self.precision}"
         if self.compiles:
@@ -102,6 +121,8 @@ class Choice:
         # Two of the user's functions can go together, but not two settings of one entry.
         same = self._names & other._names - {"python"}
         clash = self._conflicts & other._names or other._conflicts & self._names
+        if max(self.calls_left, other.calls_left) < 1:
+            return True
         return bool(same or clash or self._settings & other._settings or (self.compiles and other.compiles))
 
     @cached_property
@@ -146,6 +167,7 @@ def choices_of(config: TuneConfig, device_kind: str) -> tuple[list[Choice], list
         *_own(config),
         *((choice, "") for choice in _of_the_space(config)),
         *_catalogued(config, device_kind),
+        *((choice, "") for choice in _with_fewer_steps(config)),
     ):
         if not why and choice.precision not in _ALLOWED[config.tune.allow]:
             why = f"It {_CHANGES[choice.precision]}, and tune.allow is {config.tune.allow}."
@@ -199,6 +221,25 @@ def _of_the_space(config: TuneConfig) -> Iterator[Choice]:
             if not _is_in_force(words, line)
         ]
     yield from dict.fromkeys(found)
+
+
+def _with_fewer_steps(config: TuneConfig) -> Iterator[Choice]:
+    """Yield the plain rivals of a lossy change. `tune.only` leaves them out."""
+    kind = config.workload.definition
+    params = kind.complete(config.workload.params)
+    for others in kind.with_fewer_steps(params) if config.tune.only is None else ():
+        if (count := _fewer(params["steps"], _FIRST_STEPS_LEFT)) < params["steps"]:
+            yield _with_steps(count, params["steps"], others)
+
+
+def _fewer(steps: int, share: float) -> int:
+    return max(1, min(round(steps * share), steps - 1))
+
+
+def _with_steps(count: int, full_steps: int, params: Mapping[str, Any]) -> Choice:
+    others = [str(value) for key, value in params.items() if key != "steps"]
+    label = " of ".join([f"{count} step{'s' * (count > 1)}", *others])
+    return Choice(label, own=True, params={**params, "steps": count}, full_steps=full_steps)
 
 
 def _is_in_force(words: list[str], line: list[str]) -> bool:

@@ -90,7 +90,7 @@ class SearchState:
     @cached_property
     def tried(self) -> dict[Candidate, Tried]:
         """In the order of their first trials."""
-        by_label = {same.label: same for choice in self.choices for same in (*choice.shares, choice)}
+        by_label = {same.label: same for choice in self.choices for same in (*choice.ladder, choice)}
         trials: dict[Candidate, list[TrialResult]] = {}
         for trial in self.trials:
             trials.setdefault(frozenset(by_label[label] for label in trial.labels), []).append(trial)

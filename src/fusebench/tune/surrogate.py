@@ -33,6 +33,7 @@ _PRIORS = {
     "compiler": Normal(0.0, 0.06),
     "decoder": Normal(-0.6, 0.3),
 }
+_FEWER_CALLS_SD = 0.15
 _ANY_COMPILER = Normal(-0.25, 0.25)
 # A runtime's choices share these terms, so that each trial tells of the others.
 _RUNTIME = {"name": Normal(-0.5, 0.3), "dtype": Normal(-0.5, 0.3), "int8": Normal(-0.45, 0.25)}
@@ -93,7 +94,7 @@ class Surrogate:
     def _terms(self, candidate: Candidate) -> Iterator[tuple[Hashable, Normal]]:
         eager = sorted(choice for choice in candidate if not choice.compiles)
         for choice in candidate:
-            yield from _of_a_runtime(choice) if choice.is_runtime else [(choice, _PRIORS[choice.kind])]
+            yield from _of_a_runtime(choice) if choice.is_runtime else [(choice, _prior(choice))]
         for first, second in combinations(eager, 2):
             smaller = min(abs(self._effect(first)), abs(self._effect(second)))
             yield (first, second), Normal(0.0, _LEAST_INTERACTION + _INTERACTION * smaller)
@@ -106,7 +107,7 @@ class Surrogate:
             yield candidate, Normal(0.0, _RESIDUAL)
 
     def _effect(self, choice: Choice) -> float:
-        return self._alone.get(choice, _PRIORS[choice.kind].mean)
+        return self._alone.get(choice, _prior(choice).mean)
 
     def _under_a_compiler(self, choice: Choice) -> Normal:
         effect = self._effect(choice)
@@ -118,6 +119,12 @@ class Surrogate:
             # Quantised layers often gain only once their scaling is fused.
             return Normal(_PRIORS["lossy"].mean - effect, max(sd, _PRIORS["lossy"].sd))
         return Normal(0.0, sd)
+
+
+def _prior(choice: Choice) -> Normal:
+    if choice.calls_left < 1:
+        return Normal(math.log(choice.calls_left), _FEWER_CALLS_SD)
+    return _PRIORS[choice.kind]
 
 
 def _of_a_runtime(choice: Choice) -> Iterator[tuple[Hashable, Normal]]:

@@ -66,6 +66,7 @@ def test_a_pipeline_from_a_folder_repeats_its_rows_in_a_larger_batch_and_saves_t
     ("params", "cause"),
     [
         ({"height": 8}, "DDIMPipeline takes no height"),
+        ({"scheduler": "Fast"}, "takes .*DPMSolverMultistepScheduler.*, not Fast"),
         ({"component": "vae"}, "name one of unet"),
         ({"arguments": {"num_inference_steps": 50}}, "set workload.params.steps"),
         ({"arguments": {"num_images_per_prompt": 4}}, "set workload.params.batch"),
@@ -74,6 +75,27 @@ def test_a_pipeline_from_a_folder_repeats_its_rows_in_a_larger_batch_and_saves_t
 def test_what_the_pipeline_lacks_is_refused(folder, tmp_path, params, cause):
     with pytest.raises(BadInput, match=cause):
         built("pipeline", folder, tmp_path, **params)
+
+
+def test_the_scheduler_is_replaced_and_calibration_draws_noise_that_no_check_uses(tmp_path):
+    workload = small(tmp_path, steps=3, further_seeds=3, scheduler="DPMSolverMultistepScheduler")
+    assert psnr(workload.probe()["images"], small(tmp_path, steps=3).probe()["images"]) < 60
+    noises = []
+    workload.module.conv_in.register_forward_pre_hook(lambda _, args: noises.append(float(args[0].sum())))
+    workload.calibration()
+    for number in range(4):
+        with workload.inputs.using(number):
+            workload.probe()
+    assert len(set(noises[::3])) == 2 + 4
+
+
+@pytest.mark.parametrize("entry", ["skip_steps", "deep_cache"])
+def test_stable_diffusion_with_guidance_reuses_steps(tmp_path, entry):
+    arm = LoadedSide(small(tmp_path, steps=8), create_backend("cpu"), [{"name": entry}])
+    assert arm.prove()[0]["calls_per_step"] >= 2
+    with arm.active():
+        actual = arm.step()["images"]
+    assert 15 < psnr(arm.step()["images"], actual) < math.inf
 
 
 def test_psnr_and_ssim_have_the_values_of_scikit_image():

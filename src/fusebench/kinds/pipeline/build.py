@@ -3,6 +3,7 @@
 import inspect
 import sys
 from fnmatch import fnmatchcase
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ from ...worker.workloads.weights import DTYPES
 _DENOISERS = ("unet", "transformer", "prior", "decoder")
 _BETWEEN = "other"
 _MOST_PICTURES = 4
+_BRIEF_STEPS = 4
+_FOR_ANY_STEPS = {"guidance_scale", "negative_prompt", "eta", "num_frames", "frames", "output_type"}
+_CALIBRATION_SEED = 2**31
+_CALIBRATION_TEXT = "An old woman reads a letter in a market."
 # The metrics and the gate must know of these.
 _OWN_KEYS = {
     "num_inference_steps": "steps",
@@ -42,10 +47,12 @@ def build(request: Request) -> Workload:
     rows = Rows.of(request, params["batch"])
     takes = inspect.signature(pipeline.__call__).parameters
     arguments = _arguments(type(pipeline).__name__, takes, params)
-    inputs = Inputs([(params["prompt"], params["seed"]), (OTHER_TEXT, params["seed"] + rows.distinct)])
+    prompts = cycle([params["prompt"], OTHER_TEXT])
+    inputs = Inputs(
+        [(next(prompts), params["seed"] + at * rows.distinct) for at in range(1 + params["further_seeds"])]
+    )
 
-    def step() -> object:
-        prompt, seed = inputs.now
+    def generate(prompt: str, seed: int, steps: int = params["steps"]) -> object:
         seeds = [seed + row % rows.distinct for row in range(rows.batch)]
         generators = [torch.Generator().manual_seed(row_seed) for row_seed in seeds]
         drawn = {"prompt": [prompt] * rows.batch, "batch_size": rows.batch}
@@ -54,11 +61,18 @@ def build(request: Request) -> Workload:
             {"generator": generators if rows.batch > 1 else generators[0]} if "generator" in takes else {}
         )
         with watch.step(_BETWEEN):
-            result = pipeline(**given | arguments)
+            result = pipeline(**given | arguments | {"num_inference_steps": steps})
         name, decoded = next(iter(result.items()))
         # With `output_type: pt` or `latent` it is a tensor, which stays on its device.
         kept = decoded[: rows.distinct]
         return {name: kept if torch.is_tensor(kept) else np.asarray(kept)}
+
+    def step() -> object:
+        return generate(*inputs.now)
+
+    def calibration() -> None:
+        generate(params["prompt"], _CALIBRATION_SEED)
+        generate(_CALIBRATION_TEXT, _CALIBRATION_SEED + rows.distinct)
 
     def metrics() -> dict[str, float]:
         phases = watch.metrics()
@@ -67,11 +81,15 @@ def build(request: Request) -> Workload:
         )
         return phases | ({"denoising_step_s": denoising_s / params["steps"]} if denoising_s else {})
 
+    few = min(params["steps"], _BRIEF_STEPS)
     note = f"A step is one call of {type(pipeline).__name__}, with {params['steps']} denoising steps."
     return Workload(
         new_stepper=lambda: step,
         probe=step,
         module=module,
+        # Arguments such as `strength` or `timesteps` may need the number of steps that they were given with.
+        brief=None if params["arguments"].keys() - _FOR_ANY_STEPS else lambda: generate(*inputs.now, few),
+        calibration=calibration,
         save_media=_save_pictures,
         metrics=metrics,
         items={"samples": rows.batch},
@@ -96,10 +114,21 @@ def _load(request: Request) -> Any:
         # Either release would ignore the other's name for it, and load fp32.
         key = "torch_dtype" if diffusers.__version__.startswith("0.") else "dtype"
         pipeline = DiffusionPipeline.from_pretrained(folder, **{key: dtype})
+    if name := request.params["scheduler"]:
+        pipeline.scheduler = _scheduler(pipeline, name)
     pipeline.set_progress_bar_config(disable=True)
     for owner in (pipeline, getattr(pipeline, "scheduler", None)):
         _draw_noise_in_fp32(vars(sys.modules.get(type(owner).__module__, sys)))
     return pipeline.to(request.device)
+
+
+def _scheduler(pipeline: Any, name: str) -> Any:
+    own = getattr(pipeline, "scheduler", None)
+    known = {kind.__name__: kind for kind in getattr(own, "compatibles", ())}
+    if own is None or name not in known:
+        others = ", ".join(sorted(known)) or "no other"
+        raise BadInput(f"workload.params.scheduler: {type(pipeline).__name__} takes {others}, not {name}.")
+    return known[name].from_config(own.config)
 
 
 def _draw_noise_in_fp32(names: dict[str, Any]) -> None:

@@ -9,6 +9,9 @@ from fusebench.config.base import Model, Params, Text
 from fusebench.config.dtype import Dtype
 from fusebench.config.kind import Kind
 
+# A solver of the second order, which needs fewer steps than DDIM or Euler's method.
+_QUICK_SCHEDULER = "DPMSolverMultistepScheduler"
+
 
 class PipelineParams(Model):
     revision: Text | None = None
@@ -17,6 +20,8 @@ class PipelineParams(Model):
     """For a pipeline that takes one."""
     steps: int = Field(20, ge=1)
     """Denoising steps."""
+    scheduler: Text | None = None
+    """A class of diffusers to use in place of the pipeline's own, such as DDIMScheduler."""
     batch: int = Field(1, ge=1, le=100_000)
     """Images or videos in one call."""
     height: int | None = Field(None, ge=1)
@@ -31,6 +36,8 @@ class PipelineParams(Model):
     """The precision of every component."""
     seed: int = Field(0, ge=0)
     """Draws the noise."""
+    further_seeds: int = Field(1, ge=1, le=100)
+    """How many more calls are checked, with other noise. A search sees half of them."""
 
 
 class Pipeline(Kind):
@@ -45,6 +52,9 @@ class Pipeline(Kind):
 
     def batch(self, params: Mapping[str, Any]) -> int:
         return int(params["batch"])
+
+    def with_fewer_steps(self, params: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [{}] if params["scheduler"] == _QUICK_SCHEDULER else [{}, {"scheduler": _QUICK_SCHEDULER}]
 
 
 KIND = Pipeline()
