@@ -270,6 +270,9 @@ class TrialRecord(_Stored):
     improvement_pct: float | None = None
     margin_pct: float | None = None
     relative_l2: float | None = None
+    quality: list[QualityScore] = []
+    evaluation: Evaluation | None = None
+    """On the half of the examples that the search sees."""
     peak_memory_bytes: int | None = None
     proofs: list[Proof] = []
     log: str | None = None

@@ -20,7 +20,7 @@ from fusebench.render.document import (
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import benchmark, benchmark_tables, floor, program, tune_charts
+from fusebench.reports import benchmark, benchmark_tables, floor, program, tune_charts, tune_quality
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators
 from fusebench.result import Best, FewerSteps, TrialRecord, TuneResult
@@ -70,7 +70,7 @@ def write_reports(run_dir: Path) -> None:
         return
     best, trials, left_out = result.best, _trials(result, result.trials), _left_out(result)
     samples = benchmark.samples_of(result, run_dir)
-    charts = [tune_charts.path(result.trials, best), tune_charts.speed_and_error(result.trials)]
+    charts = [tune_charts.path(result.trials, best), tune_quality.chart(result.trials)]
     answer, (picture, charts) = _answer(result), (charts[:1], charts[1:]) if best else (charts[1:], [])
     ahead = len(benchmark.warnings_of(result)) + 1
     blocks = [*answer[:ahead], *filter(None, picture), *answer[ahead:], *benchmark.notes_of(result)]
@@ -78,7 +78,7 @@ def write_reports(run_dir: Path) -> None:
     if best and result.recipe:
         sections.append(Section("Recipe", _recipe(run_dir, result.recipe)))
     sections.append(
-        Section("Search", [*filter(None, charts), *filled([trials, left_out]), *floor.table(result)])
+        Section("Search", [*filter(None, charts), *tune_quality.alternatives(result.trials), *filled([trials, left_out]), *floor.table(result)])
     )
     if best:
         sections.append(

@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-from fusebench.render.document import BASELINE_COLOUR, GAIN_COLOUR, LOSS_COLOUR, VARIANT_COLOUR, Chart
+from fusebench.render.document import BASELINE_COLOUR, GAIN_COLOUR, VARIANT_COLOUR, Chart
 from fusebench.result import Best, TrialRecord
-
-# Where an output that is exactly the baseline's is drawn on a logarithmic axis.
-_EXACT = 1e-9
 
 
 def path(trials: Sequence[TrialRecord], best: Best | None) -> Chart | None:
@@ -37,31 +34,3 @@ def path(trials: Sequence[TrialRecord], best: Best | None) -> Chart | None:
         "yaxis": {"type": "category", "autorange": "reversed"},
     }
     return Chart("From the baseline to the best", [trace], layout, "Each trial that took the lead.")
-
-
-def speed_and_error(trials: Sequence[TrialRecord]) -> Chart | None:
-    timed = [trial for trial in trials if trial.improvement_pct is not None]
-    if not timed:
-        return None
-    colours = {"faster": GAIN_COLOUR, "slower": LOSS_COLOUR}
-    trace = {
-        "mode": "markers+text",
-        "x": [max(trial.relative_l2 or 0, _EXACT) for trial in timed],
-        "y": [trial.improvement_pct for trial in timed],
-        "error_y": {"array": [trial.margin_pct for trial in timed], "color": "#b6c0ce", "width": 0},
-        "text": [str(trial.number) for trial in timed],
-        "textposition": "middle right",
-        "hovertext": [trial.name for trial in timed],
-        "meta": {"links": [f"#trial-{trial.number}" for trial in timed]},
-        "marker": {"color": [colours.get(trial.outcome, BASELINE_COLOUR) for trial in timed], "size": 10},
-        "hovertemplate": "%{hovertext}<br>gain %{y:+.1f}%<br>relative L2 error %{x:.1e}<extra></extra>",
-    }
-    layout = {
-        "showlegend": False,
-        "xaxis": {"type": "log", "exponentformat": "e", "title": {"text": "relative L2 error of the output"}},
-        "yaxis": {"title": {"text": "gain, % of the baseline's step"}},
-    }
-    note = (
-        "A click on a point leads to its trial. An exact output is drawn at 1e-9. A wrong one is not timed."
-    )
-    return Chart("Speed against error", [trace], layout, note)

@@ -240,6 +240,8 @@ def _record(tried: Tried, number: int, least_pct: float) -> TrialRecord:
         looks=len(tried.trials),
         cost_s=sum(trial.cost_s for trial in tried.trials),
         relative_l2=telling.relative_l2,
+        quality=telling.quality,
+        evaluation=telling.evaluation,
         peak_memory_bytes=telling.peak_memory_bytes,
         proofs=telling.proofs,
         log=telling.log,

@@ -175,6 +175,8 @@ def _result(
         0,
         reason=reason,
         relative_l2=checked.detail.relative_l2,
+        quality=checked.detail.quality,
+        evaluation=checked.evaluation,
         peak_memory_bytes=inspection.peak_bytes,
         proofs=inspection.proofs,
     )

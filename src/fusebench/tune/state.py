@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, variance
 
-from fusebench.result import Proof
+from fusebench.result import Evaluation, Proof, QualityScore
 from fusebench.tune.space import Candidate, Choice
 
 # The spread of a process's own speed, which one trial cannot show.
@@ -29,6 +29,8 @@ class TrialResult:
     peak_memory_bytes: int | None = None
     proofs: list[Proof] = field(default_factory=list)
     log: str | None = None
+    quality: list[QualityScore] = field(default_factory=list)
+    evaluation: Evaluation | None = None
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from .backends.base import Backend
 from .errors import NotApplied
 from .optimizations.finding.site import Proof, Site
 from .optimizations.plans import PlanStore
-from .optimizations.runtime.handle import Handle
+from .optimizations.runtime.handle import OUTSIDE, Handle
 from .optimizations.runtime.recipe import maker
 from .optimizations.runtime.unsupported import Unsupported
-from .optimizations.traits import catalogue, options_class
+from .optimizations.traits import catalogue, options_class, traits_of
 from .protocol import Plan, Proved, RecipeCall
 from .workloads.base import Call, Workload
 
@@ -191,6 +191,28 @@ class LoadedSide:
         finally:
             if self._stack:
                 self._stack.off()
+
+    @contextmanager
+    def lowered_throughout(self) -> Iterator[None]:
+        """Raise NotApplied if the model's calls in the block escaped a change of its precision."""
+        stack = self._stack
+        if not stack or all(traits_of(options)["precision"] == "same" for options in self.options):
+            yield
+            return
+
+        def counts() -> tuple[int, int, int]:
+            return stack.fast_calls, stack.plain_calls, sum(handle.counts[OUTSIDE] for handle in stack.handles)
+
+        before = counts()
+        yield
+        fast, plain, outside = (now > then for now, then in zip(counts(), before, strict=True))
+        if plain:
+            raise NotApplied(f"the plain model ran, since {stack.last_obstacle}")
+        if outside or not fast:
+            raise NotApplied(
+                "the plain model ran. Call it as the step does: by the same method, with the same "
+                "arguments, and with sizes like those of the timed inputs"
+            )
 
     def _switch(self, upto: int | None) -> None:
         if self._stack:

@@ -41,7 +41,8 @@ def evaluate(side: LoadedSide, function: str, params: dict[str, Any]) -> list[fl
     if module is None:
         raise WorkloadError("the workload hands over no module. Return (step, module) from the factory")
     seeds.seed_now()
-    with side.active():
+    # Scores of the plain model would pass any limit.
+    with side.active(), side.lowered_throughout():
         found: Any = side.wrap(lambda: scorer(module, **params))()
     try:
         if isinstance(found, Mapping | str):

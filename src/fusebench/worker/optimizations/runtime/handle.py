@@ -21,6 +21,8 @@ Conversion = Callable[[tuple[Any, ...], dict[str, Any]], tuple[tuple[Any, ...], 
 
 Assumption = Literal["layers", "settings", "weights", "hooks", "no hooks", "no wrapper", "eval"]
 """The first four stay as they are when the handle is made. `assumptions.py` reads each from a layer."""
+OUTSIDE = "outside"
+"""The count of the calls that a handle was not made for, and left to the plain code."""
 
 
 class Handle:

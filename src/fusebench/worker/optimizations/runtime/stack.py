@@ -46,7 +46,7 @@ class Stack:
 
     def __init__(self, module: nn.Module, outline: Outline) -> None:
         self.module, self.outline = module, outline
-        self.fast_calls = 0
+        self.fast_calls = self.plain_calls = 0
         self.last_obstacle: str | None = None
         self._names = {layer: name for name, layer in module.named_modules()}
         # A method that trains may change the model between its calls of the layers, so those are guarded.
@@ -190,6 +190,7 @@ class Stack:
 
     def _step_aside(self, obstacle: str) -> None:
         self.last_obstacle = obstacle
+        self.plain_calls += 1
         if obstacle not in self._warned:
             self._warned.add(obstacle)
             advice = (
