@@ -13,7 +13,7 @@ TESTS ?= -n 2 --dist loadfile --no-loadscope-reorder --durations 25
 demo: $(VENV)/.plain
 	$(BIN)/fusebench run sana-video
 
-tune: $(VENV)/.plain
+tune: $(VENV)/.runtimes
 	$(BIN)/fusebench tune sana-video --set tune.budget_s=150
 
 # It installs nothing, since a working torch and torch_npu must be left alone. DEVICE=npu:1 chooses a device.
@@ -37,7 +37,7 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	grep -oE '"[A-Za-z0-9_.-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' \
 		| grep -vE '^(torch|setuptools|import-linter)==' > $(LOWEST)/lowest.txt
-	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/lowest.txt "$(TORCH)" -e ".[test,hub,int8,sana,tf,postgres]"
+	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/lowest.txt "$(TORCH)" -e ".[test,hub,int8,onnxruntime,openvino,sana,tf,postgres]"
 	$(LOWEST)/bin/pytest $(TESTS)
 
 # The real torch_npu and a hollow CANN, in build/hollow. The tests would otherwise prepare them at first use.
@@ -79,7 +79,11 @@ $(VENV)/.plain: pyproject.toml
 	$(BIN)/pip install --quiet "$(TORCH)" -e .
 	touch $@
 
+$(VENV)/.runtimes: $(VENV)/.plain
+	$(BIN)/pip install --quiet "$(TORCH)" -e ".[onnxruntime,openvino]"
+	touch $@
+
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" -e ".[dev,hub,int8,sana,tf,postgres]"
-	touch $@ $(VENV)/.plain
+	$(BIN)/pip install --quiet "$(TORCH)" -e ".[dev,hub,int8,onnxruntime,openvino,sana,tf,postgres]"
+	touch $@ $(VENV)/.plain $(VENV)/.runtimes

@@ -1,156 +1,189 @@
-"""`tune` on five real models, and each recipe in turns with what a user would otherwise try.
+"""`tune` on real models, and each recipe in turns with what a user would pick instead.
 
-It takes about two hours, and resumes. `--pruna` names a virtual environment with pruna and without fusebench.
+Every arm has the same inputs, one thread and one limit on the relative L2 error of each output. Each model is
+tuned twice: without int8, and with it. `sentiment` is judged by its right answers instead.
+It resumes. One cell takes a few minutes:
+
+    tune_peers.py --models minilm --allow lower_precision --budget 90 --processes 1 --no-compile
 """
 
 import argparse
 import json
+import math
+import os
+import re
+import statistics
 import sys
-import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from scipy.special import stdtrit
 from trials import RESULTS, remembered
 
 import fusebench
-from fusebench import processes, runs
-from fusebench.benchmark.bench import open_bench, working_files
-from fusebench.benchmark.inspection import inspect
-from fusebench.benchmark.sides import prepare
-from fusebench.benchmark.trial import trial
-from fusebench.config.loading import config_from_data
-from fusebench.config.measure import Measure
-from fusebench.measure.conditions import with_conditions
-from fusebench.measure.side import Side
+from fusebench import processes
 
 HERE = Path(__file__).with_name("tuning").absolute()
-MODELS = {
-    "sana-video": "sana-video",
-    "flan-t5-small": "google/flan-t5-small",
-    "resnet-50": "microsoft/resnet-50",
-    "vit-base": "google/vit-base-patch16-224",
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-}
-BY_HAND = ["channels_last", {"torch_compile": {"frozen": True}}]
+MIXED_LENGTHS = ["minilm", "distilbert"]
+MODELS = ["sana-video", "resnet-50", "vit", "whisper-encoder", *MIXED_LENGTHS]
+COMPILERS = ["compile", "compile-autocast"]
+PEERS = {"lower_precision": ["eager", "ort-fp32", "ov-fp32", "ov-bf16"]}
+PEERS["lossy"] = [*PEERS["lower_precision"], "ort-int8", "ov-fp32-int8", "ov-bf16-int8"]
+LEAST_ON_TEXT = {"lower_precision": 1.5, "lossy": 2}
+LEAST_MEAN, MOST_DROP, UNSEEN_EXAMPLES = 1.3, 0.01, 1000
+
+Arms = dict[str, dict[str, Any]]
+Lead = tuple[float, float, float]
+"""How many times as fast as another arm the recipe is, and the 95% interval."""
 
 
-def with_pruna(*algorithms: str) -> list[Any]:
-    return [{"function": f"{HERE}/with_pruna.py:smash", "params": {"algorithms": algorithms}}]
+def slug(*parts: object) -> str:
+    return re.sub(r"[^\w.]+", "-", " ".join(map(str, parts)))
 
 
-PEERS = {
-    "compile": ["torch_compile"],
-    "autocast": ["autocast"],
-    "autocast+compile": ["autocast", "torch_compile"],
-    "pruna-compile": with_pruna("torch_compile"),
-    "pruna-half": with_pruna("half"),
-    "pruna-half+compile": with_pruna("half", "torch_compile"),
-    "pruna-qkv": with_pruna("qkv_diffusers"),
-    "pruna-qkv+compile": with_pruna("qkv_diffusers", "torch_compile"),
-    "by-hand": BY_HAND,
-}
-
-
-def config_of(model: str) -> dict[str, Any]:
-    hub = {"kind": "hub", "model": MODELS[model], "params": {"tokens": 32}}
-    workload = {"kind": "sana-video"} if model == "sana-video" else hub
-    return {"name": model, "device": "cpu", "workload": workload, "measure": {"threads": 1}}
-
-
-def tuned(model: str, budget_s: float) -> dict[str, Any]:
-    config = config_of(model) | {"flow": "tune", "tune": {"budget_s": budget_s}}
-    return fusebench.run(config, out=RESULTS / "runs")
-
-
-def beside(model: str, found: dict[str, Any], peer: str, pruna: Path) -> dict[str, Any]:
-    """The peer as a variant of the recipe. Its output is not held against it."""
-    recipe = {"name": "recipe", "function": f"{found['recipe']}/fusebench_recipe.py:apply"}
-    variants = [
-        {"name": "recipe", "optimizations": [recipe], "env": found["best"]["env"]},
-        {
-            "name": peer,
-            "optimizations": PEERS[peer],
-            "accuracy": "skip",
-            "env": {"PRUNA_METRICS_ENABLED": "false"},
-        },
-    ]
-    settings = {
-        "variants": variants,
-        "measure": {"threads": 1, "budget_s": 12, "max_processes": 3, "warmup_steps": 1, "min_turns": 2},
-        "accuracy": {"calls": 2, "final_output": False},
-        "profile": {"enabled": False},
+def tuned(model: str, allow: str, options: argparse.Namespace, by_answers: bool = False) -> dict[str, Any]:
+    functions = f"{HERE}/peer_models.py"
+    accuracy: dict[str, Any] = {"max_relative_l2": options.limit}
+    if by_answers:
+        accuracy["evaluate"] = {"function": f"{functions}:right_answers", "max_drop": MOST_DROP}
+    elif allow == "lossy":
+        accuracy["quality"] = {"function": f"{functions}:relative_l2", "max": options.limit}
+    config = {
+        "flow": "tune",
+        "name": slug(model, allow),
+        "device": "cpu",
+        "workload": {"kind": "python", "factory": f"{functions}:build", "params": {"name": model}},
+        "accuracy": accuracy,
+        "measure": {"threads": 1, "budget_s": 20},
+        "tune": {"budget_s": options.budget, "allow": allow, "skip": options.skip},
     }
-    config = config_from_data(config_of(model) | settings)
-    with tempfile.TemporaryDirectory() as folder:
-        bench = open_bench(config, runs.start_run("benchmark", model, config, folder))
-        with working_files(bench):
-            ours, theirs = (prepare(bench, one) for one in config.variants)
-            if peer.startswith("pruna"):
-                within = [{"name": "torch_compile"}] * ("compile" in peer)
-                theirs = replace(theirs, python=str(pruna / "bin/python"), within=within)
-            reference = inspect(bench, replace(ours, within=found["best"]["optimizations"]))
-            return trial(bench, reference, theirs).model_dump(mode="json")
+    name = slug("tune", model, allow, options.limit, options.budget, *options.skip, *["answers"] * by_answers)
+    found: dict[str, Any] = remembered(name, partial(fusebench.run, config, out=RESULTS / "runs"))
+    best = found["best"]
+    told = f"{best['speedup']:.2f}x with {best['name']}" if best else found["conclusion"]
+    print(f"{model}, {allow}: {told}, after {len(found['trials'])} trials", flush=True)
+    return found
 
 
-def alone(model: str, found: dict[str, Any], pruna: Path) -> dict[str, float]:
-    side = Side("alone", "hub", Path(), env=found["best"]["env"])
-    env = with_conditions(side, Measure(threads=1)).env
-    command = [pruna / "bin/python", "-B", HERE / "alone.py", found["recipe"], MODELS[model]]
-    done = processes.run(command, timeout_s=1800, env=env)
-    assert done.ok, done.output
-    return dict(json.loads(done.output.splitlines()[-1]))
+def in_turns(
+    model: str, recipes: dict[str, Any], peers: list[str], options: argparse.Namespace, unseen: int = 0
+) -> list[Arms]:
+    """Return what each fresh process has measured."""
+    request = {
+        "model": model,
+        "recipes": {name: found["recipe"] for name, found in recipes.items()},
+        "peers": peers,
+        "cache": str(RESULTS / "peers" / slug(model)),
+        "seconds": options.seconds,
+    }
+    env = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **recipes["recipe"]["best"]["env"]}
+    core = ["taskset", "-c", str(max(os.sched_getaffinity(0)))]
+
+    def measure(number: int) -> Any:
+        asked = json.dumps(request | {"unseen": 0 if number else unseen})
+        done = processes.run([*core, sys.executable, HERE / "peer_arms.py", asked], timeout_s=3600, env=env)
+        assert done.ok, done.output
+        return json.loads(next(line for line in reversed(done.output.splitlines()) if line.startswith("{")))
+
+    run = Path(recipes["recipe"]["run_dir"]).name
+    return [
+        remembered(slug("turns", run, len(peers), number), partial(measure, number))
+        for number in range(options.processes)
+    ]
 
 
-def report(model: str, found: dict[str, Any], peers: list[str], pruna: Path) -> tuple[bool, bool]:
-    """Whether the recipe is behind any peer, and whether it is ahead of all but the one by hand."""
-    behind, ahead = False, True
-    for peer in peers:
-        one = remembered(f"tune-{model}-{peer}", partial(beside, model, found, peer, pruna))
-        if one["improvement_pct"] is None:
-            print(f"  {peer:20}does not run: {one['reason'][:120]}")
+def lead_over(peer: str, measured: list[Arms]) -> Lead:
+    """The interval is over the processes. With only one it is over its turns, and too narrow."""
+    turns = [
+        [
+            math.log(theirs / ours)
+            for ours, theirs in zip(arms["recipe"]["steps_s"], arms[peer]["steps_s"], strict=False)
+        ]
+        for arms in measured
+    ]
+    samples = list(map(statistics.median, turns)) if len(turns) > 1 else turns[0]
+    mean, count = statistics.fmean(samples), len(samples)
+    half = stdtrit(count - 1, 0.975) * statistics.stdev(samples) / math.sqrt(count) if count > 1 else math.inf
+    return math.exp(mean), math.exp(mean - half), math.exp(mean + half)
+
+
+def show(name: str, measured: list[Arms], remark: str) -> Lead:
+    lead = lead_over(name, measured)
+    step_ms = 1000 * statistics.median(step for arms in measured for step in arms[name]["steps_s"])
+    times = "" if name == "recipe" else "the recipe is {:.2f}x ({:.2f} to {:.2f})".format(*lead)
+    print(f"  {name:18}{step_ms:9,.1f} ms   {remark:28}{times}", flush=True)
+    return lead
+
+
+def cell(model: str, allow: str, options: argparse.Namespace) -> Lead:
+    """Return the recipe's lead over the best peer that keeps the limit. A recipe that does not has none."""
+    found = tuned(model, allow, options)
+    if not found["best"]:
+        return 0, 0, 0
+    measured = in_turns(model, {"recipe": found}, PEERS[allow] + COMPILERS * options.compile, options)
+    leads = {}
+    for name, arm in measured[0].items():
+        if faults := [arms[name]["fault"] for arms in measured if "fault" in arms[name]]:
+            print(f"  {name:18}does not run: {faults[0]}")
+            if name == "recipe":
+                return 0, 0, 0
             continue
-        ratio, low, high = (
-            None if one[key] is None else 1 - one[key] / 100
-            for key in ("improvement_pct", "ci_high_pct", "ci_low_pct")
-        )
-        interval = f"({low:.2f} to {high:.2f})" if low and high else "(too slow for an interval)"
-        print(f"  {peer:20}takes {ratio:.2f} times as long as the recipe {interval}", flush=True)
-        behind |= (high or ratio) < 1
-        ahead &= peer == "by-hand" or (low or ratio) > 1
-    return behind, ahead
+        passes = arm["error"] <= options.limit
+        lead = show(name, measured, f"error {arm['error']:.1e}{'' if passes else ', wrong'}")
+        leads |= {name: lead} if passes else {}
+    return min(leads.values()) if leads.pop("recipe", None) else (0, 0, 0)
+
+
+def sentiment(options: argparse.Namespace) -> bool:
+    allowed = {"recipe": "lossy", "16-bit recipe": "lower_precision"}
+    recipes = {name: tuned("distilbert", allow, options, name == "recipe") for name, allow in allowed.items()}
+    if not all(found["best"] for found in recipes.values()):
+        return False
+    measured = in_turns("distilbert", recipes, ["eager"], options, UNSEEN_EXAMPLES)
+    scores = {name: arm["score"] for name, arm in measured[0].items()}
+    leads = {name: show(name, measured, f"{score:.1%} of unseen right") for name, score in scores.items()}
+    lead, drop = leads["16-bit recipe"][0], scores["eager"] - scores["recipe"]
+    print(
+        f"Sentiment: {lead:.2f}x its 16-bit recipe (target: {LEAST_MEAN}), a drop of {drop:.1%} (limit: 1%)"
+    )
+    return lead >= LEAST_MEAN and drop <= MOST_DROP + 1e-6
+
+
+def summary(allow: str, leads: dict[str, Lead]) -> bool:
+    behind = [model for model, (_, _, high) in leads.items() if high < 1]
+    mean = math.prod(lead for lead, _, _ in leads.values()) ** (1 / len(leads))
+    on_text = {model: leads[model][0] for model in MIXED_LENGTHS if model in leads}
+    print(
+        f"{allow}: over the best peer, "
+        + ", ".join(f"{model} {lead[0]:.2f}x" for model, lead in leads.items())
+    )
+    print(f"  Geometric mean {mean:.2f}x (target: {LEAST_MEAN}). Behind on {', '.join(behind) or 'none'}.")
+    print(f"  The target on text of mixed length is {LEAST_ON_TEXT[allow]}x.")
+    return (
+        not behind and mean >= LEAST_MEAN and all(lead >= LEAST_ON_TEXT[allow] for lead in on_text.values())
+    )
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pruna", type=Path, required=True)
-    parser.add_argument("--budget", type=float, default=600, help="seconds for each search")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    options, rows = parser.parse_args(), []
-    for model in options.models:
-        found = remembered(f"tune-{model}", partial(tuned, model, options.budget))
-        if not (best := found["best"]):
-            print(f"{model}: {found['conclusion']}")
-            rows.append((True, False))
-            continue
-        print(
-            f"{model}: {best['speedup']:.2f}x with {best['name']}, of {len(found['trials'])} trials",
-            flush=True,
-        )
-        peers = [
-            peer for peer in options.peers if model == "sana-video" or not ("qkv" in peer or "hand" in peer)
-        ]
-        if peers:
-            rows.append(report(model, found, peers, options.pruna.absolute()))
-            there = remembered(f"tune-{model}-alone", partial(alone, model, found, options.pruna.absolute()))
-            print(
-                f"  without fusebench: {there['speedup']:.2f}x, relative L2 error {there['relative_l2']:.1e}"
-            )
-    behind, ahead = (sum(row[at] for row in rows) for at in (0, 1))
-    print(f"Behind a peer on {behind} models (target: 0), and ahead of all on {ahead} (target: 3 of 5)")
-    return int(bool(behind) or ahead < 3 / 5 * len(rows))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    known = f"of {', '.join(MODELS)} and sentiment; or text:NAME or image:NAME for a model on the hub"
+    parser.add_argument("--models", nargs="+", default=[*MODELS, "sentiment"], help=known)
+    parser.add_argument("--allow", nargs="+", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--budget", type=float, default=300, help="seconds for each search")
+    parser.add_argument("--limit", type=float, default=0.05, help="the most relative L2 error")
+    parser.add_argument("--skip", nargs="*", default=[], help="entries that the search leaves out")
+    parser.add_argument("--processes", type=int, default=3, help="in which the arms take turns")
+    parser.add_argument("--seconds", type=float, default=15, help="of turns in each process")
+    parser.add_argument(
+        "--no-compile", dest="compile", action="store_false", help="no torch.compile as a peer"
+    )
+    options = parser.parse_args()
+    models = [model for model in options.models if model != "sentiment"]
+    leads = {allow: {model: cell(model, allow, options) for model in models} for allow in options.allow}
+    met = [sentiment(options)] if "sentiment" in options.models else []
+    met += [summary(allow, found) for allow, found in leads.items() if found]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -4,12 +4,12 @@ from statistics import fmean
 
 import pytest
 
-from fusebench.config.loading import load_config
+from fusebench.config.loading import config_from_data, load_config
 from fusebench.config.measure import Measure
 from fusebench.measure.turns import Round, SequentialTest
 from fusebench.tune import costs
 from fusebench.tune.confirmation import worth_confirming
-from fusebench.tune.space import Choice, choices_of, labels_of, variant_of
+from fusebench.tune.space import Choice, choices_of, compiles, labels_of, variant_of
 from fusebench.tune.surrogate import Surrogate
 from tests.tune.simulated import (
     COMPILE,
@@ -198,3 +198,26 @@ def test_a_pipelines_fewer_steps_and_quicker_scheduler_are_bisected_too_and_can_
     assert winner.params == {"scheduler": "DPMSolverMultistepScheduler", "steps": 10}
     assert winner.accuracy.closeness is False
     assert ["25 steps"] in map(labels_of, state.passed)
+
+
+def whole_catalogue(device):
+    accuracy = {"quality": {"function": "math:dist", "max": 1}}
+    data = {"flow": "tune", "name": "t", "workload": {}, "tune": {"allow": "lossy"}, "accuracy": accuracy}
+    return [choice for choice in choices_of(config_from_data(data), device)[0] if not choice.generates]
+
+
+def only(effects):
+    return lambda labels: times(**effects)(labels) if labels <= effects.keys() else "not_applied"
+
+
+def test_on_a_cpu_a_runtime_is_the_first_compiler_and_its_int8_is_joined_with_skipping_the_padding():
+    effects = {"openvino (bf16)": 0.3, "openvino (bf16, int8)": 0.2, "skip_padding": 0.6}
+    state = search(whole_catalogue("cpu"), only(effects), budget_s=250)
+    assert labels_of(next(filter(compiles, state.tried))) == ["openvino (bf16)"]
+    assert chosen(state) == {"openvino (bf16, int8)", "skip_padding"}
+
+
+def test_on_an_npu_the_default_budget_reaches_every_graph_back_end():
+    state = search(whole_catalogue("npu"), only({"half_weights (bf16)": 0.6}))
+    tried = " ".join(label for trial in state.trials for label in trial.labels)
+    assert all(name in tried for name in ("graph_replay", "npugraph_ex", "torchair"))

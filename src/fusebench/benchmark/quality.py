@@ -80,7 +80,12 @@ def with_functions(
     if reference.calls.constant and actual.calls.constant:
         pairs = [pair for pair in pairs if not pair[0].plain or pair[0].number == 1]
     side = replace(actual.side, ranks=None)
-    with start_worker(side, bench.log_of(side.name), bench.config.limits) as worker:
+    # A search's one process serves no verdict, and saves each trial the start of another.
+    with (
+        bench.pool.loaded(reference.side)
+        if bench.pool.screens(actual.side) and not actual.side.ranks
+        else start_worker(side, bench.log_of(side.name), bench.config.limits)
+    ) as worker:
         worst = [_worst(worker, side.name, quality, pairs) for quality in wanted]
     return _judged(gate, [(score, score.sentence(f"{score.name}() gives"), pair) for score, pair in worst])
 

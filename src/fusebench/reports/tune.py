@@ -78,7 +78,15 @@ def write_reports(run_dir: Path) -> None:
     if best and result.recipe:
         sections.append(Section("Recipe", _recipe(run_dir, result.recipe)))
     sections.append(
-        Section("Search", [*filter(None, charts), *tune_quality.alternatives(result.trials), *filled([trials, left_out]), *floor.table(result)])
+        Section(
+            "Search",
+            [
+                *filter(None, charts),
+                *tune_quality.alternatives(result.trials),
+                *filled([trials, left_out]),
+                *floor.table(result),
+            ],
+        )
     )
     if best:
         sections.append(

@@ -32,13 +32,17 @@ def _measure(trials: Sequence[TrialRecord]) -> _Measure:
     """Choose the user's own measure, or else a score with a limit, or else the output's error."""
     if evaluation := next((trial.evaluation for trial in trials if trial.evaluation), None):
         name = "drop of the score on your examples"
-        return _Measure(name, lambda trial: trial.evaluation.drop if trial.evaluation else None, evaluation.max_drop)
+        return _Measure(
+            name, lambda trial: trial.evaluation.drop if trial.evaluation else None, evaluation.max_drop
+        )
     scores = [score for trial in trials for score in trial.quality]
     if not (limited := [score for score in scores if (score.min, score.max) != (None, None)]):
         name = "relative L2 error of the output"
         return _Measure(name, lambda trial: trial.relative_l2, is_error=True)
     first = limited[0]
-    limits = {score.max if first.min is None else score.min for score in scores if score.function == first.function}
+    limits = {
+        score.max if first.min is None else score.min for score in scores if score.function == first.function
+    }
 
     def of(trial: TrialRecord) -> float | None:
         return next((score.value for score in trial.quality if score.function == first.function), None)
@@ -50,7 +54,11 @@ def _measure(trials: Sequence[TrialRecord]) -> _Measure:
 def _points(trials: Sequence[TrialRecord], measure: _Measure) -> list[tuple[TrialRecord, float, float]]:
     """Return each timed trial that was measured, with its speed-up and its quality, the fastest first."""
     found = ((trial, trial.improvement_pct, measure.of(trial)) for trial in trials)
-    points = [(trial, 100 / (100 - gain), value) for trial, gain, value in found if gain is not None and value is not None]
+    points = [
+        (trial, 100 / (100 - gain), value)
+        for trial, gain, value in found
+        if gain is not None and value is not None
+    ]
     return sorted(points, key=lambda point: -point[1])
 
 
@@ -92,7 +100,9 @@ def chart(trials: Sequence[TrialRecord]) -> Chart | None:
         *["An exact output is drawn at the best score of the others."] * (len(finite) < len(values)),
         *["The dashed line is the limit."] * (measure.limit is not None),
     ]
-    return Chart(f"Speed against {'error' if measure.is_error else 'quality'}", [trace], layout, " ".join(notes))
+    return Chart(
+        f"Speed against {'error' if measure.is_error else 'quality'}", [trace], layout, " ".join(notes)
+    )
 
 
 def alternatives(trials: Sequence[TrialRecord]) -> list[Table]:
@@ -103,9 +113,17 @@ def alternatives(trials: Sequence[TrialRecord]) -> list[Table]:
             front.append(point)
     if len(front) < 2:
         return []
-    columns = [Column("Optimisations"), Column("Speed-up", ".2f"), Column(measure.name[0].upper() + measure.name[1:], ".3g")]
+    columns = [
+        Column("Optimisations"),
+        Column("Speed-up", ".2f"),
+        Column(measure.name[0].upper() + measure.name[1:], ".3g"),
+    ]
     rows = [
-        [Linked(trial.name, f"#trial-{trial.number}"), speedup, value if abs(value) < _LARGEST_SCORE else None]
+        [
+            Linked(trial.name, f"#trial-{trial.number}"),
+            speedup,
+            value if abs(value) < _LARGEST_SCORE else None,
+        ]
         for trial, speedup, value in front
     ]
     note = (

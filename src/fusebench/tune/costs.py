@@ -11,7 +11,7 @@ WHOLE_RUN = 2
 # Inductor on one core, from empty caches.
 _COMPILE_S, _COMPILE_LAYER_S = 15, 0.3
 # Exporting the model, and loading it into a runtime.
-_EXPORT_S, _EXPORT_LAYER_S = 4, 0.08
+_EXPORT_S, _EXPORT_LAYER_S, _EXPORT_STEPS = 6, 0.08, 6
 # A decoding step, whose layers share their code.
 _DECODER_S = 50
 # Of the first compilation, when torch's caches are warm.
@@ -32,7 +32,10 @@ def trial_s(state: SearchState, candidate: Candidate) -> float:
     loads = any(choice.needs_own_process for choice in candidate) or not sizes.screens_in_place
     compile_s = _COMPILE_S + _COMPILE_LAYER_S * sizes.layers
     if kind[-1]:
-        compile_s = _EXPORT_S + _EXPORT_LAYER_S * sizes.layers
+        # The runtime takes most of the trial's steps, and takes them more quickly.
+        return (
+            _EXPORT_S + _EXPORT_LAYER_S * sizes.layers + _EXPORT_STEPS * sizes.step_s + sizes.load_s * loads
+        )
     if any(choice.kind == "decoder" for choice in candidate):
         compile_s = _DECODER_S
     return _TRIAL_S + _TRIAL_STEPS * sizes.step_s + sizes.load_s * loads + compile_s * compiles(candidate)

@@ -57,6 +57,8 @@ class _Search:
         for choice in self._state.choices:
             if choice in self._state.outdone or (waits and choice.compiles and not choice.generates):
                 continue
+            if self._waits(choice):
+                continue
             if choice.compiles and not choice.is_runtime and choice in self._state.untried:
                 yield self._climb(with_choice(eager[0], choice))
             elif choice not in self._proven and not self._has_hung(choice):
@@ -67,6 +69,16 @@ class _Search:
             yield from (leader, self._climb(leader), *self._neighbours(leader))
         for compiler in filter(lambda choice: choice.compiles, self._proven):
             yield self._climb(with_choice(eager[0], compiler))
+
+    def _waits(self, choice: Choice) -> bool:
+        """A runtime is tried without int8 first. That is the surer gain, and int8 starts from its export."""
+        safer = [
+            other
+            for other in self._state.choices
+            if other.names == choice.names and other.precision != "lossy"
+        ]
+        is_new = bool(safer) and all(other in self._state.untried for other in safer)
+        return choice.is_runtime and choice.precision == "lossy" and is_new
 
     def _along_ladders(self) -> Iterator[Candidate]:
         """Yield the setting halfway between the mildest that was wrong and the boldest that was not."""

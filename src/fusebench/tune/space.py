@@ -14,7 +14,7 @@ from fusebench.config.variant import Variant
 from fusebench.config.workload import merged
 from fusebench.files import plain, to_json
 from fusebench.result import Skipped
-from fusebench.worker.optimizations.traits import Traits, catalogue, options_class, traits_of
+from fusebench.worker.optimizations.traits import RUNTIME, Traits, catalogue, options_class, traits_of
 
 _ALLOWED = {
     "same_precision": ("same",),
@@ -68,7 +68,8 @@ class Choice:
         if self.full_steps:
             counts = dict.fromkeys(_fewer(self.full_steps, share) for share in _STEPS_LEFT)
             return [_with_steps(count, self.full_steps, self.params) for count in counts]
-        if self.own or self.precision == "same":
+        # A runtime has one floating-point type for all its layers.
+        if self.own or self.precision == "same" or (self.is_runtime and self.precision == "lower"):
             return []
         (entry,), (traits,) = self.optimizations, self.traits
         has_share = hasattr(options_class(entry["name"]), "share")
@@ -115,12 +116,15 @@ class Choice:
             return "own"
         if any(traits.get("captures") for traits in self.traits):
             return "replay"
+        if any(traits.get("order", 0) > RUNTIME["order"] for traits in self.traits):
+            # It goes round a compiler, which therefore cannot make the same change.
+            return "outer"
         return "setting" if self.needs_own_process else "rewrite"
 
     def excludes(self, other: "Choice") -> bool:
         # Two of the user's functions can go together, but not two settings of one entry.
-        same = self._names & other._names - {"python"}
-        clash = self._conflicts & other._names or other._conflicts & self._names
+        same = self.names & other.names - {"python"}
+        clash = self._conflicts & other.names or other._conflicts & self.names
         if max(self.calls_left, other.calls_left) < 1:
             return True
         return bool(same or clash or self._settings & other._settings or (self.compiles and other.compiles))
@@ -131,7 +135,7 @@ class Choice:
         return {*own, *(("env", name) for name in self.env)}
 
     @cached_property
-    def _names(self) -> set[str]:
+    def names(self) -> set[str]:
         return {entry["name"] for entry in self.optimizations}
 
     @cached_property

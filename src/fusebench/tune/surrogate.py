@@ -27,6 +27,7 @@ _PRIORS = {
     "own": Normal(-0.05, 0.2),
     "replay": Normal(-0.2, 0.25),
     "drafts": Normal(-0.1, 0.25),
+    "outer": Normal(-0.2, 0.25),
     "lower": Normal(-0.2, 0.25),
     "lossy": Normal(-0.2, 0.3),
     # Beyond what all compilers share.

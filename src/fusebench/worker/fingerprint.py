@@ -9,7 +9,18 @@ from pathlib import Path
 
 from .startup.fusebench_checkout import LIBRARY_FOLDERS
 
-_PACKAGES = ("numpy", "scipy", "torch", "torch_npu", "diffusers", "transformers", "tensorflow", "triton")
+_PACKAGES = (
+    "numpy",
+    "scipy",
+    "torch",
+    "torch_npu",
+    "diffusers",
+    "transformers",
+    "tensorflow",
+    "triton",
+    "onnxruntime",
+    "openvino",
+)
 # Larger files, such as weights, are told by their size and time.
 _MOST_HASHED_BYTES = 1 << 20
 _MOST_LISTED_FILES = 10_000

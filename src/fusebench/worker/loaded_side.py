@@ -201,7 +201,11 @@ class LoadedSide:
             return
 
         def counts() -> tuple[int, int, int]:
-            return stack.fast_calls, stack.plain_calls, sum(handle.counts[OUTSIDE] for handle in stack.handles)
+            return (
+                stack.fast_calls,
+                stack.plain_calls,
+                sum(handle.counts[OUTSIDE] for handle in stack.handles),
+            )
 
         before = counts()
         yield

@@ -12,6 +12,7 @@ from typing import Any
 
 from . import fingerprint, outputs, precision, ranks, seeds
 from .backends import create_backend
+from .backends.kineto import TRACE
 from .children import watched_children
 from .errors import WorkloadError
 from .examining import Examiner
@@ -33,6 +34,7 @@ from .protocol import (
 )
 from .provenance import Provenance
 from .quality import evaluate, score
+from .runtime_kernels import recorded_into
 from .stepping import StepTimer
 from .workloads import build_workload
 from .workloads.base import Request
@@ -273,7 +275,7 @@ class Session:
         side = self._sides[name]
         own = self._rank.folder(folder)
         own.mkdir(parents=True, exist_ok=True)
-        with side.active(), labelled(side, targets, modules):
+        with side.active(), labelled(side, targets, modules), recorded_into(own / TRACE):
             side.backend.profile(side.step, own, options)
 
     def parse_profiles(self, name: str, folder: str) -> None:

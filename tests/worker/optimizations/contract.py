@@ -10,6 +10,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from fusebench.worker.optimizations.traits import catalogue
+from fusebench.worker.optimizations.traits import catalogue, traits_of
 from fusebench.worker.workloads.base import Workload
 from tests.worker.optimizations import rotations, writers
 from tests.worker.optimizations.layer_arms import drawn
@@ -118,9 +119,9 @@ class Denoiser(nn.Module):
 class Case:
     """One set of entries, on one device."""
 
-    def __init__(self, entries, device):
+    def __init__(self, entries, device, folder=None):
         self.device, names = device, {entry["name"] for entry in entries}
-        traits = [catalogue()[name] for name in names]
+        traits = list(map(traits_of, entries))
         self.writes = any(trait.get("generates") for trait in traits)
         self.small = self.writes or any(trait.get("compiles") for trait in traits)
         self.unet = "deep_cache" in names
@@ -137,7 +138,9 @@ class Case:
             entries = [entry | writers.options_for(entry["name"]) for entry in entries]
         model = self.model()
         step = (lambda: self.train(model)) if names & FOR_TRAINING else (lambda: self.generate(model))
-        self.arm = arm_of(Workload(lambda: step, step, model, may_train=True), *entries, device=device)
+        self.arm = arm_of(
+            Workload(lambda: step, step, model, may_train=True), *entries, device=device, folder=folder
+        )
         assert all(calls(self.arm))
         self.recipe = recipe_of(self.arm)
 
@@ -184,6 +187,9 @@ def entries_for(device):
             tries = [{"frozen": True}, {}] if kind == "cpu" else [{"backend": "npugraph_ex"}]
         elif name == "skip_padding":
             tries = [{"call_tokens": 1}]
+        elif traits.get("runtime"):
+            # Not every processor has bf16.
+            tries = [{}] if find_spec(name) else []
         else:
             tries = [next(iter(traits.get("tries", [])), {})]
         found += [({"name": name, **options},) for options in tries]
@@ -205,7 +211,7 @@ def without_inductor(patch):
     """Tracing stands for compiling. Like compiled code, a trace keeps the weights' present values."""
     packages = {}
 
-    def export(module, tensors, strict):
+    def export(module, tensors, **options):
         return copy.deepcopy(make_fx(module.forward)(*tensors))
 
     def package(graph, package_path, inductor_configs):

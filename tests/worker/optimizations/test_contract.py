@@ -1,13 +1,17 @@
 import pytest
 
+from fusebench.worker.optimizations.traits import traits_of
 from tests.worker.optimizations import contract
 
 
 @pytest.fixture(scope="module", params=contract.entries_for("cpu"), ids=contract.label)
-def case(request):
+def case(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        contract.without_inductor(patch)
-        yield contract.Case(request.param, "cpu")
+        if traits_of(request.param[0]).get("runtime"):
+            yield contract.Case(request.param, "cpu", tmp_path_factory.mktemp("built"))
+        else:
+            contract.without_inductor(patch)
+            yield contract.Case(request.param, "cpu")
 
 
 @pytest.mark.parametrize("use", contract.USES)

@@ -12,16 +12,18 @@ from fusebench.config.variant import Variant
 from fusebench.tune.recipe import MODULE, write_recipe
 from fusebench.worker.backends import create_backend
 from fusebench.worker.loaded_side import LoadedSide
+from fusebench.worker.optimizations.plans import PlanStore
 from fusebench.worker.workloads import build_workload
 from fusebench.worker.workloads.base import Request, Workload
 
 _RECIPES = tempfile.TemporaryDirectory()
 
 
-def arm_of(workload, *optimizations, device="cpu"):
-    """The optimisations are written as in a config."""
+def arm_of(workload, *optimizations, device="cpu", folder=None):
+    """The optimisations are written as in a config. `folder` is for what they build."""
     variant = Variant(name="v", optimizations=list(optimizations))
-    return LoadedSide(workload, create_backend(device), [one.model_dump() for one in variant.optimizations])
+    options, plans = [one.model_dump() for one in variant.optimizations], folder and PlanStore(folder, {})
+    return LoadedSide(workload, create_backend(device), options, plans)
 
 
 def inference(model, *inputs):

@@ -49,6 +49,25 @@ class Traits(_Required, total=False):
     """It hands the model to a runtime that has its own kernels, and that chooses its own layouts."""
 
 
+RUNTIME: Traits = {
+    "precision": "same",
+    "devices": ["cpu"],
+    "order": 100,
+    "conflicts": [
+        *("torch_compile", "aot_inductor", "graph_replay", "static_cache"),
+        # These decide in each call, which exported code cannot.
+        *("step_cache", "fused_attention", "fused_rotary"),
+        # The runtime chooses its own precision, layouts and kernels.
+        *("autocast", "half_weights", "int8_weights", "int4_weights"),
+        *("channels_last", "packed_weights", "fused_rms_norm"),
+    ],
+    "compiles": True,
+    "ahead_of_time": True,
+    "runtime": True,
+}
+"""What the entries for other runtimes have in common."""
+
+
 @dataclass(frozen=True)
 class NoOptions:
     """An option is a field of an entry's `Options`, annotated with its description. Numbers are above zero.

@@ -17,8 +17,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from ..aot_inductor.packages import load
-from ..aot_inductor.tracing import processor
+from ..aot_inductor.apply import load
+from ..runtime.fingerprint import processor
 from ..runtime.handle import Call
 from ..runtime.unsupported import Unsupported
 from .buckets import Bucket, Step

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..runtime.handle import Call
-from ..runtime.shapes import Form, at_sizes
-from ..runtime.structure import CONSTANTS, Structure, split
-from ..runtime.unsupported import Unsupported
+from .handle import Call
+from .shapes import Form, at_sizes
+from .structure import CONSTANTS, Structure, split
+from .unsupported import Unsupported
 
 
 def fingerprint(call: Call, inputs: Structure, form: Form) -> tuple[str, Structure]:
@@ -33,10 +33,7 @@ def fingerprint(call: Call, inputs: Structure, form: Form) -> tuple[str, Structu
         output = call(*args, **kwargs)
     if not all(torch.equal(tensor, torch.ones_like(tensor)) for tensor in tensors):
         raise Unsupported("it writes to its inputs")
-    cards = [torch.cuda.get_device_capability(device) for device in devices]
-    recorder.digest.update(
-        repr((torch.__version__, processor(), cards, json.dumps(form, sort_keys=True))).encode()
-    )
+    recorder.digest.update(json.dumps(form, sort_keys=True).encode())
     return recorder.digest.hexdigest()[:32], split(output)[0]
 
 
@@ -74,7 +71,7 @@ class _Recorder(TorchFunctionMode):
 
 @cache
 def processor() -> tuple[str, list[str]]:
-    """The code is built for all the instructions that this processor has."""
+    """Return the instructions that this processor has, for which code may be built."""
     listed = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())
     used = ("avx", "amx", "fma", "f16c", "bmi", "sse", "asimd", "sve", "bf16", "i8mm")
     return platform.machine(), sorted(

@@ -1,0 +1,180 @@
+"""What the entries for other runtimes share: exporting, calibrating, and scoring layers by their profile."""
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import NotApplied
+from ...protocol import Plan
+from ..runtime.engines import Engine
+from ..runtime.handle import Call
+from ..runtime.kernel_times import Kernel
+from ..runtime.shapes import form_for
+from ..runtime.unsupported import Unsupported
+from .artefacts import Artefact, built_once, exports_of
+from .layer_precision import chosen, errors_at_output, left_alone, scores_of
+from .site import Site
+from .swapping import swapped
+from .traffic import SeenCall, at_each_call
+
+Samples = list[list[Tensor]]
+
+_MOST_PARTS = 32
+_MOST_SAMPLES = 32
+_PROFILED_CALLS = 4
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    write: Callable[[Path, Path, Samples, Collection[str]], None]
+    """Takes an artefact's folder, the folder for its int8 form, real inputs, and the nodes to leave alone."""
+    smoothing: float = 0
+    """SmoothQuant's exponent, if it moves the outliers of a linear layer's input to the weight."""
+    kinds: tuple[type[nn.Module], ...] = (nn.Module,)
+    """The layers that it takes."""
+
+
+def plan_in_runtime(
+    site: Site,
+    engine_for: Callable[[bool], Engine],
+    dtype: str,
+    quantiser: Quantiser | None,
+    share: float | None,
+) -> Plan:
+    """`engine_for(int8)` computes in `dtype`. The runtime's own profile must show the precision."""
+    if share and not quantiser:
+        raise NotApplied("share needs int8")
+    plain, engine = engine_for(False), engine_for(bool(quantiser))
+    # One artefact for all sizes also serves the batches of an evaluation, and the groups of skip_padding.
+    exports = exports_of(site, plain, ["dynamic", "static"], _MOST_PARTS)
+    model = InRuntime(site, exports.artefacts)
+    if quantiser:
+        exempt: list[str] = []
+        if share:
+            scores = scores_of(
+                site, f"{plain.name} {dtype}", partial(model.measure, quantiser, plain, engine)
+            )
+            names = chosen(scores, share)
+            exempt = [score.name for score in scores if score.name not in names]
+            exports.refused += left_alone(scores, names, "int8")
+        exports.artefacts = model.quantised(quantiser, exempt)
+    precision, profiles = "int8" if quantiser else dtype, model.kernels(engine, exports.artefacts)
+    found = {kernel.precision for kernels in profiles for kernel in kernels}
+    if site.folder and precision != "fp32" and precision not in found:
+        raise NotApplied(f"its profile shows no matrix product or convolution in {precision}")
+    return exports.plan(engine, int8=bool(quantiser))
+
+
+class InRuntime:
+    """The model as one runtime has it, from which its int8 forms are made."""
+
+    def __init__(self, site: Site, plain: list[Artefact]) -> None:
+        self._site, self.plain = site, plain
+
+    @cached_property
+    def _samples(self) -> list[Samples]:
+        """The real inputs of each artefact."""
+        found: list[Samples] = [[] for _ in self.plain]
+
+        def note(call: SeenCall) -> None:
+            for built, samples in zip(self.plain, found, strict=True):
+                serves = built.form["layer"] == call.layer and form_for([built.form], call.inputs)
+                if serves and len(samples) < _MOST_SAMPLES:
+                    samples.append([tensor.detach().contiguous().clone() for tensor in call.tensors])
+
+        layers = dict.fromkeys(built.form["layer"] for built in self.plain)
+        at_each_call(self._site, [[layer, "forward"] for layer in layers], note)
+        return found
+
+    def quantised(self, quantiser: Quantiser, exempt: Collection[str] = ()) -> list[Artefact]:
+        """Return the artefacts in int8, but for the layers in `exempt`."""
+        made = []
+        for built, samples in zip(self.plain, self._samples, strict=True):
+            assert built.folder
+            nodes = sorted(node for node, layer in built.products.items() if layer in exempt)
+            if samples and not (nodes and len(nodes) == len(built.products)):
+                suffix = hashlib.sha256(json.dumps(nodes).encode()).hexdigest()[:12]
+                build = partial(_into, quantiser, built.folder, samples, nodes)
+                folder = built_once(Path(f"{built.folder}-int8-{suffix}"), "its quantiser", build)
+                built = replace(built, folder=folder)
+            made.append(built)
+        return made
+
+    def kernels(self, engine: Engine, artefacts: Sequence[Artefact], calls: int = 1) -> list[list[Kernel]]:
+        """Return each artefact's kernels in the quickest of some calls, on a real input of middling size."""
+        found = []
+        for built, samples in zip(artefacts, self._samples, strict=True):
+            assert engine.profile
+            if not (built.folder and samples):
+                found.append(list[Kernel]())
+                continue
+            sample = sorted(samples, key=lambda tensors: sum(map(Tensor.numel, tensors)))[len(samples) // 2]
+            try:
+                profiler = engine.profile(built.folder, built.form)
+                for _ in range(calls):
+                    profiler(sample)
+            except RuntimeError as error:
+                raise Unsupported(f"it cannot run the model: {' '.join(str(error).split())[:300]}") from error
+            found.append(min(profiler.kernels(), key=lambda kernels: sum(kernel.us for kernel in kernels)))
+        return found
+
+    def measure(
+        self, quantiser: Quantiser, plain: Engine, lowered: Engine
+    ) -> tuple[dict[nn.Module, float], dict[nn.Module, float]]:
+        """Return each layer's error, from the same rounding in torch, and its saving, from two profiles."""
+        site, names = self._site, {name for built in self.plain for name in built.products.values()}
+        before, after = self._times_s(plain, self.plain), self._times_s(lowered, self.quantised(quantiser))
+        saved_s = {name: before[name] - after[name] for name in before.keys() & after.keys()}
+        # A runtime does not keep the name of every node that it fuses.
+        usual_s = median(saved_s.values()) if saved_s else 0.0
+        layers = [
+            layer
+            for layer, name in site.allowed.items()
+            if name in names and isinstance(layer, quantiser.kinds)
+        ]
+        errors = errors_at_output(
+            site, {layer: partial(_in_int8, quantiser.smoothing, layer) for layer in layers}
+        )
+        return errors, {layer: saved_s.get(site.allowed[layer], usual_s) for layer in layers}
+
+    def _times_s(self, engine: Engine, artefacts: Sequence[Artefact]) -> dict[str, float]:
+        times_s: defaultdict[str, float] = defaultdict(float)
+        profiles = self.kernels(engine, artefacts, _PROFILED_CALLS)
+        for built, kernels, samples in zip(artefacts, profiles, self._samples, strict=True):
+            for kernel in kernels:
+                layers = Counter(built.products[node] for node in kernel.sources & built.products.keys())
+                for layer, count in layers.items():
+                    times_s[layer] += 1e-6 * kernel.us * len(samples) * count / layers.total()
+        return times_s
+
+
+def _into(quantiser: Quantiser, source: Path, samples: Samples, nodes: list[str], target: Path) -> None:
+    quantiser.write(source, target, samples, nodes)
+
+
+def _in_int8(smoothing: float, layer: Any, forward: Call, /, given: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Make a layer's call as a runtime does in int8: one scale for the input, and one for each weight row."""
+    weight = layer.weight.detach()
+    scales: Tensor | float = 1.0
+    if smoothing and weight.dim() == 2:
+        inputs, weights = given.abs().reshape(-1, given.shape[-1]).amax(0), weight.abs().amax(0)
+        scales = inputs.clamp_min(1e-5) ** smoothing / weights.clamp_min(1e-5) ** (1 - smoothing)
+    given, weight = given / scales, weight * scales
+    step = (given.max().clamp_min(0) - given.min().clamp_max(0)) / 255
+    steps = weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True) / 127
+    with swapped([(layer, "weight", _rounded(weight, steps))]):
+        return forward(_rounded(given, step), *args, **kwargs)
+
+
+def _rounded(values: Tensor, step: Tensor) -> Tensor:
+    step = step.clamp_min(torch.finfo(values.dtype).tiny)
+    return (values / step).round() * step
