@@ -56,7 +56,8 @@ def tuned(command: list[str], settings: list[str]) -> dict[str, Any]:
     plain_s, start_s, first_line_s = time.monotonic() - start_s, time.monotonic(), None
     options = [word for setting in settings for word in ("--set", setting)]
     tune = [sys.executable, "-m", "fusebench", "tune", "--json", "--out", "runs", *options]
-    with (FOLDER / "printed.json").open("w") as printed:
+    result = FOLDER / f"{Path(command[0]).stem}.json"
+    with result.open("w") as printed:
         pipe = subprocess.PIPE
         with subprocess.Popen(
             [*tune, "--", sys.executable, *command], cwd=FOLDER, stdout=printed, stderr=pipe
@@ -65,7 +66,7 @@ def tuned(command: list[str], settings: list[str]) -> dict[str, Any]:
                 if first_line_s is None and "Found " in line:
                     first_line_s = time.monotonic() - start_s
                 print(line, end="", file=sys.stderr)
-    program = json.loads((FOLDER / "printed.json").read_text())["program"]
+    program = json.loads(result.read_text())["program"]
     return {"plain_s": plain_s, "first_line_s": first_line_s, "wall_s": time.monotonic() - start_s, **program}
 
 
@@ -99,7 +100,8 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=150, help="tune.budget_s")
     parser.add_argument("--set", action="append", default=[], help="a further setting, as for tune")
     asked = parser.parse_args()
-    write_inputs()
+    if not (FOLDER / "a1.wav").exists():
+        write_inputs()
     settings, met = [f"tune.budget_s={asked.budget}", *asked.set], []
     for name in asked.only:
         make = partial(tuned, commands(asked.cases.resolve())[name], settings)
