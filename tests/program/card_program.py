@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from fusebench.program.configs import config_data, tune_config
-from fusebench.program.watching import Program, capture
+from fusebench.program.watching import Program, capture, has_true_copy
 from fusebench.worker.program.stopwatch import Stopwatch
 from fusebench.worker.workloads import Request, build_workload
 from tests.hollow import launched
@@ -31,6 +31,7 @@ def test_a_call_is_timed_on_the_card_without_a_wait_for_it(monkeypatch):
 def test_a_program_on_an_npu_becomes_a_workload_on_that_npu(tmp_path):
     found = capture(Program([sys.executable, "-c", SCRIPT], 300), tmp_path / "capture")
     ((model, record),) = found.worth_tuning
+    assert has_true_copy(Program([], 300), found.process, record)
     config = tune_config(config_data("x", found.process, record, from_file=True), [])
     assert (config.device, model.calls) == ("npu:1", 2)
     params = config.workload.definition.complete(config.workload.params)

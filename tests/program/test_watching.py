@@ -9,7 +9,7 @@ import torch
 from fusebench.capture.watching import records_in, summary_of
 from fusebench.errors import FusebenchError, InputError
 from fusebench.program.configs import config_data, tune_config
-from fusebench.program.watching import Program, capture
+from fusebench.program.watching import Program, capture, has_true_copy
 from fusebench.worker import sending
 from fusebench.worker.program.intercepting import Call, Interceptor
 from fusebench.worker.program.sampling import CallSample
@@ -77,6 +77,13 @@ def test_a_model_that_cannot_be_pickled_is_taken_from_the_program(watched):
     config = tune_config(config_data("x", process, models["locked"], from_file=False), [])
     assert config.workload.params["program"]["number"] == 3
     assert config.measure.threads == models["locked"]["threads"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "is_true"), [("app.parts['codec']", True), ("writer", False)])
+def test_a_copy_is_used_only_if_it_repeats_the_programs_first_call(watched, name, is_true):
+    assert watched[1][name]["model_file"]
+    assert has_true_copy(Program([], 300), watched[0], watched[1][name]) is is_true
 
 
 def test_models_that_cannot_be_tuned_say_why(watched):

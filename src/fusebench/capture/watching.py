@@ -18,13 +18,16 @@ from fusebench.worker.program.records import (
 )
 
 
-def with_hooks(env: Mapping[str, str], settings: WatchSettings | ApplySettings) -> dict[str, str]:
-    """Return `env` with what makes every Python in a program load the hooks."""
+def with_hooks(env: Mapping[str, str], settings: WatchSettings | ApplySettings | None) -> dict[str, str]:
+    """Return `env` with what makes every Python in a program load the hooks.
+
+    Without `settings` none is started, but `fusebench_hooks.worker` can be imported.
+    """
     path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
     return {
         **env,
         "PYTHONPATH": os.pathsep.join(filter(None, [startup.FOLDER, path])),
-        VARIABLE: json.dumps(settings),
+        VARIABLE: json.dumps(settings or {}),
     }
 
 

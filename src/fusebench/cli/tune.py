@@ -10,13 +10,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fusebench import jobs
-from fusebench.api import run_flow
 from fusebench.cli.commands import name_of, words_or_line
 from fusebench.cli.output import JsonOption, OutOption, SetOption, finish
-from fusebench.cli.run import run_and_finish
 from fusebench.config.loading import load_config
 from fusebench.config.presets import presets
+from fusebench.config.tune import TuneConfig
 from fusebench.program.configs import checked_command
 from fusebench.program.tuning import tune_program
 
@@ -39,6 +37,9 @@ def tune(
     """
     if arguments or _is_program(config):
         _tune_program([config, *(arguments or ())], overrides or (), out, as_json)
+    # The flows and the reports are imported late, so that a program starts at once.
+    from fusebench.cli.run import run_and_finish
+
     run_and_finish(load_config(config, overrides or (), flow="tune"), out, as_json)
 
 
@@ -48,11 +49,19 @@ def _is_program(word: str) -> bool:
     return "--" in sys.argv or word.endswith(".py") or bool("/" in word and shutil.which(word))
 
 
+def _run_tuning(config: TuneConfig, out: Path) -> Path:
+    from fusebench.api import run_flow
+
+    return run_flow(config, out)
+
+
 def _tune_program(words: list[str], overrides: Sequence[str], out: Path | None, as_json: bool) -> NoReturn:
     command = checked_command(words_or_line(words), "fusebench tune")
     # We print our own progress, and an error as one message.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with redirect_stdout(sys.stderr):
-        run_dir = tune_program(command, name_of(command), overrides, out, run_flow)
+        run_dir = tune_program(command, name_of(command), overrides, out, _run_tuning)
+    from fusebench import jobs
+
     jobs.write_reports(run_dir)
     finish(jobs.outcome_of(run_dir), as_json)

@@ -11,9 +11,9 @@ from fusebench.config.loading import override_of
 from fusebench.config.tune import TuneConfig
 from fusebench.devices import lock
 from fusebench.devices.discovery import resolve_device
-from fusebench.errors import FusebenchError, InputError
+from fusebench.errors import FusebenchError
 from fusebench.program import configs, timing
-from fusebench.program.watching import Capture, Program, capture
+from fusebench.program.watching import Capture, Program, capture, has_true_copy
 from fusebench.result import ProgramModel, TuneResult, WatchedProgram
 from fusebench.tune.recipe import FOLDER
 from fusebench.worker.program.records import ModelRecord
@@ -42,7 +42,8 @@ def tune_program(
         logger.info("Run folder: %s", run_dir)
         watched = _store(run_dir, found.summary.model_copy(update={"command": list(command)}))
         for model, record in found.worth_tuning:
-            tuned = _tune_model(found, model, record, settings, overrides, run_dir, run_tuning)
+            from_file = has_true_copy(program, found.process, record)
+            tuned = _tune_model(found, model, record, from_file, settings, overrides, run_dir, run_tuning)
             models = [tuned if other.name == model.name else other for other in watched.models]
             watched = _store(run_dir, watched.model_copy(update={"models": models}))
         if any(model.recipe for model in watched.models):
@@ -66,6 +67,7 @@ def _tune_model(
     found: Capture,
     model: ProgramModel,
     record: ModelRecord,
+    from_file: bool,
     settings: TuneConfig,
     overrides: Sequence[str],
     run_dir: Path,
@@ -81,30 +83,22 @@ def _tune_model(
         override_of("tune.budget_s", share * settings.tune.budget_s),
     ]
     logger.info("Tuning %s on %d of its calls", model.label, record["timed_calls"])
-    for from_file in (True, False) if record["model_file"] else (False,):
-        if not from_file:
-            logger.info("It has no copy that loads, so each worker runs the program up to its first call")
-        config = configs.tune_config(configs.config_data(name, found.process, record, from_file), own)
-        try:
-            with runs.started_runs() as started:
-                tuning = run_tuning(config, run_dir / "models")
-        except FusebenchError as error:
-            if not started:
-                raise
-            model = model.model_copy(
-                update={"run": str(started[0].relative_to(run_dir)), "fault": str(error)}
-            )
-            if isinstance(error, InputError) or runs.load_result(started[0], TuneResult).trials:
-                break
-            continue
-        recipe = None
-        if made := runs.load_result(tuning, TuneResult).recipe:
-            recipe = FOLDER if len(chosen) == 1 else f"{model.name}_{FOLDER}"
-            shutil.copytree(tuning / made, run_dir / recipe)
-        return model.model_copy(
-            update={"run": str(tuning.relative_to(run_dir)), "recipe": recipe, "fault": None}
-        )
-    return model
+    if not from_file:
+        logger.info("It has no true copy, so each worker runs the program up to its first call")
+    config = configs.tune_config(configs.config_data(name, found.process, record, from_file), own)
+    try:
+        with runs.started_runs() as started:
+            tuning = run_tuning(config, run_dir / "models")
+    except FusebenchError as error:
+        if not started:
+            raise
+        # The other models are still tuned.
+        return model.model_copy(update={"run": str(started[0].relative_to(run_dir)), "fault": str(error)})
+    recipe = None
+    if made := runs.load_result(tuning, TuneResult).recipe:
+        recipe = FOLDER if len(chosen) == 1 else f"{model.name}_{FOLDER}"
+        shutil.copytree(tuning / made, run_dir / recipe)
+    return model.model_copy(update={"run": str(tuning.relative_to(run_dir)), "recipe": recipe})
 
 
 def _archive(run_dir: Path, program: WatchedProgram) -> None:

@@ -13,6 +13,7 @@ import cloudpickle
 from fusebench import processes, secrets
 from fusebench.capture.watching import records_in, summary_of, with_hooks
 from fusebench.errors import FusebenchError, InputError
+from fusebench.files import write_json
 from fusebench.logs import log_tail
 from fusebench.render.units import counted, duration
 from fusebench.result import ProgramModel, WatchedProgram
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 MODEL_LIMIT_BYTES = 1 << 30
 _LEAST_SHARE = 0.02
 _MOST_TUNED = 6
+_CHECK_COPY = "import sys; from fusebench_hooks.worker.program.copies import check; check(sys.argv[1])"
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,17 @@ def capture(program: Program, folder: Path, keep_models: bool = True) -> Capture
     return found
 
 
+def has_true_copy(program: Program, process: ProcessRecord, model: ModelRecord) -> bool:
+    """Tell whether the saved model loads in a new Python, and repeats the first call of the program's."""
+    if not (model["first_call_file"] and model["first_output"]):
+        return False
+    order = Path(model["first_call_file"]).with_suffix(".json")
+    write_json(order, {"model": model, "import_path": process["import_path"]})
+    env = with_hooks({**program.env, **process["visible_devices"]}, None)
+    command: processes.Command = [process["python"], "-c", _CHECK_COPY, order]
+    return processes.run(command, timeout_s=program.timeout_s, env=env, log=order.with_suffix(".log")).ok
+
+
 def _the_process(records: list[ProcessRecord]) -> ProcessRecord:
     if not records:
         raise InputError(
@@ -126,7 +139,11 @@ def _reasons_to_leave(models: Sequence[ModelRecord]) -> list[str | None]:
 
 
 def _delete_the_rest(folder: Path, kept: Sequence[ModelRecord]) -> None:
-    wanted = {name for model in kept for name in (model["model_file"], model["calls_file"])}
+    wanted = {
+        name
+        for model in kept
+        for name in (model["model_file"], model["calls_file"], model["first_call_file"])
+    }
     for file in [*folder.glob("*.json"), *folder.glob("[0-9]*/**/*.pt")]:
         if str(file) not in wanted:
             file.unlink()

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+SCALE = 1
+
 
 class Writer(nn.Module):
     def __init__(self):
@@ -16,4 +18,4 @@ class Writer(nn.Module):
     def generate(self, ids, **options):
         for _ in range(options.pop("steps")):
             ids = torch.cat([ids, self(ids)[:, -1:].argmax(-1)], 1)
-        return ids
+        return ids * SCALE

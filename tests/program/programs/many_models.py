@@ -4,6 +4,7 @@ import copy
 import random
 import threading
 
+import layers
 import torch
 from layers import Writer
 from torch import nn
@@ -36,6 +37,7 @@ class App:
         self.parts = {"codec": Codec()}
 
 
+layers.SCALE = 2
 random.seed(1)
 torch.manual_seed(1)
 encoder, writer, app = Encoder(), Writer(), App()

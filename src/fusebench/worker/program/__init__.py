@@ -13,7 +13,7 @@ def start(settings_json: str) -> None:
         from .applying import Applier
 
         Applier(settings)
-    else:
+    elif "folder" in settings:
         from .watching import Watcher
 
         Watcher(settings)

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 
-_EVERY_S = 0.01
+_EVERY_S = 0.02
 _NOT_OWN = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep, "<")
 _LOADERS = {
     "from_pretrained",
@@ -50,7 +50,7 @@ def _place(frame: FrameType) -> str:
 
 
 class StackSampler:
-    """Looks at the main thread a hundred times a second, so that no import or loader need be wrapped."""
+    """Looks at the main thread fifty times a second, so that no import or loader need be wrapped."""
 
     def __init__(self, is_elsewhere: Callable[[], bool]) -> None:
         self.importing_s = self.loading_s = 0.0

@@ -49,6 +49,7 @@ class Call:
     outer: "tuple[Call, ...]" = ()
     """The methods and the pipelines that are running, and are no entries."""
     makes_batches: bool = False
+    output: Any = None
     ending: ExitStack = field(default_factory=ExitStack)
 
     @property
@@ -141,7 +142,8 @@ class Interceptor:
                 thread.open = (*thread.open, call)
                 if name == "generate" and self._is_model(call.owner):
                     self._enter(call)
-                return plain(*args, **kwargs)
+                call.output = plain(*args, **kwargs)
+                return call.output
 
         return method
 
@@ -159,7 +161,8 @@ class Interceptor:
         call = Call(layer, "forward", args, kwargs, outer=self.thread.open)
         with call.ending:
             self._enter(call)
-            return plain(layer, *args, **kwargs)
+            call.output = plain(layer, *args, **kwargs)
+            return call.output
 
     def _is_model(self, layer: nn.Module) -> bool:
         return self._is_on and next(layer.parameters(), None) is not None and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]

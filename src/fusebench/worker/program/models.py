@@ -69,6 +69,8 @@ class WatchedModel:
             "model_file": None,
             "calls_file": None,
             "timed_calls": 0,
+            "first_call_file": None,
+            "first_output": None,
         }
 
     def _overlaps(self, other: "WatchedModel") -> bool:
@@ -86,8 +88,12 @@ class WatchedModel:
         if state_of(call.owner) != self.state:
             record["notes"] += [_CHANGED] * (_CHANGED not in record["notes"])
         elif self.sample:
-            method = "__call__" if call.method == "forward" else call.method
-            self.sample.offer(call, ".".join(filter(None, [record["component"], method])))
+            self.sample.offer(call, self.entry_of(call))
+
+    def entry_of(self, call: Call) -> str:
+        """Return the attributes that lead to the called method, from the model or from its pipeline."""
+        method = "__call__" if call.method == "forward" else call.method
+        return ".".join(filter(None, [self.record["component"], method]))
 
     def timing_layer(self, layer: nn.Module) -> AbstractContextManager[object]:
         key = self._layer_names.get(id(layer))

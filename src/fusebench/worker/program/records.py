@@ -10,6 +10,9 @@ CALLS_LIMIT_BYTES = 256 << 20
 """For the inputs that are kept of one model."""
 
 
+Digest = dict[str, float]
+
+
 class WatchSettings(TypedDict):
     folder: str
     """Each process writes PID.json here, and its files into the folder PID."""
@@ -84,6 +87,9 @@ class ModelRecord(TypedDict):
     model_file: str | None
     calls_file: str | None
     timed_calls: int
+    first_call_file: str | None
+    first_output: Digest | None
+    """With that call, it shows whether the saved model is a true copy."""
 
 
 class ProcessRecord(TypedDict):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, get_rng_state
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import sending
@@ -65,7 +65,12 @@ class CallSample:
     def offer_whole_job(self, call: Call) -> None:
         self._whole_job = self._save(call, "__call__", "whole")
 
-    def _save(self, call: Call, entry: str, name: str) -> _Sample | None:
+    def save_apart(self, call: Call, entry: str, file: Path) -> str | None:
+        """Save a call with the state of torch's generator, so that it can be repeated exactly."""
+        sample = self._save(call, entry, "apart", random_state=get_rng_state())
+        return sample and str(sample.file.rename(file))
+
+    def _save(self, call: Call, entry: str, name: str, **more: object) -> _Sample | None:
         file, size_bytes = self._folder / f"{name}.pt", _size(call)
         # A streamer only shows the text, and a copy of it has nobody to read it.
         kwargs = {key: value for key, value in call.kwargs.items() if key != "streamer"}
@@ -74,7 +79,7 @@ class CallSample:
             try:
                 # A slice would be saved with all of the data set that it is a view of.
                 args, kwargs = tree_map_only(Tensor, _own_copy, (call.args, kwargs))
-                modes = {"grad": call.grad, "autocast": autocast}
+                modes = {"grad": call.grad, "autocast": autocast, **more}
                 sending.save({"entry": entry, "args": args, "kwargs": kwargs, **modes}, file, name="call")
             except Exception as error:
                 self.fault = str(error)

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,6 +79,12 @@ class Watcher:
             thread.around_layer = model.timing_layer if self._settings["time_layers"] else None
             with model.stopwatch.timing(next(call.owner.parameters()).device):
                 yield
+            if model.record["first_call_file"] and model.stopwatch.calls == 1:
+                from .copies import digest_of
+
+                # Without a digest the copy is not used.
+                with suppress(RuntimeError):
+                    model.record["first_output"] = digest_of(call.output)
         finally:
             thread.around_layer, self._last_call_s = None, time.perf_counter()
             self._running.discard(threading.get_ident())
@@ -116,6 +122,9 @@ class Watcher:
             model.record["model_file"] = self._saved[key]
         else:
             model.record["model_file"] = self._save(call.owner, number)
+        if model.record["model_file"]:
+            file = self._folder / f"first-{number}.pt"
+            model.record["first_call_file"] = model.sample.save_apart(call, model.entry_of(call), file)
 
     def _save(self, holder: Any, number: int) -> str | None:
         """Return the file, or None if workers must get the model by running the program."""
