@@ -20,7 +20,7 @@ from fusebench.measure.side import Side
 from fusebench.tune.recipe import MODULE, write_recipe
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.traits import catalogue
-from fusebench.worker.surveying import prospect_of
+from fusebench.worker.product_costs import product_costs
 from fusebench.worker.workloads.base import Workload
 from tests.tune.alone import run_without_fusebench
 from tests.tune.models import MODELS, built
@@ -267,11 +267,11 @@ def test_the_manuals_new_optimisation_is_one_folder_and_goes_through_to_a_recipe
     assert (tmp_path / "recipe/recipe_parts/tanh_gelu/apply.py").is_file()
 
 
-def test_the_survey_tells_a_share_a_cost_or_that_there_is_no_place():
+def test_the_survey_times_the_products_in_each_type_and_an_entry_says_when_it_has_no_place():
     arm = arm_of(workload_of("llama"))
-    assert 0 < prospect_of(arm, {"name": "fused_rms_norm"})["share"] < 1
-    assert prospect_of(arm, {"name": "autocast", "dtype": "bf16"})["product_cost"] > 0
+    costs = product_costs(arm, ["bf16", "fp16"])
+    assert list(costs) == ["bf16", "fp16"] and min(costs.values()) > 0
     with pytest.raises(NotApplied, match="conv1x1_as_matmul"):
-        prospect_of(arm, {"name": "conv1x1_as_matmul"})
+        arm.find({"name": "conv1x1_as_matmul"})
     with pytest.raises(NotApplied, match="no 2-D or 3-D convolution"):
-        prospect_of(arm, {"name": "channels_last"})
+        arm.find({"name": "channels_last"})

@@ -124,10 +124,10 @@ def test_compiled_sides_neither_serve_nor_evict_each_other(monkeypatch):
         return lambda *args: [output * 0 + number for output in graph(*args)]
 
     monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", compile_graph)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
     workload = inference(nn.Sequential(nn.ReLU()), torch.ones(1))
-    arms = [arm_of(workload, "torch_compile") for _ in range(3)]
-    assert [int(stepped(arm)) for arm in arms * 2] == [0, 1, 2] * 2
+    with torch._dynamo.config.patch(recompile_limit=2):
+        arms = [arm_of(workload, "torch_compile") for _ in range(3)]
+        assert [int(stepped(arm)) for arm in arms * 2] == [0, 1, 2] * 2
 
 
 def test_one_handle_comes_off_and_the_later_ones_are_made_without_it():
