@@ -92,6 +92,14 @@ def test_it_is_refused_where_padding_matters(then, read, lengths, reason):
         arm_of(workload(Encoder(then), batch(*lengths), read), ENTRY)
 
 
+def test_it_keeps_to_the_layers_that_are_named():
+    pair, inputs = nn.ModuleDict({"query": Encoder(), "text": Encoder()}).eval(), batch(30, 3)
+    step = torch.no_grad()(lambda: [encoder(**inputs)["first"] for encoder in pair.values()])
+    arm = arm_of(Workload(lambda: step, step, pair))
+    assert arm.find({"name": "skip_padding"})["targets"] == ["query", "text"]
+    assert arm.find({"name": "skip_padding", "layers": ["text"]})["targets"] == ["text"]
+
+
 def test_the_cost_of_a_call_is_measured_by_default():
     arm = arm_of(workload(Encoder(), batch(30, 3)), "skip_padding")
     assert arm.optimizations[0].plan["steps"][0]["call_tokens"] >= 1 and calls(arm) == [1]

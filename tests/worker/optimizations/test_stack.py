@@ -145,13 +145,17 @@ def test_one_handle_comes_off_and_the_later_ones_are_made_without_it():
     "name",
     [
         name
-        for name in catalogue()
+        # Only the root of this model could take a mask.
+        for name in sorted(catalogue().keys() - {"skip_padding"})
         if hasattr(options_class(name), "layers") and "cpu" in catalogue()[name].get("devices", ["cpu"])
     ],
 )
 def test_an_entry_keeps_to_the_layers_that_are_named(name):
-    model = drawn(contract.Denoiser(small=False))
-    workload = inference(model, torch.randn(2, 16, 4, 3), torch.tensor(1.0), torch.ones(128))
+    model, size = (
+        drawn(contract.Denoiser(small=False)),
+        (1, 16, 2, 2) if name == "int4_weights" else (2, 16, 4, 3),
+    )
+    workload = inference(model, torch.randn(size), torch.tensor(1.0), torch.ones(128))
     arm = arm_of(workload)
     within = arm.find({"name": name})["targets"][-1].split(".")[:2] or [""]
     chosen = ".".join(within) if within[0] == "blocks" else within[0] or "head"

@@ -55,7 +55,7 @@ def find(site: Site, options: Options) -> Plan:
         layer for layer, name in site.allowed.items() if has_forward(layer) and name.count(".") < _DEEPEST
     ]
     with watched_forwards((layer, partial(watch, layer)) for layer in layers):
-        site.workload.new_stepper()()
+        site.run_traffic()
     steps, refused = [], []
     for layer, outcome in outcomes.items():
         name = site.allowed[layer]
