@@ -78,7 +78,8 @@ def main() -> int:
         missed |= not (error <= MOST_ERROR and first_s <= MOST_STALL * steady_s)
         print(
             f"{shape!s:10} error {error:.1e}  steady {1e3 * steady_s:8.1f} ms  "
-            f"first {first_s / steady_s:.2f}x  plain {plain_s / steady_s:.2f}x  {said[0].message if said else ''}"
+            f"first {first_s / steady_s:.2f}x  plain {plain_s / steady_s:.2f}x",
+            *(warning.message for warning in said[:1]),
         )
     return missed
 
