@@ -93,6 +93,7 @@ def test_what_cannot_be_compared_is_refused_by_name_and_leaves_no_file(home):
         (locked, [x], r"variant\.0\.guard is a lock"),
         (model, [x, {"input": (size for size in x)}], r"inputs\[1\]\['input'\] is a generator"),
         (compiled, [x], r"Give torch\.compile\(model\)"),
+        (torch.compile(lambda x: x, backend="eager"), [x], "a compiled function cannot be sent"),
         (model, x, "a list with one item for each call, not a Tensor"),
         (model, [], "1 to 256 calls"),
         ("model", [x], "variant: give a module or a callable, not a str"),

@@ -52,6 +52,6 @@ def test_what_cannot_be_sent_is_named(tmp_path):
     model[0].guard = lock
     with pytest.raises(sending.Unsendable, match=r"^model\.0\.guard is a lock"):
         sending.save(model, tmp_path / "model.pt")
-    with pytest.raises(sending.Unsendable, match=r"^`lock`, which model uses, is a lock"):
+    with pytest.raises(sending.Unsendable, match=r"^model's variable lock is a lock"):
         sending.save(lambda: lock, tmp_path / "model.pt")
     assert not list(tmp_path.iterdir())

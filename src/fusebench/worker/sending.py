@@ -99,7 +99,7 @@ def _parts(value: Any, place: str) -> Iterator[tuple[str, object]]:
         cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
         used = {name: value.__globals__[name] for name in code.co_names if name in value.__globals__}
         used |= {name: cell.cell_contents for name, cell in cells}
-        yield from ((f"`{name}`, which {place} uses,", item) for name, item in used.items())
+        yield from ((f"{place}'s variable {name}", item) for name, item in used.items())
     else:
         attributes = dict(getattr(value, "__dict__", {}))
         attributes |= attributes.pop("_modules", {})

@@ -90,6 +90,8 @@ def _config(model: SavedModel, calls: list[dict[str, Any]], others: set[str], fo
 def _save_model(model: Any, role: str, folder: Path) -> SavedModel:
     if not callable(model):
         raise InputError(f"{role}: give a module or a callable, not a {type(model).__name__}.")
+    if inspect.isfunction(model) and hasattr(model, "_torchdynamo_orig_callable"):
+        raise InputError(f"{role}: a compiled function cannot be sent. Give torch.compile(module) instead.")
     target, entry = model, "__call__"
     if inspect.ismethod(model) and getattr(model.__self__, model.__name__, None) == model:
         # By its name, since an optimisation puts a method of its own on the instance.
