@@ -82,9 +82,9 @@ def mock(options: Options) -> bool:
 
     met = []
     for chunk in (1, 4):
-        flags = f"--prefill-ms 100 --token-ms 10 --per-chunk {chunk} --stall-every 60"
+        flags = f"--prefill-ms 100 --token-ms 10 --per-chunk {chunk} --stall-every 50"
         found = remembered(f"servers-mock-{chunk}", partial(measured, flags, 8, 104, 33))
-        print(f"{chunk} token(s) a chunk, and one stall of 1 s: p99 of TTFT {found['ttft_p99_s']:.2f} s")
+        print(f"{chunk} token(s) a chunk, and two stalls of 1 s: p99 of TTFT {found['ttft_p99_s']:.2f} s")
         met += [within("TTFT", found["ttft_p50_s"], 0.1), within("TPOT", found["tpot_p50_s"], 0.01)]
         met.append(found["ttft_p99_s"] > 1)
     for token_ms in (50, 20):
@@ -212,7 +212,7 @@ def tune(options: Options) -> bool:
         [word for pair in zip(SPACE, values, strict=True) for word in pair]
         for values in itertools.product(*SPACE.values())
     )
-    served = partial(config, [*llama(options), *first], 8, measure={"budget_s": 30})
+    served = partial(config, [*llama(options), *first], 8, measure={"budget_s": 60})
     grids = [
         job(f"grid-{number}", fusebench.run, served(variants=[{"name": " ".join(point), "args": point}]))
         for number, point in enumerate(points)

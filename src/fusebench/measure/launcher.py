@@ -69,6 +69,10 @@ class Launcher:
     def begin_round(self, worker: "Worker", side: "Side", plan: Sequence[Any]) -> None:
         """Prepare a side for the turns of a round."""
 
+    def turns_for(self, side: "Side", metric: str) -> int:
+        """Return how many turns a round needs for one value of this metric."""
+        return 1
+
     def metric_names(self, worker: "Worker", side: "Side") -> list[str]:
         return worker.ask(Session.metric_names, side.name)
 

@@ -111,7 +111,8 @@ class _Pair:
 
     def _turns_per_job(self, live: Live, loops: int) -> int:
         steps = max(worker.loaded[side.name]["steps_per_sample"] for worker, side in live)
-        return math.ceil(steps / loops) if self.whole_jobs else 1
+        job = math.ceil(steps / loops) if self.whole_jobs else 1
+        return max(job, self.baseline.launcher.turns_for(self.baseline, self.deciding))
 
     def _turns(self, baseline: Worker, variant: Worker, loops: int, allowance: Allowance) -> Round:
         job = self._turns_per_job([(baseline, self.baseline), (variant, self.variant)], loops)

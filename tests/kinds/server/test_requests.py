@@ -1,8 +1,10 @@
 import json
 from itertools import pairwise
 
+import httpx
 import pytest
 
+from fusebench.kinds.server.exchange import Exchange
 from fusebench.kinds.server.figures import figures_of, percentile
 from fusebench.kinds.server.load import Load, Turn, arrival_times
 from fusebench.kinds.server.prompts import prompt_at, read_prompts
@@ -163,3 +165,13 @@ def test_a_bad_file_of_prompts_names_its_line(tmp_path, content, cause):
     (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(BadInput, match=cause):
         read_prompts(str(tmp_path / "a.jsonl"), chat=False)
+
+
+@pytest.mark.parametrize(("end", "error"), [(b"0\r\n\r\n", None), (b"", "the response broke off")])
+def test_chunks_of_http_keep_their_times_and_a_response_that_breaks_off_is_an_error(end, error):
+    exchange = Exchange(httpx.Request("POST", "http://127.0.0.1/", content=b"{}"), Record(0, 0), 1000)
+    head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+    exchange._arrivals = [(1, head), (2, b"3\r\nab"), (3, b"c\r\n1\r\nd\r\n" + end)]
+    assert exchange.body() == [(2, b"ab"), (3, b"c"), (3, b"d")]
+    assert exchange.record.status == 200 and (exchange.record.error or "").startswith(error or "")
+    assert bool(exchange.record.error) == bool(error)

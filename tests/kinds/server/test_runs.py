@@ -131,11 +131,13 @@ def test_a_side_at_a_url_is_said_to_be_uncontrolled_and_zero_goodput_stays_zero(
 
 def test_the_plain_server_of_the_cases_runs_without_a_launcher_of_ones_own(cases):
     command = ["{python}", str(cases / "use/server/server.py"), "--port", "{port}"]
-    served = {"kind": "server", "command": command, "prompts": ["user"], "new_tokens": 2}
+    served = {"kind": "server", "command": command, "prompts": ["user"], "new_tokens": 2, "requests": 4}
     _, found = run(
-        served, {"name": "slots4", "args": "--slots 4"}, measure=MEASURE | {"metric": "ttft_p50_s"}
+        served, {"name": "slots4", "args": "--slots 4"}, measure=MEASURE | {"metric": "ttft_p90_s"}
     )
     assert found["slots4"]["accuracy"] == "passed" and found["slots4"]["improvement_pct"] > 0
+    # Each round went on until it had the ten requests that this tail needs.
+    assert found["slots4"]["requests"]["variant"]["sent"] == 3 * 12
 
 
 @pytest.mark.parametrize(

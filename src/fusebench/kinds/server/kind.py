@@ -141,7 +141,13 @@ class Server(Kind):
     params = ServerParams
     # A server is warmed up as it starts, which may take minutes. Pinning would hold only its client.
     defaults: ClassVar = {
-        "measure": {"warmup_steps": 0, "min_turns": 2, "max_processes": 8, "pin_cores": False}
+        "measure": {
+            "warmup_steps": 0,
+            "min_turns": 2,
+            "budget_s": 180,
+            "max_processes": 8,
+            "pin_cores": False,
+        }
     }
     inline_params = True
     has_model = False

@@ -1,5 +1,7 @@
 """A side is a server, which the worker starts and sends requests to."""
 
+import math
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,10 +28,7 @@ def turns_of(worker: Worker, side: Side, last: int | None = None) -> list[Turn]:
 class ServerLauncher(CommandLauncher):
     # Each round has new prompts, so a server that has answered others is as good as a new one.
     is_reusable = True
-    missing_metric_advice = (
-        ". A p99 needs 100 requests in a round and a p90 needs 10, with none of that tail failed. "
-        "Raise workload.params.requests"
-    )
+    missing_metric_advice = ". Too many requests failed for that percentile, or each answer was one chunk"
 
     def __init__(self) -> None:
         # By a run's scratch folder: where its next round begins in the sequence of prompts.
@@ -58,6 +57,10 @@ class ServerLauncher(CommandLauncher):
 
     def begin_round(self, worker: Worker, side: Side, plan: Sequence[Any]) -> None:
         worker.ask(Session.control, side.name, "begin_round", *plan)
+
+    def turns_for(self, side: Side, metric: str) -> int:
+        tail = re.search(r"_p(9\d)_s$", metric)
+        return math.ceil(100 / (100 - int(tail[1])) / side.params["requests"]) if tail else 1
 
     def metric_names(self, worker: Worker, side: Side) -> list[str]:
         return NAMES

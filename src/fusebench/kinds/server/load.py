@@ -1,6 +1,7 @@
 """Sends one turn of requests, from a fixed number of users or at a rate, and notes when each byte comes."""
 
 import asyncio
+import gc
 import json
 import random
 import ssl
@@ -12,11 +13,12 @@ from typing import Any
 import httpx
 
 from ...worker.errors import WorkloadError
+from .exchange import Exchange
 from .stream import Record, read_stream
 
 _TICK_S = 0.01
 # Users who all started in the same instant would wait for this process, and not for the server.
-_STAGGER_S = 0.002
+_STAGGER_S = 0.001
 _MOST_BYTES_PER_TOKEN = 1 << 14
 _MOST_OTHER_BYTES = 1 << 20
 
@@ -48,7 +50,13 @@ class Load:
 
     def run(self, bodies: Sequence[tuple[int, Mapping[str, Any]]]) -> Turn:
         """Send each body, which comes with its prompt's number, and return when all are answered."""
-        return asyncio.run(_Sender(self, bodies).run())
+        sender = _Sender(self, bodies)
+        # A collection would stop every stream for some milliseconds.
+        gc.disable()
+        try:
+            return asyncio.run(sender.run())
+        finally:
+            gc.enable()
 
 
 def arrival_times(count: int, rate_per_s: float, seed: int) -> list[float]:
@@ -57,24 +65,16 @@ def arrival_times(count: int, rate_per_s: float, seed: int) -> list[float]:
     return sorted(rng.uniform(0, count / rate_per_s) for _ in range(count))
 
 
-@dataclass
-class _Exchange:
-    request: httpx.Request
-    transport: httpx.AsyncHTTPTransport
-    record: Record
-    arrivals: list[tuple[float, bytes]] = field(default_factory=list)
-
-
 class _Sender:
     def __init__(self, load: Load, bodies: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
         self._load = load
         headers = {"Content-Type": "application/json", "Connection": "close", **load.headers}
-        # A pool scans all its connections for each request, so every request has one of its own.
+        most_bytes = _MOST_OTHER_BYTES + _MOST_BYTES_PER_TOKEN * load.new_tokens
         self._exchanges = [
-            _Exchange(
+            Exchange(
                 httpx.Request("POST", load.url, headers=headers, content=json.dumps(body).encode()),
-                httpx.AsyncHTTPTransport(verify=load.tls),
                 Record(number, 0.0),
+                most_bytes,
             )
             for number, body in bodies
         ]
@@ -96,7 +96,7 @@ class _Sender:
         await self._watch(work)
         work.result()
         for exchange in exchanges:
-            read_stream(exchange.record, exchange.arrivals, load.new_tokens)
+            read_stream(exchange.record, exchange.body(), load.new_tokens)
         records = [exchange.record for exchange in exchanges]
         lags_s = [*self._lags_s, *(record.sent_s - record.due_s for record in records)]
         return Turn(max(least_s, *(record.end_s for record in records)), records, lags_s)
@@ -114,7 +114,7 @@ class _Sender:
                 )
 
     async def _use(self) -> None:
-        async def user(waiting: Iterator[_Exchange], due_s: float) -> None:
+        async def user(waiting: Iterator[Exchange], due_s: float) -> None:
             for exchange in waiting:
                 await self._send(exchange, due_s)
                 due_s = exchange.record.end_s
@@ -134,25 +134,19 @@ class _Sender:
             sent.append(asyncio.ensure_future(self._send(exchange, due_s)))
         await asyncio.gather(*sent)
 
-    async def _send(self, exchange: _Exchange, due_s: float) -> None:
-        record, room = exchange.record, _MOST_OTHER_BYTES + _MOST_BYTES_PER_TOKEN * self._load.new_tokens
+    async def _send(self, exchange: Exchange, due_s: float) -> None:
+        record = exchange.record
         record.due_s, record.sent_s = due_s, self._now_s()
         if not self._open:
             self._heard_s = record.sent_s
         self._open += 1
-        try:
-            async with exchange.transport as transport:
-                response = await transport.handle_async_request(exchange.request)
-                record.status = response.status_code
-                async for data in response.aiter_raw():
-                    # It is parsed later, so that it delays no other stream.
-                    exchange.arrivals.append((now_s := self._now_s(), data))
-                    if not data.startswith(b":"):
-                        self._heard_s = now_s
-                    if (room := room - len(data)) < 0:
-                        record.error = "the answer did not end"
-                        break
-        except httpx.HTTPError as error:
-            record.error = f"{type(error).__name__}: {error}".rstrip(": ")
+        await exchange.send(self._load.tls, self._on_data)
         record.end_s = self._now_s()
         self._open -= 1
+
+    def _on_data(self, data: bytes) -> float:
+        now_s = self._now_s()
+        # A hung server may still send comments, to keep the connection open.
+        if b"data:" in data:
+            self._heard_s = now_s
+        return now_s
