@@ -35,7 +35,7 @@ def test_candidates_share_one_loaded_model_and_an_unconfirmed_gain_is_called_so(
         "factory": f"{tmp_path}/model.py:build",
         "env": {"LOADS": f"{tmp_path}/loads"},
     }
-    tune = {"only": only, "confirm": False, "budget_s": 15}
+    tune = {"only": [*only, "static_cache"], "confirm": False, "budget_s": 15}
     config = config_from_data(
         {"flow": "tune", "name": "t", "device": "cpu", "workload": workload, "tune": tune}
     )
@@ -47,6 +47,7 @@ def test_candidates_share_one_loaded_model_and_an_unconfirmed_gain_is_called_so(
     assert len((tmp_path / "loads").read_text()) <= 2
     reasons = {skipped.name: skipped.reason for skipped in result.skipped}
     assert "fused_rms_norm" in reasons.keys() - outcomes.keys()
+    assert reasons["static_cache"] == "It is for text generation."
     assert "--resume --set tune.budget_s=" in reasons["torch_compile"]
     told = to_markdown(jobs.outcome_of(run_dir).brief)
     assert "Not confirmed" in told and "Nothing won" not in told

@@ -171,7 +171,7 @@ class Loop:
                     _decode(text, decoder)
                 if generation_config.return_dict_in_generate:
                     cache = decoder.cache_of(text.length - 1)
-        if streamer:
+        if streamer is not None:
             streamer.end()
         return _output(self.model, text, cache) if generation_config.return_dict_in_generate else text.ids
 

@@ -47,12 +47,13 @@ class Text:
         is_full = self.length >= self.max_length
         # The limit on the length is always one of the rules, and the host knows it.
         may_stop = len(self._criteria) > 1 and not is_full
-        wanted = self._unfinished if may_stop else None, self.ids[:, -1] if self._streamer else None
+        streams = self._streamer is not None
+        wanted = self._unfinished if may_stop else None, self.ids[:, -1] if streams else None
         if meanwhile and not is_full:
             unfinished, tokens = _read_during(meanwhile, wanted)
         else:
             unfinished, tokens = (None if tensor is None else tensor.cpu() for tensor in wanted)
-        if self._streamer:
+        if streams:
             self._streamer.put(tokens)
         return is_full or (unfinished is not None and not unfinished.any())
 
