@@ -85,6 +85,8 @@ def _time(
 def _best(bench: Bench, reference: Inspection, pruned: Pruned, found: Comparison, startup_s: float) -> Best:
     assert found.baseline_latency_s and found.variant_latency_s and found.measurement
     assert found.improvement_pct is not None
+    # It is one noisy difference, and a first start is never quicker than a later one.
+    startup_s = max(startup_s, found.measurement.restart_s or 0)
     contributions, saving_s = pruned.contributions, found.baseline_latency_s - found.variant_latency_s
     if len(pruned.candidate) == 1:
         only = Contribution(part=name_of(pruned.candidate), kept=True, **found.model_dump(include=_GAIN))
