@@ -70,6 +70,10 @@ def build(request: Request) -> Workload:
     def step() -> object:
         return generate(*inputs.now)
 
+    def brief() -> object:
+        prompt, seed = inputs.now
+        return generate(prompt, seed, min(params["steps"], _BRIEF_STEPS))
+
     def calibration() -> None:
         generate(params["prompt"], _CALIBRATION_SEED)
         generate(_CALIBRATION_TEXT, _CALIBRATION_SEED + rows.distinct)
@@ -81,14 +85,13 @@ def build(request: Request) -> Workload:
         )
         return phases | ({"denoising_step_s": denoising_s / params["steps"]} if denoising_s else {})
 
-    few = min(params["steps"], _BRIEF_STEPS)
     note = f"A step is one call of {type(pipeline).__name__}, with {params['steps']} denoising steps."
     return Workload(
         new_stepper=lambda: step,
         probe=step,
         module=module,
         # Arguments such as `strength` or `timesteps` may need the number of steps that they were given with.
-        brief=None if params["arguments"].keys() - _FOR_ANY_STEPS else lambda: generate(*inputs.now, few),
+        brief=None if params["arguments"].keys() - _FOR_ANY_STEPS else brief,
         calibration=calibration,
         save_media=_save_pictures,
         metrics=metrics,

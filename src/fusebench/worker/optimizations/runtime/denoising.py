@@ -51,7 +51,7 @@ class Branch:
             rows.flatten(1).square().sum(1)
             for rows in (self.latents - self.earlier_latents, self.earlier_latents)
         )
-        return float((moved / size.clamp_min(1e-30)).max()) ** 0.5
+        return float((moved / size.clamp_min(1e-30)).max().sqrt())
 
 
 class Tracker(threading.local):

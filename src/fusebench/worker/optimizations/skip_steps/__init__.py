@@ -13,8 +13,11 @@ TRAITS: Traits = {
     "order": 120,
     "conflicts": ["step_cache", "deep_cache"],
 }
+_HALF = Share(0.5)
 
 
 @dataclass(frozen=True)
 class Options:
-    skip: Annotated[Share, "the share of the steps in which the model is not called. By default, 0.5."] = 0.5
+    skip: Annotated[Share, "the share of the steps in which the model is not called. By default, 0.5."] = (
+        _HALF
+    )

@@ -37,7 +37,7 @@ def find(site: Site, options: Options) -> Plan:
     )
     names = {layer: name for name, layer in root.named_modules()}
     blocks = [names[block] for block in chain.blocks]
-    plan = {"blocks": shortened(root, blocks), "carried": chain.carried, "loop": loop}
+    plan: dict[str, Any] = {"blocks": shortened(root, blocks), "carried": chain.carried, "loop": loop}
     plan |= {"threshold": options.threshold, "extrapolate": options.extrapolate}
     return {"steps": [plan], "targets": blocks[1:], "refused": []}
 
