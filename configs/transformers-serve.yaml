@@ -22,5 +22,5 @@ variants:
   - name: continuous-batching
     # Without a number of blocks, its cache may take most of the memory.
     args: [--continuous-batching, --cb-num-blocks, 64, --cb-max-batch-tokens, 256]
-measure: {budget_s: 60, max_processes: 5}
+measure: {budget_s: 90}
 profile: {enabled: false}
