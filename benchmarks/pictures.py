@@ -25,7 +25,7 @@ from fusebench.files import safe_name
 from fusebench.kinds.pipeline.scores import psnr
 
 MODEL, STEPS, FEWER_STEPS = "google/ddpm-cifar10-32", 50, 17
-FIRST_SEED = 1000
+FIRST_SEED = 2000
 LIMIT_DB, TARGET = 30, 8
 RIVAL = f"bf16, {FEWER_STEPS} steps"
 

@@ -17,7 +17,7 @@ from .apply import CALLS_KEPT, Step
 Vector = NDArray[np.floating[Any]]
 
 # Relative to each term's mean square. With less, the weights magnify the errors of earlier extrapolations.
-_RIDGE = 1e-5
+_RIDGE = 1e-4
 # Guesses of how much an error in the first step's latents has grown by the last step.
 _GROWTHS = (2, 12)
 # Another seed or prompt may move the latents this much further than the recorded ones.
@@ -29,15 +29,16 @@ class Recording(TypedDict):
     moves: list[float]
     products: list[list[float]]
     """Rows 2n and 2n + 1 are those of the latents and of the output in step n."""
+    mean_squares: list[float]
     ends: list[float]
     """Elements of the latents in the last step."""
 
 
 def schedules_of(recording: Recording, calls: int) -> list[list[Step]]:
     """Return the schedules that are worth running: evenly spaced calls, and those of the least error."""
-    products = np.array(recording["products"])
+    products, ridge = np.array(recording["products"]), _RIDGE * np.array(recording["mean_squares"]) + 1e-30
     even = tuple(at * len(recording["timesteps"]) // calls for at in range(calls))
-    fits = [_Fits(products, growth) for growth in _GROWTHS]
+    fits = [_Fits(products, ridge, growth) for growth in _GROWTHS]
     placed = dict.fromkeys([even, *(fit.improved(even) for fit in fits)])
     return [_schedule(recording, fits[0], computed) for computed in placed]
 
@@ -53,8 +54,8 @@ def _schedule(recording: Recording, fits: "_Fits", computed: tuple[int, ...]) ->
 
 
 class _Fits:
-    def __init__(self, products: Vector, growth: float) -> None:
-        self._products, self._steps = products, len(products) // 2
+    def __init__(self, products: Vector, ridge: Vector, growth: float) -> None:
+        self._products, self._ridge, self._steps = products, ridge, len(products) // 2
         # How much of a step's output goes into the next latents. The last step is taken as the one before.
         effects = [abs(self._fit([2 * at, 2 * at + 1], 2 * at + 2)[0][1]) for at in range(self._steps - 1)]
         effects = [*effects, effects[-1]] if any(effects) else [1.0] * self._steps
@@ -64,7 +65,7 @@ class _Fits:
     def _fit(self, terms: list[int], target: int) -> tuple[Vector, Vector]:
         """Return the weights of the terms, and what is left of the target, as weights of all rows."""
         among = self._products[np.ix_(terms, terms)]
-        ridge = np.diag(_RIDGE * among.diagonal() + 1e-30)
+        ridge = np.diag(self._ridge[terms])
         weights, left = (
             np.linalg.solve(among + ridge, self._products[terms, target]),
             np.zeros(2 * self._steps),

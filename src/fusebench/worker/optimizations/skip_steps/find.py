@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool1d
 from torch.utils._pytree import tree_leaves
 
 from ...errors import NotApplied
@@ -23,6 +24,9 @@ from .apply import Step, call_or_skip
 from .calibration import Recording, schedules_of
 
 NEVER_RAN = "no step of a whole generation was skipped"
+# Early steps decide a picture's coarse shape, which is faint beside the noise. So the fit also weighs the
+# means of neighbouring values, or it would shrink the picture towards grey.
+_NEIGHBOURS, _COARSE_WEIGHT = 64, 640
 _VALUES_KEPT = 16384
 _MOST_STEPS = 250
 
@@ -107,18 +111,21 @@ def _generations(site: Site, loop: Loop) -> list[list[_Seen]]:
 
 
 def _recording(runs: list[list[_Seen]]) -> Recording:
-    def products_of(run: list[_Seen]) -> Any:
+    def products_of(run: list[_Seen], neighbours: int) -> Any:
         pairs = ((seen.latents if seen.is_alike else 0 * seen.output, seen.output) for seen in run)
-        rows = torch.stack([row for pair in pairs for row in pair]).numpy()
-        return rows @ rows.T / rows.shape[1]
+        rows = torch.stack([row for pair in pairs for row in pair])
+        means = avg_pool1d(rows, min(neighbours, rows.shape[1])).numpy()
+        return means @ means.T / means.shape[1]
 
-    products = np.mean(list(map(products_of, runs)), axis=0)
+    fine, coarse = (np.mean([products_of(run, count) for run in runs], axis=0) for count in (1, _NEIGHBOURS))
+    products = fine + _COARSE_WEIGHT * coarse
     if not np.isfinite(products).all():
         raise NotApplied("a generation gives NaN or Inf")
     return {
         "timesteps": [seen.timestep for seen in runs[0]],
         "moves": [max(seen.move for seen in step) for step in zip(*runs, strict=True)],
         "products": products.tolist(),
+        "mean_squares": fine.diagonal().tolist(),
         "ends": _ends(runs),
     }
 
@@ -131,5 +138,6 @@ def _part(values: Tensor) -> Tensor:
     """Return the same few elements of every tensor of this size."""
     flat = values.cpu().flatten()
     if len(flat) > _VALUES_KEPT:
-        flat = flat[torch.randint(len(flat), (_VALUES_KEPT,), generator=torch.Generator().manual_seed(0))]
+        runs, generator = flat.unfold(0, _NEIGHBOURS, _NEIGHBOURS), torch.Generator().manual_seed(0)
+        flat = runs[torch.randint(len(runs), (_VALUES_KEPT // _NEIGHBOURS,), generator=generator)].flatten()
     return flat.to(torch.float64, copy=True)
