@@ -105,7 +105,7 @@ class Choice:
         if self.full_steps:
             return "fewer steps"
         if self.is_runtime:
-            return f"runtime, {self.precision}"
+            return "lossy runtime" if self.precision == "lossy" else "runtime"
         if self.compiles:
             return "decoder" if self.generates else "compiler"
         if self.precision != "same":

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,10 +27,12 @@ from .swapping import swapped
 from .traffic import SeenCall, at_each_call
 
 Samples = list[list[Tensor]]
+Profile = list[list[Kernel]]
+"""The kernels of each call."""
 
 _MOST_PARTS = 32
 _MOST_SAMPLES = 32
-_PROFILED_CALLS = 4
+_PROFILED_CALLS = 6
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ def plan_in_runtime(
             exempt = [score.name for score in scores if score.name not in names]
             exports.refused += left_alone(scores, names, "int8")
         exports.artefacts = model.quantised(quantiser, exempt)
-    precision, profiles = "int8" if quantiser else dtype, model.kernels(engine, exports.artefacts)
-    found = {kernel.precision for kernels in profiles for kernel in kernels}
+    precision, profiles = "int8" if quantiser else dtype, model.profiles(engine, exports.artefacts)
+    found = {kernel.precision for profile in profiles for kernels in profile for kernel in kernels}
     if site.folder and precision != "fp32" and precision not in found:
         raise NotApplied(f"its profile shows no matrix product or convolution in {precision}")
     return exports.plan(engine, int8=bool(quantiser))
@@ -109,13 +111,12 @@ class InRuntime:
             made.append(built)
         return made
 
-    def kernels(self, engine: Engine, artefacts: Sequence[Artefact], calls: int = 1) -> list[list[Kernel]]:
-        """Return each artefact's kernels in the quickest of some calls, on a real input of middling size."""
-        found = []
+    def profiles(self, engine: Engine, artefacts: Sequence[Artefact], calls: int = 1) -> Iterator[Profile]:
+        """Profile some calls of each artefact, on a real input of middling size."""
+        assert engine.profile
         for built, samples in zip(artefacts, self._samples, strict=True):
-            assert engine.profile
             if not (built.folder and samples):
-                found.append(list[Kernel]())
+                yield []
                 continue
             sample = sorted(samples, key=lambda tensors: sum(map(Tensor.numel, tensors)))[len(samples) // 2]
             try:
@@ -124,8 +125,7 @@ class InRuntime:
                     profiler(sample)
             except RuntimeError as error:
                 raise Unsupported(f"it cannot run the model: {' '.join(str(error).split())[:300]}") from error
-            found.append(min(profiler.kernels(), key=lambda kernels: sum(kernel.us for kernel in kernels)))
-        return found
+            yield profiler.kernels()
 
     def measure(
         self, quantiser: Quantiser, plain: Engine, lowered: Engine
@@ -147,14 +147,23 @@ class InRuntime:
         return errors, {layer: saved_s.get(site.allowed[layer], usual_s) for layer in layers}
 
     def _times_s(self, engine: Engine, artefacts: Sequence[Artefact]) -> dict[str, float]:
+        """Take each layer's best time, since other work on the machine can only add to it."""
         times_s: defaultdict[str, float] = defaultdict(float)
-        profiles = self.kernels(engine, artefacts, _PROFILED_CALLS)
-        for built, kernels, samples in zip(artefacts, profiles, self._samples, strict=True):
-            for kernel in kernels:
-                layers = Counter(built.products[node] for node in kernel.sources & built.products.keys())
-                for layer, count in layers.items():
-                    times_s[layer] += 1e-6 * kernel.us * len(samples) * count / layers.total()
+        profiles = self.profiles(engine, artefacts, _PROFILED_CALLS)
+        for built, profile, samples in zip(artefacts, profiles, self._samples, strict=True):
+            calls = [_by_layer_us(built, kernels) for kernels in profile]
+            for layer in {layer for call in calls for layer in call}:
+                times_s[layer] += 1e-6 * len(samples) * min(call[layer] for call in calls if layer in call)
         return times_s
+
+
+def _by_layer_us(built: Artefact, kernels: Sequence[Kernel]) -> dict[str, float]:
+    times_us: defaultdict[str, float] = defaultdict(float)
+    for kernel in kernels:
+        nodes = kernel.sources & built.products.keys()
+        for node in nodes:
+            times_us[built.products[node]] += kernel.us / len(nodes)
+    return times_us
 
 
 def _into(quantiser: Quantiser, source: Path, samples: Samples, nodes: list[str], target: Path) -> None:
