@@ -123,6 +123,7 @@ class InRuntime:
                 profiler = engine.profile(built.folder, built.form)
                 for _ in range(calls):
                     profiler(sample)
+                    profiler.read_times()
             except RuntimeError as error:
                 raise Unsupported(f"it cannot run the model: {' '.join(str(error).split())[:300]}") from error
             yield profiler.kernels()

@@ -90,6 +90,9 @@ class _Profiler(_Session):
         self._scratch = tempfile.TemporaryDirectory()
         super().__init__(folder, form, Path(self._scratch.name, "profile"))
 
+    def read_times(self) -> None:
+        """Do nothing, since ONNX Runtime keeps the times of every call."""
+
     def kernels(self) -> list[list[Kernel]]:
         with self._scratch:
             events = json.loads(Path(self._session.end_profiling()).read_bytes())

@@ -109,12 +109,15 @@ class _Profiler(_Session):
 
     def __init__(self, *settings: Any) -> None:
         super().__init__(*settings)
+        self._latest: Any = None
         self._readings: list[tuple[Any, list[Any]]] = []
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
-        outputs, request = super().__call__(tensors), self._request(tensors)
-        self._readings.append((request, request.profiling_info))
-        return outputs
+        self._latest = self._request(tensors)
+        return super().__call__(tensors)
+
+    def read_times(self) -> None:
+        self._readings.append((self._latest, self._latest.profiling_info))
 
     def kernels(self) -> list[list[Kernel]]:
         """OpenVINO gives each node's mean over all calls so far, so one call's time is a difference."""

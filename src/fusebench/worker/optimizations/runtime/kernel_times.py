@@ -19,6 +19,9 @@ class Kernel(NamedTuple):
 class Profiler(Protocol):
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]: ...
 
+    def read_times(self) -> None:
+        """Keep the times of the call that was just made."""
+
     def kernels(self) -> list[list[Kernel]]:
         """Return those of each call so far. No call may follow."""
 
@@ -37,7 +40,10 @@ class Recording:
         _, profiler, labels = self._profilers[id(owner)]
         labels.append(f"{runtime} {id(owner):x} {len(labels)}")
         with record_function(labels[-1]):
-            return profiler(tensors)
+            outputs = profiler(tensors)
+        # Outside the range, or the reading would count as the runtime's own work.
+        profiler.read_times()
+        return outputs
 
     def by_range(self) -> dict[str, tuple[str, list[Kernel]]]:
         """Return the runtime and the kernels of each call, by the name of its range."""
