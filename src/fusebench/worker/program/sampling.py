@@ -68,7 +68,7 @@ class CallSample:
     def save_apart(self, call: Call, entry: str, file: Path) -> str | None:
         """Save a call with the state of torch's generator, so that it can be repeated exactly."""
         sample = self._save(call, entry, "apart", random_state=get_rng_state())
-        return sample and str(sample.file.rename(file))
+        return str(sample.file.rename(file)) if sample else None
 
     def _save(self, call: Call, entry: str, name: str, **more: object) -> _Sample | None:
         file, size_bytes = self._folder / f"{name}.pt", _size(call)
