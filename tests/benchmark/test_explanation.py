@@ -84,6 +84,18 @@ def test_the_terminal_and_the_json_hold_the_operators_and_the_advice(three):
     assert sorted(path.name for path in (run_dir / "profiles").iterdir()) == ["baseline", *found]
 
 
+def test_the_operators_page_gives_the_verdict_and_splits_the_same_saving_by_shape(three):
+    _, run_dir, found = three
+    jobs.write_reports(run_dir)
+    for name, comparison in found.items():
+        shape, operator = comparison["explanation"]["shapes"][0], comparison["operators"][0]
+        assert (shape["op_type"], "1000000" in shape["shapes"]) == ("aten::cumsum", True)
+        assert shape["saving_us"] == pytest.approx(operator["saving_us"])
+        page = (run_dir / comparison["explanation_report"]).read_text().partition("</main>")[0]
+        assert f"{name}: {comparison['verdict']}" in page and f"{operator['saving_us']:+,.1f}" in page
+        assert "wall clock" not in page
+
+
 def test_a_compiled_kernel_is_named_by_the_operators_that_it_fuses(tmp_path):
     _, found = run(tmp_path, [{"name": "compiled", "optimizations": ["torch_compile"]}], budget_s=0.001)
     calls = {row["op_type"]: row["variant_count"] for row in found["compiled"]["explanation"]["ops"]}

@@ -85,5 +85,5 @@ def test_its_own_bisection_is_told_and_linked_from_the_trend_even_after_a_rebuil
     history("--rebuild")
     page = Path(history("sana", "--trend", "--json")["pages"]["sana"])
     text = page.read_text(encoding="utf-8")
-    link = re.search(r'href="([^"]+)"[^>]*>The bisection of', text)[1]
+    link = re.search(r'href="([^"]+)"[^>]*>Its bisection', text)[1]
     assert (page.parent / link).read_text() == "9" and "It is &lt;b&gt;c" in text

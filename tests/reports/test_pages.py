@@ -9,8 +9,9 @@ import pytest
 
 from fusebench import jobs, runs
 from fusebench.profiles.analysis import analyze_into
-from fusebench.render.document import Column, Document, Section, Table
+from fusebench.render.document import Chart, Column, Document, Marked, Section, Table, Text
 from fusebench.render.html import write_html
+from fusebench.reports.profile_charts import waterfall
 from tests.conftest import require
 from tests.reports.pages import stored_pages
 
@@ -39,12 +40,13 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    context, faults = browser.new_context(offline=True), []
-    context.set_default_timeout(90_000)
+    contexts, faults = [], []
 
-    def visit(path, fragment=""):
-        page = context.new_page()
-        page.set_viewport_size({"width": 1200, "height": 800})
+    def visit(path, fragment="", phone=False):
+        size = {"width": 390 if phone else 1200, "height": 800}
+        contexts.append(browser.new_context(offline=True, viewport=size, has_touch=phone, is_mobile=phone))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
         page.on("request", lambda one: faults.append(one.url) if one.url.startswith("http") else None)
@@ -53,7 +55,8 @@ def visit(browser):
         return page
 
     yield visit
-    context.close()
+    for context in contexts:
+        context.close()
     assert faults == []
 
 
@@ -77,6 +80,8 @@ def point_at(page, chart, trace, at):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_page_sent_alone_fits_both_widths_and_its_tables_sort_by_keyboard(pages, visit, tmp_path, kind):
     page = visit(shutil.copy(pages[kind], tmp_path / "alone.html"))
+    if kind != "index":
+        assert page.locator(".text > strong").get_by_text("Next", exact=True).first.bounding_box()["y"] < 700
     assert page.locator(".table").count() == page.get_by_text("Save as CSV").count() > 0
     for width, word, order in ((1200, "wide", "first"), (390, "narrow", "last")):
         page.set_viewport_size({"width": width, "height": 800})
@@ -91,6 +96,83 @@ def test_a_page_sent_alone_fits_both_widths_and_its_tables_sort_by_keyboard(page
         header.and_(page.locator("[aria-sort]")).wait_for()
         if page.locator("body > nav").count():
             assert 0 <= page.locator("body > nav").bounding_box()["y"] < 200
+
+
+def swipe_up(page, x, y):
+    touch = page.context.new_cdp_session(page)
+    for at, kind in enumerate(["touchStart", *["touchMove"] * 4]):
+        touch.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x + at, "y": y - 30 * at}]}
+        )
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_a_phone_a_swipe_scrolls_the_page_and_a_row_is_seen_whole(pages, visit, kind):
+    page = visit(pages[kind], phone=True)
+    assert (
+        page.evaluate(
+            "Math.max(...[...document.querySelectorAll('td')].map((td) => td.getBoundingClientRect().right))"
+        )
+        <= 390
+    )
+    page.add_style_tag(content="body { padding-bottom: 900px }")
+    target = page.locator(".chart .nsewdrag" if page.locator(".chart").count() else "td").first
+    target.evaluate("(target) => target.scrollIntoView({ block: 'center' })")
+    box, before = target.bounding_box(), page.evaluate("scrollY")
+    swipe_up(page, box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.wait_for_function("(before) => scrollY > before + 40", arg=before, timeout=20_000)
+
+
+def test_on_a_phone_figures_are_whole_and_labels_keep_what_tells_them_apart(visit, tmp_path):
+    names = [f"a-model-with-a-long-name-height={size},width=1024-fused-and-compiled" for size in (8, 16)]
+    parts = [
+        ["Baseline", 30_000],
+        ["aten::mm", -12_635.9],
+        ["aten::_to_copy", 20_000.1],
+        ["Variant", 37_364.2],
+    ]
+    blocks = [*waterfall(parts, "us"), Chart("Cells", [{"x": [1, 2], "y": names}])]
+    write_html(Document("Phone", [Section("", blocks)]), tmp_path / "a.html")
+    page = visit(tmp_path / "a.html", phone=True)
+    chart, figures = page.locator(".chart").first, page.locator(".annotation-text")
+    assert figures.all_text_contents() == ["+12,635.9", "-20,000.1", "-7,364.2"]
+    bars, whole = chart.locator(".nsewdrag").bounding_box(), chart.bounding_box()
+    for box in (figure.bounding_box() for figure in figures.all()):
+        assert bars["x"] + bars["width"] <= box["x"] <= whole["x"] + whole["width"] + 1 - box["width"]
+    first, second = page.locator(".chart").last.locator(".ytick").all_text_contents()
+    assert "=8," in first and "=16," in second
+
+
+def test_a_table_finds_a_number_as_shown_and_all_of_one_operators_rows(visit, tmp_path):
+    rows = [[name, 100.0 + at] for at in range(14) for name in ("ReluGrad", "Relu")] + [["Add", 1869.0833]]
+    table = Table("Ops", [Column("Operator", operator=True), Column("Total", ",.1f")], rows)
+    texts = Table("Texts", [Column("Text")], [[Marked("the 🐈 sat", "sat")], ["Set `a.b`."]])
+    write_html(Document("Rows", [Section("All", [table, texts, Text("Run `a b` <i>")])]), tmp_path / "a.html")
+    page = visit(tmp_path / "a.html")
+    assert page.locator("code, mark").all_text_contents() == ["sat", "a.b", "a b"]
+    names = page.locator("main button.name")
+    page.get_by_role("button", name="Relu", exact=True).first.click()
+    page.get_by_role("button", name="Show all 14 rows").click()
+    assert names.all_text_contents() == ["Relu"] * 14
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="Save as CSV").first.click()
+    assert saved.value.path().read_text(encoding="utf-8-sig").count("Relu") == 14
+    page.get_by_role("button", name="Show every row").click()
+    page.get_by_label("Search").fill("1,869.1")
+    page.get_by_text("1 to 1 of 1 row").wait_for()
+    assert names.all_text_contents() == ["Add"]
+
+
+def test_each_ranks_sections_share_one_menu(visit, tmp_path):
+    ranks = [
+        Section(f"{part}: rank {rank}", [Text(part)], f"rank {rank}") for rank in (0, 1) for part in "AB"
+    ]
+    write_html(Document("Ranks", [Section("Summary", []), *ranks]), tmp_path / "a.html")
+    page = visit(tmp_path / "a.html")
+    assert page.locator("nav a, nav select").count() == 3
+    page.get_by_label("rank 1").select_option(label="B: rank 1")
+    assert page.inner_text(":target h2") == "B: rank 1"
 
 
 def test_any_of_100_000_rows_is_found_sorted_and_saved_as_text(visit, tmp_path):
@@ -140,6 +222,9 @@ def test_an_operator_leads_to_its_shapes_and_its_calls_whose_tooltips_give_the_d
         [duration_us, start_us], abs=0.1
     )
     assert [line.partition(":")[0] for line in lines[1:]] == ["Duration", "Start", "Shapes"]
+    assert chart.evaluate("(chart) => chart.data.at(-1).x.length") >= len(marked)
+    page.get_by_role("button", name="Clear the marks").click()
+    assert chart.evaluate("(chart) => chart.data.every((one) => one.type === 'bar' && !one.selectedpoints)")
 
 
 def test_another_page_can_name_the_operator_to_open(pages, visit):

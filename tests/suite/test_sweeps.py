@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import fusebench
@@ -5,9 +7,12 @@ from fusebench import jobs, runs
 from fusebench.config.loading import load_config
 from fusebench.config.stored import rerun_config
 from fusebench.errors import InputError
+from fusebench.reports import sweep
+from fusebench.reports.index import index
 from fusebench.service.deploying.catalog import read_deployment
-from fusebench.suite.matrix import load_models, plan_cells, start_matrix
+from fusebench.suite.matrix import load_models, plan_cells, read_cells, start_matrix
 
+FIGURES = ("improvement_pct", "ci_low_pct", "ci_high_pct")
 CONFIG = """
 workload: {kind: sana-video, params: {depth: 1}}
 variants: [{name: fused, optimizations: [fused_rms_norm]}]
@@ -69,6 +74,36 @@ def test_the_sign_changes_between_points_that_are_told_from_zero(file):
     assert list(table["sweep_height"]) == [4, 8, 16, 32]
     assert list(table["improvement_pct"]) == [20, -1, -9, 50]
     assert len(planned(rerun_config(run_dir, resume=True))) == 4
+
+
+def test_a_point_that_crashed_or_was_wrong_is_counted_and_named_and_breaks_the_line(file, home):
+    config = load_config(file)
+    run_dir = runs.start_run("suite", config.name, config, None)
+    matrix = start_matrix(config, load_models(config), planned(config), run_dir)
+    for name, verdict in zip(list(matrix.cells), ["faster", None, "faster", "wrong"], strict=True):
+        gain = 50 if verdict == "wrong" else 20
+        found = {"verdict": verdict, "reason": "", "warnings": ["It was hot."], "improvement_pct": gain}
+        found |= {"ci_low_pct": gain - 3, "ci_high_pct": gain + 3}
+        matrix.update(name, status="finished" if verdict else "crashed", comparison=verdict and found)
+    runs.finish_run(run_dir)
+    cells = read_cells(run_dir)
+    (finding,) = sweep.findings(cells)
+    assert (finding.tone, finding.text) == (
+        "bad",
+        "It gains at 2 of 4 points, and most at height=4,width=6 (+20.0%). "
+        "It failed at height=8,width=12. It is wrong at height=32,width=48.",
+    )
+    line, crosses = sweep.charts(cells, dict.fromkeys(matrix.cells, ""))[0].traces
+    assert (line["y"], crosses["x"], crosses["text"]) == ([20, None, 20, None], [8, 32], ["failed", "wrong"])
+    brief = jobs.outcome_of(run_dir).brief.sections[0].blocks
+    assert sum("It was hot." in getattr(block, "text", "") for block in brief) == 1
+    assert [row[-3:] for row in index([run_dir], home).tables[0].rows] == [
+        ["2 of 4 cells", "faster", 20],
+        ["1 of 4 cells", "failed", None],
+        ["1 of 4 cells", "wrong", None],
+    ]
+    losing = [replace(cells[0], comparison=cells[0].comparison | dict.fromkeys(FIGURES, -629))]
+    assert sweep.findings(losing)[0].tone == "bad"
 
 
 def test_a_deployment_sets_the_benchmarks_own_keys_and_a_factory_may_need_the_swept_one(tmp_path):

@@ -17,15 +17,13 @@ from fusebench.benchmark.timing import Timed
 from fusebench.errors import FusebenchError
 from fusebench.files import safe_name
 from fusebench.measure.side import Side
-from fusebench.profiles import results
-from fusebench.profiles.comparison import compare_analyses
 from fusebench.profiles.explaining.changes import changed_inputs, main_changes, replaced
 from fusebench.profiles.explaining.savings import Sides, savings
 from fusebench.profiles.explaining.steps import StepProfile, advice_on
-from fusebench.profiles.sides import ProfileSide, read_side
 from fusebench.result import Ceiling, OperatorSaving
 
 _MOST_ADVICE = 5
+_MOST_SHAPES = 200
 
 
 @dataclass(frozen=True)
@@ -46,40 +44,28 @@ def explain(
     own = [[recording for recording in recordings if recording.side == side.name] for side in sides]
     if not all(own):
         return Explained()
-    page, firsts = None, [bench.run_dir / first.folder for first, *_ in own]
+    firsts = [bench.run_dir / first.folder for first, *_ in own]
+    _keep(bench, sides, firsts)
     loops_us = [
         side.launcher.loop_us(side, step_s)
         for side, step_s in zip(sides, (timed.gain.baseline_s, timed.gain.variant_s), strict=True)
     ]
     try:
-        page, notes = _compare_in_full(bench, sides, firsts)
         rounds = read_rounds(bench, sides, recordings, loops_us)
         advice, advice_steps = advice_on(firsts[1], loops_us[1])
     except FusebenchError as error:
-        return Explained(page=page, warnings=[f"No operators explain the result. {error}"])
+        return Explained(warnings=[f"No operators explain the result. {error}"])
     operators, explanation = _explanation(rounds, timed, cyclic=any(loops_us))
     advised = {"advice": msgspec.to_builtins(advice[:_MOST_ADVICE]), "advice_steps": advice_steps}
-    return Explained(operators, explanation | advised | {"notes": notes}, _ceiling(rounds, explanation), page)
+    page = str(Path("operators", safe_name(actual.side.name), runs.HTML))
+    return Explained(operators, explanation | advised, _ceiling(rounds, explanation), page)
 
 
-def _compare_in_full(bench: Bench, sides: Sequence[Side], folders: Sequence[Path]) -> tuple[str, list[str]]:
-    """Keep each side's first profile, and compare the two as `compare` does."""
+def _keep(bench: Bench, sides: Sequence[Side], folders: Sequence[Path]) -> None:
+    """Keep each side's first profile for the user. The report never compares the two by themselves."""
     for side, folder in zip(sides, folders, strict=True):
         if not (kept := bench.run_dir / "profiles" / safe_name(side.name)).exists():
             shutil.copytree(folder, kept)
-    out = Path("operators", safe_name(sides[1].name))
-    analyses = [
-        read_side(ProfileSide(role, folder, steps=None), bench.run_dir / out)
-        for role, folder in zip(("baseline", "variant"), folders, strict=True)
-    ]
-    for analysis, side in zip(analyses, sides, strict=True):
-        analysis.source = str(bench.run_dir / "profiles" / safe_name(side.name))
-        for device in analysis.devices:
-            device.source = analysis.source
-            device.step_count = device.step_count or side.launcher.profiled_steps(bench.config.profile)
-    comparison = compare_analyses(*analyses)
-    results.save(comparison, bench.run_dir / out / results.COMPARISON)
-    return str(out / runs.HTML), comparison.gaps + comparison.notes
 
 
 def _explanation(
@@ -104,6 +90,7 @@ def _explanation(
             }
             for operator in found.operators
         ],
+        "shapes": _by_shape(rounds, [operator.op_type for operator in named], gain.uneven),
         "replacements": replaced(baseline, variant, cyclic),
         "changed_inputs": inputs,
         "main_changes": main_changes(inputs, baseline[0].operators["us"].sum() / baseline[0].step_count),
@@ -131,6 +118,30 @@ def _explanation(
         explanation[f"{role}_step_us"] = _median([recording.step_us for recording in plain])
         explanation[f"{role}_target_us"] = _median([recording.target_us for recording in plain])
     return found.operators, explanation
+
+
+def _by_shape(rounds: Sequence[Sides], named: Sequence[str], uneven: bool) -> list[dict[str, Any]]:
+    """Split the savings of the named operators by their inputs' shapes, largest first."""
+
+    def split(recordings: Sequence[StepProfile]) -> list[StepProfile]:
+        tables = (profile.operators[profile.operators["op_type"].isin(named)] for profile in recordings)
+        return [
+            replace(
+                profile,
+                operators=table.assign(op_type=[*map("\n".join, table[["op_type", "shapes"]].values)]),
+            )
+            for profile, table in zip(recordings, tables, strict=True)
+        ]
+
+    if not named:
+        return []
+    found = savings([(split(before), split(after)) for before, after in rounds], uneven)
+    return [
+        row.model_dump()
+        | found.means.loc[row.op_type].to_dict()
+        | dict(zip(("op_type", "shapes"), row.op_type.rsplit("\n", 1), strict=True))
+        for row in found.operators[:_MOST_SHAPES]
+    ]
 
 
 def _phase(rounds: Sequence[Sides], name: str, uneven: bool) -> dict[str, Any]:

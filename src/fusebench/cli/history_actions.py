@@ -1,5 +1,6 @@
 """What each option of `fusebench history` does, and how its result is shown."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,14 +12,15 @@ from fusebench.errors import FusebenchError, InputError
 from fusebench.files import plain, safe_name
 from fusebench.history import indexing, retention
 from fusebench.history.alerts import Alert
-from fusebench.history.records import digest
+from fusebench.history.records import Run, digest
 from fusebench.history.shifts import load_shifts
 from fusebench.history.store import Filter, Store
 from fusebench.history.webhooks import send
 from fusebench.history.wording import move_text, shift_summary
 from fusebench.render.html import write_html
 from fusebench.reports import history as views
-from fusebench.runs import home
+from fusebench.result import SuiteResult
+from fusebench.runs import home, load_result
 
 
 def list_runs(store: Store, wanted: Filter, limit: int, as_json: bool) -> None:
@@ -42,8 +44,25 @@ def draw(store: Store, wanted: Filter, limit: int, out: Path | None, as_json: bo
             # Two names that are unsafe in the same way still get a page each.
             stem = name if safe_name(name) == name else f"{safe_name(name)}-{digest(name)[:6]}"
             pages[name] = folder / f"{stem}.html"
-            write_html(views.trend(name, found, load_shifts(store, name=name), folder), pages[name])
+            cells = _cell_names(found)
+            found += [
+                run for cell in cells for run in store.runs(replace(wanted, name=cell, flow=None), limit)
+            ]
+            found.sort(key=lambda run: run.started_at, reverse=True)
+            shifts = [shift for own in (name, *cells) for shift in load_shifts(store, name=own)]
+            write_html(views.trend(name, found, shifts, folder), pages[name])
     show({"pages": pages}, [str(page) for page in pages.values()] or ["No measured runs match."], as_json)
+
+
+def _cell_names(found: list[Run]) -> list[str]:
+    """Name the cells of the newest suite among the runs. Its figures are indexed under their names."""
+    for run in found:
+        for run_dir in (Path(run.run_dir), home() / "reports" / run.run_id) if run.flow == "suite" else ():
+            with suppress(InputError, OSError):
+                cells = load_result(run_dir, SuiteResult).cells
+                if names := [cell["name"] for cell in cells if cell["name"] != run.name]:
+                    return names
+    return []
 
 
 def accept(store: Store, shift_id: str, as_json: bool) -> None:

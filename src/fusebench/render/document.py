@@ -21,9 +21,12 @@ VERDICT_TONES: dict[str, Tone] = {
     "worse": "bad",
     "wrong": "bad",
     "failed": "bad",
+    "crashed": "bad",
     "FAIL": "bad",
     "not_applied": "warn",
     "inconclusive": "warn",
+    "not confirmed": "warn",
+    "nothing won": "warn",
     "WARNING": "warn",
 }
 BASELINE_COLOUR = "#6b7a90"
@@ -34,6 +37,8 @@ GAIN_COLOUR = "#15803d"
 LOSS_COLOUR = "#c62828"
 SERIES_COLOURS = (VARIANT_COLOUR, BASELINE_DOTS, "#9333ea", "#0e9aa7", "#b59f00", "#db2777")
 
+# Messages put a command or a key between backticks. None of these characters can end a Markdown span.
+CODE = re.compile(r"`([^`<>&@|\n]+)`")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -58,6 +63,17 @@ class Linked(str):
     def __new__(cls, text: str, address: str = "") -> "Linked":
         made = super().__new__(cls, text)
         made.address = address
+        return made
+
+
+class Marked(str):
+    """A cell whose end a page highlights."""
+
+    tail: str
+
+    def __new__(cls, text: str, tail: str = "") -> "Marked":
+        made = super().__new__(cls, text)
+        made.tail = tail
         return made
 
 
@@ -88,6 +104,8 @@ class Text:
     is_advice: bool = False
     anchor: str = ""
     """A page's other parts can link to it, as `#anchor`."""
+    links: Sequence[Linked] = ()
+    """A page shows those that have an address, below the text."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +147,8 @@ Block = Table | Text | Link | Chart | Pictures
 class Section:
     title: str
     blocks: Sequence[Block]
+    group: str = ""
+    """The sections of a group, such as one rank's, share one menu in a page's list of sections."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +160,11 @@ class Document:
     @property
     def tables(self) -> list[Table]:
         return [block for section in self.sections for block in section.blocks if isinstance(block, Table)]
+
+
+def next_step(text: str, *links: Linked) -> Text:
+    """Make the box that follows a report's answer."""
+    return Text(text, heading="Next", links=links)
 
 
 def table_of(title: str, rows: Iterable[Any], columns: Mapping[str, Column], note: str = "") -> Table:

@@ -16,11 +16,13 @@ from plotly.offline import get_plotlyjs
 
 from fusebench.files import plain, to_json, write_text
 from fusebench.render.document import (
+    CODE,
     VERDICT_TONES,
     Cell,
     Chart,
     Document,
     Linked,
+    Marked,
     Section,
     Table,
     cell_text,
@@ -51,6 +53,7 @@ def to_html(document: Document, scripts: bool = True) -> str:
     _PAGES.filters.update(
         printable=printable,
         figure=_figure,
+        split_code=lambda text: CODE.split(printable(text)),
         table_data=_table_data,
         base64=lambda data: b64encode(data).decode(),
     )
@@ -88,16 +91,18 @@ def _datatables() -> str:
 
 
 def _table_data(table: Table) -> str:
-    links = {
-        f"{line},{at}": cell.address
-        for line, row in enumerate(table.rows)
-        for at, cell in enumerate(row)
-        if isinstance(cell, Linked) and cell.address
-    }
+    links, marks = {}, {}
+    for line, row in enumerate(table.rows):
+        for at, cell in enumerate(row):
+            if isinstance(cell, Linked) and cell.address:
+                links[f"{line},{at}"] = cell.address
+            elif isinstance(cell, Marked) and cell.tail:
+                marks[f"{line},{at}"] = printable(cell.tail)
     data = {
         "columns": [asdict(column) | {"title": printable(column.title)} for column in table.columns],
         "rows": [list(map(_cell_data, row)) for row in table.rows],
         "links": links,
+        "marks": marks,
         "tones": VERDICT_TONES if any(column.toned for column in table.columns) else {},
     }
     return json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=plain).replace("<", "\\u003c")

@@ -2,7 +2,7 @@
 
 import re
 
-from fusebench.render.document import Document, Table, Text, cell_text, printable
+from fusebench.render.document import CODE, Document, Table, Text, cell_text, printable
 
 _SPECIAL = re.compile(r"([\\`*_\[\]|#~!$])")
 # At a paragraph's start: a quote, a list, a rule, or one of GitLab's commands, such as /merge.
@@ -16,9 +16,10 @@ def to_markdown(document: Document) -> str:
             parts.append(f"## {escape(section.title)}")
         for block in section.blocks:
             if isinstance(block, Table):
-                parts += [block.title and f"**{escape(block.title)}**", _table(block), escape(block.note)]
+                parts += [block.title and f"**{escape(block.title)}**", _table(block), _prose(block.note)]
             elif isinstance(block, Text):
-                parts.append((f"**{escape(block.heading)}** " if block.heading else "") + escape(block.text))
+                text = escape(block.text) if block.preformatted else _prose(block.text)
+                parts.append((f"**{escape(block.heading)}** " if block.heading else "") + text)
     return "\n\n".join(_LEADING.sub(r"\\", part.lstrip()) for part in parts if part) + "\n"
 
 
@@ -30,6 +31,14 @@ def to_comment(document: Document) -> str:
 def escape(text: str) -> str:
     escaped = _SPECIAL.sub(r"\\\1", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("\n", " ")
+
+
+def _prose(text: str) -> str:
+    """Escape a text, but keep its code spans. With a stray backtick they could pair up otherwise."""
+    parts = CODE.split(printable(text))
+    if any("`" in part for part in parts) or "``" in text:
+        return escape(text)
+    return "".join(f"`{part}`" if at % 2 else escape(part) for at, part in enumerate(parts))
 
 
 def _table(table: Table) -> str:

@@ -7,14 +7,23 @@ function mentions(text, name) {
   return new RegExp(`(?<![\\w:])${quoted}(?!\\w)`).test(text);
 }
 
-function leaveFor(place) {
+// A button above a table or a chart, which undoes what the panel did to it.
+function offerUndo(place, label, undo) {
+  const button = element("button", { className: "undo", onclick: () => { button.remove(); undo(); } }, label);
+  place.before(button);
   panel.close();
-  place.scrollIntoView({ block: "center" });
+  button.scrollIntoView();
+  button.focus({ preventScroll: true });
+}
+
+function undoEarlier(place) {
+  if (place.previousElementSibling?.matches(".undo")) place.previousElementSibling.click();
 }
 
 function rowsOf(table, name) {
   const places = table.columns.flatMap((column, at) => (column.operator ? [at] : []));
-  const rows = table.rows.filter((row) => places.some((at) => row[at] === name));
+  const isOwn = (row) => places.some((at) => row[at] === name);
+  const rows = table.rows.filter(isOwn);
   if (!rows.length) return [];
   const shown = table.columns.flatMap((column, at) => (rows.every((row) => [name, "", null].includes(row[at])) ? [] : [at]));
   const head = shown.map((at) => element("th", { className: table.columns[at].format ? "number" : "" }, table.columns[at].title));
@@ -24,14 +33,15 @@ function rowsOf(table, name) {
     return element("tr", {}, ...cells);
   });
   const showAll = () => {
-    table.api.search(`"${name}"`).draw();
-    leaveFor(table.place);
-    table.place.querySelector("input")?.focus();
+    undoEarlier(table.place);
+    table.api.search("");
+    table.api.search.fixed("operator", (_, row) => isOwn(row)).draw();
+    offerUndo(table.place, `Only ${middleCut(name, 40)}. Show every row`, () => table.api.search.fixed("operator", null).draw());
   };
   const section = table.place.closest("section").querySelector("h2")?.textContent;
   return [
     element("h3", {}, [...new Set([section, table.title])].filter(Boolean).join(" · ")),
-    element("div", { className: "sideways" }, element("table", {}, element("tr", {}, ...head), ...body)),
+    element("div", { className: "sideways" }, element("table", { className: shown.length > NARROW_COLUMNS ? "cards" : "" }, element("thead", {}, element("tr", {}, ...head)), element("tbody", {}, ...body))),
     ...(rows.length > SHOWN_ROWS ? [element("button", { onclick: showAll }, `Show all ${rows.length.toLocaleString("en-US")} rows`)] : []),
   ];
 }
@@ -43,6 +53,20 @@ function isCallOf(label, name) {
   return end === undefined ? start === whole : whole.startsWith(start) && whole.endsWith(end);
 }
 
+// A call may be far thinner than a pixel, so each gets a pointer too.
+function markCalls(chart, calls) {
+  const places = calls.flatMap((own, lane) => own.map((at) => [chart.data[lane], at]));
+  Plotly.restyle(chart, { selectedpoints: calls.slice(0, chart.data.length) });
+  Plotly.addTraces(chart, {
+    mode: "markers",
+    x: places.map(([lane, at]) => lane.base[at] + lane.x[at] / 2),
+    y: places.map(([lane, at]) => lane.y[at] - 0.42),
+    marker: { symbol: "triangle-down", size: 9, color: "#db2777" },
+    hoverinfo: "skip",
+    cliponaxis: true,
+  });
+}
+
 function timelinesOf(name) {
   return charts.flatMap((chart) => {
     const calls = (chart.data ?? []).map((trace) =>
@@ -50,8 +74,9 @@ function timelinesOf(name) {
     );
     const count = calls.flat().length;
     const show = () => {
-      Plotly.restyle(chart, { selectedpoints: calls });
-      leaveFor(chart);
+      undoEarlier(chart.parentElement);
+      markCalls(chart, calls);
+      offerUndo(chart.parentElement, `${middleCut(name, 40)} is marked. Clear the marks`, () => draw(chart));
     };
     const section = chart.closest("section").querySelector("h2").textContent;
     return count ? [element("button", { onclick: show }, `Mark ${count.toLocaleString("en-US")} of its calls on the ${section.replace("Timeline", "timeline")}`)] : [];
@@ -63,7 +88,7 @@ async function openOperator(name) {
   const advice = [...document.querySelectorAll("main .advice")].filter((one) => mentions(one.textContent, name));
   const fuller = [...document.querySelectorAll("main a.operators")].map((link) =>
     element("p", {}, element("a", { href: `${link.getAttribute("href")}#operator=${encodeURIComponent(name)}` },
-      `Its shapes, modules and timeline: ${link.closest("section").querySelector("h2").textContent}`)),
+      `Its input shapes: ${link.closest("section").querySelector("h2").textContent}`)),
   );
   panel.replaceChildren(
     element("button", { className: "close", onclick: () => panel.close() }, "Close"),

@@ -1,5 +1,7 @@
 const PAGE_ROWS = 15;
 const FEW_ROWS = 8;
+// On a phone, a table with more columns is drawn as cards.
+const NARROW_COLUMNS = 2;
 const MISSING = "n/a";
 
 function element(tag, properties = {}, ...children) {
@@ -21,13 +23,22 @@ function formatter(spec) {
   return (value) => (kind === "g" && value && Math.abs(value) < 1e-4 ? value.toExponential(3) : format(value));
 }
 
-function fillCell(cell, value, column, table, address) {
+// The same spans as `CODE` in document.py.
+function withCode(text) {
+  return text.split(/`([^`<>&@|\n]+)`/).map((part, at) => (at % 2 ? element("code", {}, part) : part));
+}
+
+function fillCell(cell, value, column, table, place) {
+  const [address, tail] = [table.links[place], table.marks[place]];
   const text = value === null ? MISSING : typeof value === "number" ? column.shown(value) : value;
   let content = text;
   if (address) content = element("a", { href: address }, text);
+  else if (tail) content = element("span", {}, text.slice(0, -tail.length), element("mark", {}, tail));
   else if (column.operator && value) content = element("button", { className: "name", onclick: () => openOperator(value) }, middleCut(text, 90));
   else if (text.length > 160 && !text.includes(". ")) content = element("details", {}, element("summary", {}, middleCut(text, 70)), text);
-  cell.replaceChildren(content);
+  else if (text.includes("`")) content = element("span", {}, ...withCode(text));
+  cell.replaceChildren(...(content ? [content] : []));
+  cell.dataset.label = column.title;
   cell.className = column.format ? "number" : column.toned ? `verdict ${table.tones[value] ?? ""}` : text.length > 40 ? "long" : "short";
   if (column.bar && typeof value === "number") {
     cell.classList.add("bar", column.format[0] !== "+" ? "plain" : value > 0 ? "gain" : "loss");
@@ -48,6 +59,7 @@ function enliven(table) {
   const save = element("button", { onclick: () => saveCsv(table, table.api.rows({ search: "applied" }).data().toArray()) }, "Save as CSV");
   const plain = table.place.querySelector("table");
   plain.tBodies[0].replaceChildren();
+  plain.classList.toggle("cards", table.columns.length > NARROW_COLUMNS);
   table.api = new DataTable(plain, {
     data: table.rows,
     columns: table.columns.map((column, at) => ({
@@ -56,10 +68,15 @@ function enliven(table) {
       // The library takes a cell for HTML, so it gets none to show. `createdCell` writes the text.
       render: (value, use) => {
         if (use === "display") return "";
+        // A number is found as it is shown, with or without its commas, and as it is stored.
+        if (use === "filter" && typeof value === "number") {
+          const shown = column.shown(value);
+          return `${shown} ${shown.replaceAll(",", "")} ${value}`;
+        }
         if (use === "filter") return String(value ?? "").replaceAll("&", "&amp;").replaceAll("<", "&lt;");
         return column.format ? (typeof value === "number" ? value : -Infinity) : (value ?? "");
       },
-      createdCell: (cell, value, row, line) => fillCell(cell, row[at], column, table, table.links[`${line},${at}`]),
+      createdCell: (cell, value, row, line) => fillCell(cell, row[at], column, table, `${line},${at}`),
     })),
     order: [],
     autoWidth: false,

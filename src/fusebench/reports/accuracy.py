@@ -18,6 +18,7 @@ from fusebench.render.document import (
     Section,
     Table,
     Text,
+    next_step,
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
@@ -93,7 +94,7 @@ def write_reports(run_dir: Path) -> None:
     config = read_json(run_dir / runs.CONFIG)
     limits = Table("Thresholds", [Column("Key"), Column("Value", "g")], list(config["thresholds"].items()))
     findings = _findings(result)
-    sections = [Section("Summary", [*findings, *_chart(tensors, config["thresholds"])])]
+    sections = [Section("Summary", [*findings, *_advice(result), *_chart(tensors, config["thresholds"])])]
     if tensors:
         shown = _tensor_table("", tensors, len(tensors), _MAIN_METRICS | _COUNTS, ("shape", "layout_note"))
         sections.append(Section("Tensors", [shown, Link("Every metric of every tensor", runs.XLSX)]))
@@ -112,6 +113,18 @@ def write_reports(run_dir: Path) -> None:
         limits,
     ]
     write_xlsx(sheets, run_dir / runs.XLSX)
+
+
+def _advice(result: AccuracyResult) -> list[Text]:
+    if not (layers := result.layers):
+        return []
+    if layers["status"] in ("FAIL", "WARNING"):
+        return [next_step("Begin with the first tensor that differs. Later ones may only inherit its error.")]
+    if layers.get("shortfall") or layers["unreadable"]:
+        return [next_step("Dump the missing or unreadable tensors again, and repeat the comparison.")]
+    return [
+        next_step("These tensors agree. If the final output does not, dump more operators or other inputs.")
+    ]
 
 
 def _read(run_dir: Path) -> tuple[AccuracyResult, list[Row], list[Row]]:

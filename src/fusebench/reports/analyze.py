@@ -19,6 +19,7 @@ from fusebench.render.document import (
     Table,
     Text,
     filled,
+    next_step,
     table_of,
 )
 from fusebench.render.html import write_html
@@ -331,18 +332,30 @@ def _device_sections(analysis: Analysis, device: DeviceProfile, brief: bool) -> 
         "Memory": [*shown("peaks"), *charts.memory_trend([(label, device)]), *shown("allocated")],
         "Timeline": [*charts.timeline([(label, device)]), *calls, *shared.trace_links([(label, device)])],
     }
-    suffix = f": {label}" * (len(analysis.devices) > 1)
-    return [Section(title + suffix, blocks) for title, blocks in parts.items() if blocks]
+    group = label * (len(analysis.devices) > 1)
+    suffix = f": {group}" * bool(group)
+    return [Section(title + suffix, blocks, group) for title, blocks in parts.items() if blocks]
 
 
 def _picture(analysis: Analysis) -> list[Block]:
     labelled = [(device.label, device) for device in analysis.devices]
     if len(labelled) > 1 and (steps := charts.breakdown(labelled)):
-        return [*steps]
+        return [*_first_advice(analysis), *steps]
     label, device = next((entry for entry in labelled if entry[1].ops), labelled[0])
     found = device.bottleneck
     cause = [Text(found.evidence, heading=f"Bottleneck: {found.kind}")] if found else []
-    return [*cause, *charts.largest_operators(label, device)]
+    return [*cause, *_first_advice(analysis), *charts.largest_operators(label, device)]
+
+
+def _first_advice(analysis: Analysis) -> list[Text]:
+    if analysis.slow_rank:
+        return [next_step(f"Begin with {analysis.slow_rank.label}, since the others wait for it.")]
+    advice = [
+        advice for device in analysis.devices if not device.started_early for advice in device.advice[:1]
+    ]
+    if first := max(advice, key=lambda advice: advice.max_gain_us or 0, default=None):
+        return [next_step(f"{first.title}. {first.change}")]
+    return [next_step("No rule found anything to change. Begin with the largest operators.")]
 
 
 def _between_ranks(analysis: Analysis) -> list[Block]:

@@ -19,6 +19,7 @@ from fusebench.render.document import (
     Section,
     Table,
     Text,
+    next_step,
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import add_sheet, workbook
@@ -100,6 +101,7 @@ def _subtitle(result: AutofuseResult) -> str:
 def _page(result: AutofuseResult) -> Document:
     rows = _losses_first(result)
     overview = _headlines(result)
+    overview += [_advice(rows, result.whole_model)] if rows else []
     timed = [row for row in rows if row["saved_us"] is not None and row["verdict"] != "wrong"]
     if timed:
         overview.append(_savings_chart(timed))
@@ -116,6 +118,21 @@ def _page(result: AutofuseResult) -> Document:
     if result.fingerprint:
         sections.append(Section("Conditions", [_conditions(result, ""), *health_blocks(result.health)]))
     return Document(result.name, sections, _subtitle(result))
+
+
+def _advice(rows: list[Row], whole: Row | None) -> Text:
+    """Advise on rows that are sorted with the worst first."""
+    if rows[0]["verdict"] in _CHAPTERS["Losses"]:
+        return next_step(f"Look at the Losses, beginning with {rows[0]['name']}.")
+    if whole and whole["verdict"] in _CHAPTERS["Losses"]:
+        return next_step(f"Leave fusion off: with it the whole model is {whole['verdict']}.")
+    if any(row["verdict"] in ("failed", "not_applied") for row in rows):
+        return next_step("See under Not measured why some operators have no result.")
+    if whole and whole["verdict"] == "faster":
+        return next_step("Turn fusion on: the whole model gains, and no operator is shown to lose.")
+    if any(row["verdict"] == "inconclusive" for row in rows):
+        return next_step("No fusion is shown to lose. Measure for longer to settle the inconclusive ones.")
+    return next_step("No fusion is shown to lose. Check the whole model's time before you turn it on.")
 
 
 def _headlines(result: AutofuseResult) -> list[Block]:
@@ -183,7 +200,7 @@ def _savings_chart(rows: Sequence[Row]) -> Chart:
         "hovertemplate": "%{hovertext}<br>Saving: %{x:+,.1f} us a call<extra></extra>",
         "marker": {"color": [colours.get(row["verdict"], "#b6bfcc") for row in largest]},
     }
-    labels = [row["name"] if len(row["name"]) <= 48 else row["name"][:47] + "…" for row in largest]
+    labels = [row["name"] for row in largest]
     layout = {
         "height": 100 + 26 * len(largest),
         "xaxis": {"title": {"text": "us saved by fusion in one call"}},
@@ -208,13 +225,14 @@ def _short_table(rows: Sequence[Row], note: str) -> Table:
         Column("Off (us)", ",.3f"),
         Column("On (us)", ",.3f"),
         Column("Gain (%)", "+.1f"),
-        Column("95% interval"),
+        Column("95% low", "+.1f"),
+        Column("95% high", "+.1f"),
         Column("Accuracy", toned=True),
     ]
     cells = [
         [
             *(row["name"], row["verdict"], _of(row, "disabled"), _of(row, "enabled")),
-            *(row["improvement_pct"], _interval(row), row["check"]["accuracy"]),
+            *(row["improvement_pct"], row["ci_low_pct"], row["ci_high_pct"], row["check"]["accuracy"]),
         ]
         for row in rows
     ]

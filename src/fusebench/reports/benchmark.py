@@ -5,18 +5,20 @@ from typing import Any
 
 from fusebench import runs
 from fusebench.files import plain, read_json
+from fusebench.profiles.names import plural
 from fusebench.render.document import VERDICT_TONES, Block, Document, Link, Section, Text, filled
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import benchmark_charts as charts
 from fusebench.reports import benchmark_tables as tables
 from fusebench.reports import benchmark_workloads as workloads
-from fusebench.reports import compare, unfinished
+from fusebench.reports import next_steps, unfinished
 from fusebench.reports.exports import write_csv
 from fusebench.reports.health import health_blocks
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import (
     all_operators,
+    by_shape,
     changed_inputs,
     explanation_blocks,
     replacements,
@@ -74,7 +76,7 @@ def write_reports(run_dir: Path) -> None:
         *(
             table(comparison)
             for comparison in result.comparisons
-            for table in (all_operators, replacements, changed_inputs)
+            for table in (all_operators, by_shape, replacements, changed_inputs)
         ),
         *(table for comparison in result.comparisons for table in workloads.phases(comparison)),
         tables.samples(samples),
@@ -93,9 +95,15 @@ def samples_of(result: BenchmarkResult, run_dir: Path) -> dict[str, list[charts.
 
 
 def write_operator_pages(comparisons: list[Comparison], run_dir: Path) -> None:
+    """Draw each variant's operators in full, under its verdict and from the same paired profiles."""
     for comparison in comparisons:
-        if comparison.explanation_report:
-            compare.write_reports((run_dir / comparison.explanation_report).parent)
+        page = run_dir / (comparison.explanation_report or "")
+        if comparison.explanation and run_dir.resolve() in page.resolve().parents:
+            raw = "One raw profile of each side is in `profiles/`. `fusebench analyze` draws its timeline."
+            tables = filled([all_operators(comparison), by_shape(comparison)])
+            section = Section("", [_headline(comparison), *tables, Text(raw)])
+            page.parent.mkdir(parents=True, exist_ok=True)
+            write_html(Document(f"Operators of {comparison.variant}", [section]), page)
 
 
 def subtitle(result: BenchmarkResult) -> str:
@@ -139,9 +147,12 @@ def _evidence(comparison: Comparison) -> list[Block]:
             if proof.calls_per_step is None
             else f", {proof.calls_per_step} call{'s' * (proof.calls_per_step != 1)} a step"
         )
-        matched = f"{proof.modules_matched} modules matched" if proof.modules_matched else "on the whole step"
+        matched = (
+            f"in {plural(proof.modules_matched, 'module')}" if proof.modules_matched else "on the whole step"
+        )
+        what = "Your function" if proof.name == "python" else proof.name
         shapes = f" Its shapes are {proof.shapes}." if proof.shapes else ""
-        lines.append(f"{proof.name} ran: {matched}{calls}.{shapes} {proof.remark}".strip())
+        lines.append(f"{what} ran {matched}{calls}.{shapes} {proof.remark}".strip())
     if comparison.ceiling:
         after = (
             ""
@@ -186,7 +197,8 @@ def _outputs(comparison: Comparison, result: BenchmarkResult, run_dir: Path) -> 
 
 def _overview(result: BenchmarkResult) -> list[Block]:
     notice = unfinished.notice(result)
-    blocks: list[Block] = [*notice, *map(_headline, result.comparisons), *warnings_of(result)[len(notice) :]]
+    blocks: list[Block] = [*notice, *map(_headline, result.comparisons), *next_steps.after_benchmark(result)]
+    blocks += warnings_of(result)[len(notice) :]
     if any(comparison.improvement_pct is not None for comparison in result.comparisons):
         blocks.append(charts.gains(result.comparisons, result.min_effect_pct or 0))
     return [
@@ -208,7 +220,8 @@ def variant_blocks(
         ]
     if comparison.measurement and rounds:
         taken = comparison.measurement
-        note = f"{taken.turns:,} turns in {taken.processes} fresh processes a side, {_LAYOUTS[taken.layout]}."
+        processes = f"{taken.processes} fresh process{'es' * (taken.processes != 1)}"
+        note = f"{plural(taken.turns, 'turn')} in {processes} a side, {_LAYOUTS[taken.layout]}."
         if taken.uneven:
             note += " The steps are uneven by design, so the gain compares total times."
         blocks += filled([tables.shapes([comparison])])
@@ -222,13 +235,9 @@ def variant_blocks(
         *explanation_blocks(comparison),
         *workloads.phases(comparison),
     ]
-    if comparison.explanation_report:
+    if comparison.explanation and comparison.explanation_report:
         blocks.append(
-            Link(
-                "The first profile of each side in full, with its timeline",
-                comparison.explanation_report,
-                has_operators=True,
-            )
+            Link("The operators by input shapes", comparison.explanation_report, has_operators=True)
         )
     return blocks + [Link(Path(path).name, path) for path in comparison.media if not workloads.is_shown(path)]
 

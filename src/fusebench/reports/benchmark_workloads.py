@@ -1,9 +1,11 @@
 """What a benchmark's report shows of some workloads alone: metrics, phases, losses, texts and pictures."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from fusebench.files import read_json
+from fusebench.profiles.names import plural
 from fusebench.render.document import (
     BASELINE_DOTS,
     VARIANT_COLOUR,
@@ -11,6 +13,7 @@ from fusebench.render.document import (
     Cell,
     Chart,
     Column,
+    Marked,
     Pictures,
     Table,
     gain_columns,
@@ -180,11 +183,11 @@ def side_by_side(comparison: Comparison, of_baseline: Sequence[str], run_dir: Pa
     blocks: list[Block] = []
     if _TEXTS in pairs:
         ours, theirs = map(read_json, pairs[_TEXTS])
-        rows = list(dict.fromkeys(zip(ours["prompts"], ours["texts"], theirs["texts"], strict=False)))
+        pairs_of_texts = dict.fromkeys(zip(ours["prompts"], ours["texts"], theirs["texts"], strict=False))
+        rows = [[prompt, *_parting(*texts)] for prompt, *texts in pairs_of_texts]
+        columns = list(map(Column, ("Prompt", "The texts", "Baseline", comparison.variant)))
         note = "What each side writes by itself. Greedy text may fork at a near-tie, which is no fault."
-        blocks.append(
-            Table("Texts", [Column("Prompt"), Column("Baseline"), Column(comparison.variant)], rows, note)
-        )
+        blocks.append(Table("Texts", columns, rows, note))
     pictures = [
         (f"{side}, {Path(name).stem.replace('-', ' ')}", file.read_bytes())
         for name, files in pairs.items()
@@ -192,6 +195,19 @@ def side_by_side(comparison: Comparison, of_baseline: Sequence[str], run_dir: Pa
         for side, file in zip(("baseline", comparison.variant), files, strict=True)
     ]
     return [*blocks, *([Pictures("Outputs", pictures)] if pictures else [])]
+
+
+def _parting(ours: str, theirs: str) -> list[Cell]:
+    """Say whether two texts are equal, and mark each from the word at which they part."""
+    if ours == theirs:
+        return ["are equal", ours, theirs]
+    same = next(
+        (at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b),
+        len(min(ours, theirs, key=len)),
+    )
+    at = len(re.sub(r"[A-Za-z0-9]{1,30}\Z", "", ours[:same]))
+    where = f"part after {plural(at, 'character')}" if at else "part at once"
+    return [where, *(Marked(text, text[at:]) for text in (ours, theirs))]
 
 
 def is_shown(media: str) -> bool:

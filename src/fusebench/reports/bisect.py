@@ -26,6 +26,7 @@ from fusebench.render.document import (
     Tone,
     filled,
     gain_columns,
+    next_step,
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
@@ -61,7 +62,12 @@ def write_reports(run_dir: Path) -> None:
     sections, sheets = [Section("Result", _headline(result, bisection))], []
     if bisection:
         charts = [_chart(bisection, at) for at in range(len(bisection.clues.lines))]
-        sections = [Section("Result", [*sections[0].blocks, *(chart for chart in charts if chart.traces)])]
+        sections = [
+            Section(
+                "Result",
+                [*sections[0].blocks, _advice(bisection), *(chart for chart in charts if chart.traces)],
+            )
+        ]
         sections += [_culprit(bisection, culprit, brief=False) for culprit in bisection.clues.culprits]
         sheets.append(_probes(bisection, wide=True))
         sections.append(Section("Probes", [sheets[0], *_each_probe(bisection)]))
@@ -142,6 +148,16 @@ def _headline(result: BisectResult, bisection: Bisection | None) -> list[Block]:
     return [*blocks, *(Text(text, "warn") for text in doubts)]
 
 
+def _advice(bisection: Bisection) -> Text:
+    if commits := [short(culprit.probe.question.commit) for culprit in bisection.clues.culprits]:
+        return next_step(f"Mend or revert {', '.join(commits)}. What it changed is below.")
+    if bisection.status == "no_regression":
+        return next_step(
+            "The code is not the cause. `fusebench history` shows what else changed between runs."
+        )
+    return next_step("See under Probes which commits are in doubt or broken, and bisect that range again.")
+
+
 def _culprit(bisection: Bisection, culprit: Culprit, brief: bool) -> Section:
     question, comparison = culprit.probe.question, bisection.comparison_of(culprit.probe)
     merged = f" It came in with the merge {short(culprit.merged_by)}." if culprit.merged_by else ""
@@ -163,10 +179,10 @@ def _culprit(bisection: Bisection, culprit: Culprit, brief: bool) -> Section:
         # Advice on the model says nothing of what this commit did.
         explained = comparison.model_copy(update={"explanation": comparison.explanation | {"advice": []}})
         blocks += explanation_blocks(explained, brief)
-    if comparison and comparison.explanation_report:
+    if comparison and comparison.explanation and comparison.explanation_report:
         blocks.append(
             Link(
-                "A profile of the commit and of its parent, in full",
+                "The operators by input shapes",
                 comparison.explanation_report,
                 has_operators=True,
             )

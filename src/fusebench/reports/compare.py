@@ -10,7 +10,18 @@ from fusebench import runs
 from fusebench.profiles import results
 from fusebench.profiles.json_summary import comparison_summary
 from fusebench.profiles.results import Change, DeviceProfile, ProfileComparison
-from fusebench.render.document import Block, Column, Document, Link, Section, Table, Text, filled, table_of
+from fusebench.render.document import (
+    Block,
+    Column,
+    Document,
+    Link,
+    Section,
+    Table,
+    Text,
+    filled,
+    next_step,
+    table_of,
+)
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import profile_charts as charts
@@ -48,6 +59,7 @@ _PAGE = {
 }
 _NO_TIMES = "A side has neither step times nor a whole table of kernels."
 _ONE_CAPTURE = " One capture a side shows where time moved, not whether it would again."
+_NEXT = next_step("For a verdict, time both sides in turns and check their outputs with `fusebench run`.")
 
 
 def _unit(comparison: ProfileComparison, key: str = "") -> str:
@@ -152,7 +164,9 @@ def document(comparison: ProfileComparison, brief: bool = False) -> Document:
 
     replaced = _replacements(comparison)
     became = filled([replace(replaced, rows=replaced.rows[: 5 if brief else None])])
-    picture = [] if brief else charts.waterfall(comparison.waterfall, _unit(comparison))
+    picture: list[Block] = (
+        [] if brief else [_NEXT, *charts.waterfall(comparison.waterfall, _unit(comparison))]
+    )
     top = [*_headline(comparison), *shared.remarks(comparison.gaps, []), *picture]
     top += [
         *(Text(note) for note in comparison.notes if note != comparison.not_compared),

@@ -28,12 +28,16 @@ def health_blocks(health: dict[str, Any] | None) -> list[Block]:
         False: "Not shared.",
         None: "Whether it was shared is not known.",
     }
+    if health["shared"] is False and health.get("others_pct") is not None:
+        shared[False] = (
+            f"Over the whole run other work used {health['others_pct']:.0f}%, too little to matter."
+        )
     hot = {True: "Ran hot.", False: "Did not run hot.", None: "No temperature was reported."}
     shown = [key for key in _MEASURES if key in peaks]
     total_mb = health["memory_total_mb"]
     table = Table(
         f"Peaks on {health['device']}",
-        [Column(_title(key), ",.0f") for key in shown],
+        [Column(f"{_title(key)}, at most", ",.0f") for key in shown],
         [[peaks[key] for key in shown]],
         f"{shared[health['shared']]} {hot[health['hot']]} From {health['sample_count']:,} samples"
         + (f"; the memory holds {total_mb:,.0f} MB." if total_mb else "."),

@@ -1,8 +1,8 @@
 """The views of the history: the list of runs, and a model's trend page."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -23,15 +23,14 @@ from fusebench.render.document import (
     Chart,
     Column,
     Document,
-    Link,
     Linked,
     Section,
     Table,
     Text,
     Tone,
+    next_step,
 )
-from fusebench.reports.index import report_address
-from fusebench.runs import HTML, home
+from fusebench.reports.index import earned_gain, report_address
 
 _TONES: dict[str, Tone] = {"open": "bad", "accepted": "plain", "recovered": "good", "improvement": "good"}
 _AXES: dict[Metric, tuple[str, float]] = {
@@ -56,7 +55,7 @@ def listing(runs: Sequence[Run], shifts: Sequence[Shift], more: bool) -> Documen
     unlike = [
         f"{run.run_id}: {_changes_text(older, run, _CHANGES_IN_CELL * 2)}"
         for older, run in _neighbours(runs)
-        if run.comparisons and changes_between(older, run)
+        if _is_unlike(older, run)
     ]
     sections = [Section("", blocks)]
     if unlike:
@@ -90,6 +89,20 @@ def _neighbours(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
     return sorted(pairs, key=lambda pair: pair[1].started_at, reverse=True)
 
 
+def _is_unlike(older: Run, run: Run) -> bool:
+    """Say whether the environment changed. A new commit is what a trend is there to measure."""
+    return any(
+        change.what.partition(".")[0] not in ("commit", "source") for change in changes_between(older, run)
+    )
+
+
+def _commit(run: Run) -> str:
+    """Return the commit that a run is about. For a bisection it is the culprit, and not the bad end."""
+    if run.flow != "bisect":
+        return (run.commit or "")[:12]
+    return ", ".join(f"culprit {commit[:12]}" for commit in run.facts.get("bisect.culprits", "").split())
+
+
 def _changes_text(older: Run, run: Run, limit: int | None = None) -> str:
     changes = [change_text(change) for change in changes_between(older, run)]
     rest = [f"and {len(changes) - limit} more"] if limit and changes[limit:] else []
@@ -97,35 +110,40 @@ def _changes_text(older: Run, run: Run, limit: int | None = None) -> str:
 
 
 def _runs_table(runs: Sequence[Run], wide: bool, links: Mapping[str, str] = {}) -> Table:
-    unlike = {run.run_id for older, run in _neighbours(runs) if changes_between(older, run)}
+    unlike = {run.run_id for older, run in _neighbours(runs) if _is_unlike(older, run)}
     columns = [Column("Run"), Column("Variant"), Column("Verdict", toned=True), Column("Gain (%)", "+.1f")]
     columns += [Column("Baseline (ms)", ",.3f"), Column("Variant (ms)", ",.3f")]
     columns += [Column("Host"), Column("Commit")] * wide
     rows: list[list[Cell]] = []
     for run in runs:
         label: str = Linked(run.run_id + " *" * (run.run_id in unlike), links.get(run.run_id, ""))
-        place = [run.host, (run.commit or "")[:12]] * wide
+        place = [run.host, _commit(run)] * wide
         if not run.comparisons or run.status != "finished":
             ending = run.facts.get("bisect.status", run.status) if run.status == "finished" else run.status
             rows.append([label, "(bisect)" * (run.flow == "bisect"), ending, "", "", "", *place])
             label = label if wide else ""
         for item in run.comparisons:
             times = [time and time * 1e3 for time in (item.baseline_latency_s, item.variant_latency_s)]
-            rows.append([label, item.variant, item.verdict, item.improvement_pct, *times, *place])
+            gain_pct = earned_gain(item.verdict, item.improvement_pct)
+            rows.append([label, item.variant, item.verdict, gain_pct, *times, *place])
             label = label if wide else ""
     return Table(
         "", columns, rows, "* Its environment is unlike the previous run's." * (wide and bool(unlike))
     )
 
 
-def _bisection_link(shift: Shift, folder: Path) -> list[Block]:
-    """Link to the bisection's own report or its uploaded copy, or else give its address on a server."""
-    if not (done := shift.bisected):
-        return []
-    for run_dir in (Path(done.run_dir), home() / "reports" / done.run_id):
-        if os.path.isfile(run_dir / HTML):  # noqa: PTH113 (false, not an error, without permission)
-            return [Link(f"The bisection of {shift.shift_id}", os.path.relpath(run_dir / HTML, folder))]
-    return [Text(f"The bisection's report: {done.report_url}")] if done.report_url else []
+def _linked_shift(shift: Shift, links: Mapping[str, str], folder: Path) -> Text:
+    found = [Linked("The first run with it", links.get(shift.first.first_run_id, ""))]
+    if done := shift.bisected:
+        found.append(Linked("Its bisection", report_address(Path(done.run_dir), folder, done.report_url)))
+    return replace(shift_text(shift), links=found)
+
+
+def _advice(ranked: Sequence[Shift]) -> Text:
+    if not (ranked and ranked[0].status == "open"):
+        return next_step("No regression is open. `fusebench history --check` fails a CI job once one is.")
+    shift_id = ranked[0].shift_id
+    return next_step(f"Mend the cause of {shift_id}, or accept it: `fusebench history --accept {shift_id}`.")
 
 
 def trend(name: str, runs: Sequence[Run], shifts: Sequence[Shift], folder: Path = Path()) -> Document:
@@ -138,8 +156,8 @@ def trend(name: str, runs: Sequence[Run], shifts: Sequence[Shift], folder: Path 
     groups = sorted(setups.values(), key=lambda group: group[-1].started_at, reverse=True)
     ranked = sorted(shifts, key=lambda shift: (shift.status == "open", shift.first.started_at), reverse=True)
     quiet = f"None. Finding one takes at least {MIN_BEFORE} runs before it and {MIN_AFTER} after."
-    told = [block for shift in ranked for block in (shift_text(shift), *_bisection_link(shift, folder))]
-    sections = [Section("Shifts", told or [Text(quiet)])]
+    told = [_linked_shift(shift, links, folder) for shift in ranked] or [Text(quiet)]
+    sections = [Section("Shifts", [told[0], _advice(ranked), *told[1:]])]
     for group in groups:
         own = [shift for shift in shifts if shift.setup == group[0].setup]
         sections.append(Section(_setup_title(group[-1], groups), list(_setup_blocks(group, own, links))))
@@ -154,11 +172,15 @@ def _setup_title(run: Run, groups: Sequence[Sequence[Run]]) -> str:
         for key, value in run.facts.items()
         if key.startswith(_SETUP_FACTS) and any(group[-1].facts.get(key) != value for group in groups)
     ]
-    return ", ".join([run.device or "Unknown device", *telling])
+    # A suite's cells each have a name.
+    names = [run.name] * any(group[-1].name != run.name for group in groups)
+    names += [run.flow] * any(group[-1].flow != run.flow for group in groups)
+    return ", ".join([*names, run.device or "Unknown device", *telling])
 
 
 def _setup_blocks(runs: Sequence[Run], shifts: Sequence[Shift], links: Mapping[str, str]) -> Iterator[Block]:
     changed = {run.run_id: text for older, run in pairwise(runs) if (text := _changes_text(older, run))}
+    unlike = {run.run_id for older, run in pairwise(runs) if _is_unlike(older, run)}
     series = series_of(runs)
     subjects = list(dict.fromkeys(curve.subject for curve in series if curve.subject != "baseline"))
     colours = {subject: SERIES_COLOURS[at % len(SERIES_COLOURS)] for at, subject in enumerate(subjects)}
@@ -170,7 +192,7 @@ def _setup_blocks(runs: Sequence[Run], shifts: Sequence[Shift], links: Mapping[s
         if not chosen:
             continue
         traces = [
-            _trace(curve, series[curve], colours, changed)
+            _trace(curve, series[curve], colours, changed, unlike)
             | {"meta": {"links": [links[point.run.run_id] for point in series[curve]]}}
             for curve in chosen[:_MAX_SERIES]
         ]
@@ -193,9 +215,13 @@ def _setup_blocks(runs: Sequence[Run], shifts: Sequence[Shift], links: Mapping[s
 
 
 def _trace(
-    series: Series, points: Sequence[Point], colours: dict[str, str], changed: dict[str, str]
+    series: Series,
+    points: Sequence[Point],
+    colours: dict[str, str],
+    changed: dict[str, str],
+    unlike: set[str],
 ) -> dict[str, Any]:
-    marked = [point.run.run_id in changed for point in points]
+    marked = [point.run.run_id in unlike for point in points]
     return {
         "name": series.subject,
         "mode": "lines+markers",

@@ -7,7 +7,7 @@ from fusebench import runs
 from fusebench.custom_kernels.comparing import Kernel, KernelPair, kernels_of
 from fusebench.custom_kernels.model import Launch
 from fusebench.custom_kernels.runs import Details, read_details
-from fusebench.render.document import Block, Document, Link, Section, Table, Text, filled
+from fusebench.render.document import Block, Document, Link, Section, Table, Text, filled, next_step
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import kernel_charts as charts
@@ -21,6 +21,7 @@ _KERNELS_IN_PAGE = 12
 _LAUNCHES_IN_BOOK = 30
 _ROWS_IN_BRIEF = 8
 _GROUPS = ("PipeUtilization", "ArithmeticUtilization", "Memory", "L2Cache", "ResourceConflictRatio")
+_REPEAT = "Run both again before you trust a small gain, and see below which pipes changed."
 
 
 def outcome(run_dir: Path) -> Outcome:
@@ -75,11 +76,18 @@ def _answer(details: Details, kernels: Sequence[Kernel]) -> list[Block]:
         if pair.improvement_pct is not None:
             times = f"{pair.baseline_us:,.3f} us before and {pair.variant_us:,.3f} us after"
             text = f"{times}: a gain of {pair.improvement_pct:+.1f}%, with no interval."
-            return [Text(text, heading=_pair_title(pair)), *charts.pipes_compared(pair)]
+            return [Text(text, heading=_pair_title(pair)), next_step(_REPEAT), *charts.pipes_compared(pair)]
     for launch in (kernel.typical for kernel in kernels[:1]):
         lasts = "" if launch.duration_us is None else f"It takes {launch.duration_us:,.3f} us. "
+        advice = next(
+            iter(launch.advice), "Change the kernel, and profile it again with this run as its baseline."
+        )
         text = lasts + (launch.bound.text if launch.bound else "")
-        return [*([Text(text, heading=launch.name)] if text else []), *charts.pipe_shares(launch)]
+        return [
+            *([Text(text, heading=launch.name)] if text else []),
+            next_step(advice),
+            *charts.pipe_shares(launch),
+        ]
     return []
 
 

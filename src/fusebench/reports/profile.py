@@ -18,6 +18,7 @@ from fusebench.render.document import (
     Section,
     Table,
     Text,
+    next_step,
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
@@ -54,17 +55,25 @@ def outcome(run_dir: Path) -> Outcome:
     return Outcome(summary, Document(_title(result), sections, _subtitle(result)))
 
 
+def _advice(result: ProfileResult, analysis: Analysis | None) -> Text:
+    if result.status != "finished" or not analysis:
+        return next_step("Read what the program printed, below. Then profile a run that calls the model.")
+    return next_step("`fusebench tune -- COMMAND` searches for a faster form of a Python program's models.")
+
+
 def write_reports(run_dir: Path) -> None:
     result, analysis = runs.load_result(run_dir, ProfileResult), load(Analysis, run_dir / ANALYSIS)
     tables = _usage_tables(result)
     by_part = program_time.profile_blocks(result.program, _MODULE_PCT)
-    program: list[Block] = [*_findings(result), *by_part, *tables[:1]]
+    leads = bool(_findings(result) or by_part)
+    advice = [_advice(result, analysis)] if leads else []
+    program: list[Block] = [*_findings(result), *by_part[:1], *advice, *by_part[1:], *tables[:1]]
     if result.command and result.log:
         program.append(Text(f"{result.cwd}$ {shlex.join(result.command)}", preformatted=True))
         program.append(Link("What the program printed", result.log))
     sections = [*(analyze.document(analysis).sections if analysis else ())]
     # What went wrong, and the answer in the author's terms, come before the operators.
-    sections.insert(0 if _findings(result) or by_part else 1, Section("Program", program))
+    sections.insert(0 if leads else 1, Section("Program", program))
     if result.usage:
         sections.append(Section("Processes", [*_memory_chart(result.usage), *tables[1:]]))
     if result.health:

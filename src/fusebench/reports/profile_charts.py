@@ -27,13 +27,14 @@ BLUES = [[0, "#f4f7fd"], [1, "#1d4ed8"]]
 _MAX_STEP_BARS = 24
 _PIPE_ROWS = 15
 _LARGEST = 8
+_AT_THE_RIGHT = {"xref": "paper", "x": 1, "xanchor": "left", "showarrow": False, "font": {"size": 11}}
 
 
 def _rows_axis(labels: Sequence[str]) -> dict[str, Any]:
-    """Make an axis that places rows by number, since two long names may shorten alike."""
+    """Make an axis that places rows by number, since two names may be alike. The page shortens them."""
     return {
         "tickvals": list(range(len(labels))),
-        "ticktext": [shortened(label, 45) for label in labels],
+        "ticktext": [label.removeprefix("void ") for label in labels],
         "autorange": "reversed",
     }
 
@@ -175,7 +176,7 @@ def _slices(lane: Track) -> dict[str, Any]:
             "%{customdata[1]}<extra></extra>"
         ),
         "marker": {"color": colour, "line": {"width": 0.4, "color": colour}},
-        "unselected": {"marker": {"opacity": 0.08}},
+        "unselected": {"marker": {"opacity": 0.2}},
         "meta": {"calls": not lane.kinds},
     }
 
@@ -206,7 +207,14 @@ def timeline(devices: Labelled) -> list[Chart]:
     )
     key = " On the critical path, launches and gaps are red." * any(lane.kinds for _, lane in lanes)
     return (
-        [Chart("Timeline", traces, layout, f"Drag to zoom, double-click to reset.{key}{cut}")]
+        [
+            Chart(
+                "Timeline",
+                traces,
+                layout,
+                f"Drag to zoom (by touch, press Zoom first), double-click to reset.{key}{cut}",
+            )
+        ]
         if traces
         else []
     )
@@ -219,16 +227,14 @@ def waterfall(parts: Sequence[Sequence[Any]], unit: str) -> list[Chart]:
     (_, before), *deltas, (_, after) = parts
     changes = [(name, -delta) for name, delta in deltas]
     reach = [0, *accumulate(delta for _, delta in changes)]
-    room = (max(reach) - min(reach)) * 0.12 or 1
+    room = (max(reach) - min(reach)) * 0.03 or 1
+    figures = [f"{saved:+,.1f}" for saved in (*(delta for _, delta in changes), reach[-1])]
     trace = {
         "type": "waterfall",
         "orientation": "h",
         "measure": ["relative"] * len(changes) + ["total"],
         "y": list(range(len(changes) + 1)),
         "x": [delta for _, delta in changes] + [0],
-        "texttemplate": ["%{delta:+,.1f}"] * len(changes) + ["%{final:+,.1f}"],
-        "textposition": "outside",
-        "cliponaxis": False,
         "hovertext": [
             f"{name}<br>Saving: {saved:+,.1f} {unit}" for name, saved in (*changes, ("In all", reach[-1]))
         ],
@@ -240,6 +246,9 @@ def waterfall(parts: Sequence[Sequence[Any]], unit: str) -> list[Chart]:
     }
     layout = {
         "height": 130 + 26 * len(changes),
+        # In a column of their own, since beside a bar a figure runs off the page or over the names.
+        "annotations": [_AT_THE_RIGHT | {"text": text, "y": at} for at, text in enumerate(figures)],
+        "margin": {"r": 8 + 7 * max(map(len, figures))},
         "xaxis": {
             "title": {"text": f"Saving, {unit} (right is better)"},
             "range": [min(reach) - room, max(reach) + room],

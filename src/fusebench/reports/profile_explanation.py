@@ -1,6 +1,6 @@
 """The part of a benchmark's report that says which operators explain a variant's result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,10 @@ _BRIEF_ROWS, _BRIEF_OTHERS = 6, 2
 _NAMED_ROWS = 12
 _UNIT = "us a step"
 _SIGNED = "+,.1f"
-_COLUMNS = (
-    shared.OPERATOR,
-    Column("Saving", _SIGNED, bar=True),
-    Column("Low", _SIGNED),
-    Column("High", _SIGNED),
-    Column("Calls before", "g"),
-    Column("Calls after", "g"),
+_SAVING = (Column("Saving", _SIGNED, bar=True), Column("Low", _SIGNED), Column("High", _SIGNED))
+_TIMES = (Column("Baseline", shared.US), Column("Variant", shared.US))
+_ONE_PROFILE = (
+    "This run profiled each side once, so these figures hold noise. The verdict rests on the timing."
 )
 
 
@@ -33,7 +30,7 @@ def explanation_blocks(comparison: Comparison, brief: bool = False) -> list[Bloc
     others = _BRIEF_OTHERS if brief else None
     blocks: list[Block] = list(map(Text, explanation.get("main_changes", ())))
     if comparison.operators is None:
-        # A run that profiled each side once.
+        blocks.append(Text(_ONE_PROFILE))
         blocks.append(shared.first_rows(all_operators(comparison), _BRIEF_ROWS if brief else None))
     else:
         named = _named(
@@ -56,7 +53,12 @@ def explanation_blocks(comparison: Comparison, brief: bool = False) -> list[Bloc
         blocks += [Text(covered, heading=f"Advice for {comparison.variant}"), *advice[:others]]
     if not explanation["complete"]:
         return [*blocks, *shared.remarks(explanation["notes"], [])]
-    return blocks if brief else [*blocks, *shared.remarks([], explanation["notes"])]
+    return blocks
+
+
+def _calls(rows: Sequence[Mapping[str, Any]]) -> list[Column]:
+    spec = shared.count_format(row[f"{role}_count"] for row in rows for role in ("baseline", "variant"))
+    return [Column("Calls before", spec), Column("Calls after", spec)]
 
 
 def _what(explanation: dict[str, Any]) -> str:
@@ -84,7 +86,8 @@ def _named(
     else:
         finding = f"Changes that are larger than the noise: {len(resolved)} of {len(operators)} operators."
     note = f"{_what(explanation)}. {finding} Everything else is the others and the time between operators."
-    return Table(f"Operators of {variant}", [Column("Operator"), *_COLUMNS[1:]], rows, note)
+    columns = [Column("Operator"), *_SAVING, *_calls(explanation["ops"])]
+    return Table(f"Operators of {variant}", columns, rows, note)
 
 
 def all_operators(comparison: Comparison) -> Table:
@@ -102,14 +105,24 @@ def all_operators(comparison: Comparison) -> Table:
             [row["op_type"], saving, *interval, *figures, "yes" if known and known.resolved else "no"]
         )
     columns = [
-        *_COLUMNS,
-        Column("Baseline", shared.US),
-        Column("Variant", shared.US),
+        shared.OPERATOR,
+        *_SAVING,
+        *_calls(explanation.get("ops", ())),
+        *_TIMES,
         Column("Above the noise"),
     ]
     return Table(
         f"Operators of {comparison.variant}", columns, rows, f"{_what(explanation)}." if rows else ""
     )
+
+
+def by_shape(comparison: Comparison) -> Table:
+    found = (comparison.explanation or {}).get("shapes", ())
+    keys = ["op_type", "shapes", "saving_us", "ci_low_us", "ci_high_us"]
+    keys += [f"{role}_{what}" for what in ("count", "us") for role in ("baseline", "variant")]
+    columns = [shared.OPERATOR, Column("Input shapes"), *_SAVING, *_calls(found), *_TIMES]
+    note = f"In {_UNIT}. The largest changes within the operators that are above the noise."
+    return Table("By input shapes", columns, [[row[key] for key in keys] for row in found], note)
 
 
 def replacements(comparison: Comparison) -> Table:

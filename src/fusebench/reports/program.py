@@ -22,7 +22,7 @@ from fusebench.render.document import (
 from fusebench.render.html import write_html
 from fusebench.render.units import counted, duration, time_unit
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import benchmark, program_time, unfinished
+from fusebench.reports import benchmark, next_steps, program_time, unfinished
 from fusebench.reports.outcome import Outcome
 from fusebench.result import ProgramGain, ProgramModel, TuneResult, WatchedProgram
 from fusebench.tune.recipe import FOLDER, PLAN
@@ -64,7 +64,9 @@ def write_reports(run_dir: Path) -> None:
         for model in program.models
         if model.run
     ]
-    sections = [Section("Result", [*_answer(result, program, run_dir), *links])]
+    answer, advice = _answer(result, program, run_dir), next_steps.after_program(result, program)
+    ahead = next((at for at, block in enumerate(answer) if isinstance(block, Table)), len(answer))
+    sections = [Section("Result", [*answer[:ahead], *advice, *answer[ahead:], *links])]
     if usage := _usage(program, run_dir):
         sections.append(Section("Recipes", [*usage, Link("Download the recipes", f"{FOLDER}.zip")]))
     command = Text(shlex.join(program.command), preformatted=True)

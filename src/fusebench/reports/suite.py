@@ -18,12 +18,14 @@ from fusebench.render.document import (
     Section,
     Table,
     Text,
+    Tone,
     gain_columns,
     href,
+    next_step,
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import load_sweep, sweep, unfinished
+from fusebench.reports import load_sweep, next_steps, sweep, unfinished
 from fusebench.reports.exports import write_csv
 from fusebench.reports.outcome import Outcome
 from fusebench.result import Result
@@ -66,7 +68,8 @@ def write_reports(run_dir: Path) -> None:
     links = {cell.name: _address(run_dir, cell) for cell in cells}
     table, picture = _cells_table(cells, links), sweep.charts(cells, links) or _chart(cells, links)
     under_load: list[Block] = [*load_sweep.findings(cells), *load_sweep.charts(cells)]
-    blocks = [*_answer(cells), *under_load, *sweep.findings(cells), *picture, *_remarks(result, cells), table]
+    blocks = [*_answer(result, cells), *under_load, *sweep.findings(cells), *picture]
+    blocks += [*_remarks(result, cells), table]
     write_html(Document(result.name, [Section("Summary", blocks)], _progress(cells)), run_dir / runs.HTML)
     write_xlsx([table], run_dir / runs.XLSX)
     write_csv(list(map(_comparison, cells)), run_dir)
@@ -87,7 +90,7 @@ def _comparison(cell: CellRecord) -> dict[str, Any]:
     return {"cell": cell.name, **missing, **(cell.comparison or {}), **place}
 
 
-def _answer(cells: list[CellRecord]) -> list[Block]:
+def _answer(result: Result, cells: list[CellRecord]) -> list[Block]:
     rows = list(map(_comparison, cells))
     tally = ", ".join(
         f"{count} {verdict}" for verdict, count in Counter(row["verdict"] for row in rows).items()
@@ -97,7 +100,25 @@ def _answer(cells: list[CellRecord]) -> list[Block]:
     text = f"The largest gain is {best['improvement_pct']:+.1f}%, in {best['cell']}." if best else ""
     if doubted := sum(bool(row.get("warnings")) for row in rows):
         text += f" {doubted} of the cells have warnings, which are listed below."
-    return [Text(text.strip(), "warn" if doubted else "plain", f"Cells: {tally}")] if rows else []
+    verdicts = {row["verdict"] for row in rows}
+    tone: Tone = "bad" if verdicts & {"wrong", "failed", "slower"} else "warn" if doubted else "plain"
+    advice = next_steps.after_verdicts(
+        result, ((row["cell"], row["verdict"], row["accuracy"]) for row in rows)
+    )
+    return [Text(text.strip(), tone, f"Cells: {tally}"), next_step(advice)] if rows else []
+
+
+def _warnings(cells: list[CellRecord]) -> list[Text]:
+    """Gather the cells' warnings in one box, where each stands once."""
+    names: dict[str, list[str]] = {}
+    for cell in cells:
+        for warning in (cell.comparison or {}).get("warnings", ()):
+            names.setdefault(warning, []).append(cell.name)
+    lines = [
+        f"{'Every cell' if 1 < len(own) == len(cells) else ', '.join(own)}: {warning}"
+        for warning, own in names.items()
+    ]
+    return [Text("\n".join(lines), "warn")] if lines else []
 
 
 def _progress(cells: list[CellRecord]) -> str:
@@ -113,11 +134,7 @@ def _remarks(result: Result, cells: list[CellRecord]) -> list[Block]:
         for cell in cells
         if (not cell.is_done and (cell.error or cell.comparison)) or _comparison(cell)["verdict"] == "wrong"
     ]
-    remarks += [
-        Text(f"{cell.name}: {warning}", "warn")
-        for cell in cells
-        for warning in (cell.comparison or {}).get("warnings", ())
-    ]
+    remarks += _warnings(cells)
     for model in dict.fromkeys(cell.model for cell in cells):
         commits = {(cell.source or {}).get("commit") for cell in cells if cell.model == model}
         if len(short := sorted(commit[:12] for commit in commits if commit)) > 1:
@@ -143,7 +160,9 @@ def _cells_table(cells: list[CellRecord], links: dict[str, str]) -> Table:
     for cell in cells:
         run = Linked(cell.run_id, links[cell.name]) if cell.run_id else None
         size = ", ".join(filter(None, [cell.size, point_name(cell.swept or {})])) or None
-        rows.append([*((_comparison(cell) | {"size": size})[key] for key in keys), run])
+        # A wrong variant would sort among the winners.
+        unearned = dict.fromkeys(_FIGURES) if _comparison(cell)["verdict"] == "wrong" else {}
+        rows.append([*((_comparison(cell) | {"size": size} | unearned)[key] for key in keys), run])
     return Table("Cells", columns, rows, "Each gain is against that cell's own baseline, on the same device.")
 
 

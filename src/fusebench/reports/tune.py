@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fusebench import runs
 from fusebench.files import plain, to_json
+from fusebench.profiles.names import plural
 from fusebench.render.document import (
     VERDICT_TONES,
     Block,
@@ -20,7 +21,15 @@ from fusebench.render.document import (
 )
 from fusebench.render.html import write_html
 from fusebench.render.xlsx import write_xlsx
-from fusebench.reports import benchmark, benchmark_tables, floor, program, tune_charts, tune_quality
+from fusebench.reports import (
+    benchmark,
+    benchmark_tables,
+    floor,
+    next_steps,
+    program,
+    tune_charts,
+    tune_quality,
+)
 from fusebench.reports.outcome import Outcome
 from fusebench.reports.profile_explanation import all_operators
 from fusebench.result import Best, FewerSteps, TrialRecord, TuneResult
@@ -73,7 +82,13 @@ def write_reports(run_dir: Path) -> None:
     charts = [tune_charts.path(result.trials, best), tune_quality.chart(result.trials)]
     answer, (picture, charts) = _answer(result), (charts[:1], charts[1:]) if best else (charts[1:], [])
     ahead = len(benchmark.warnings_of(result)) + 1
-    blocks = [*answer[:ahead], *filter(None, picture), *answer[ahead:], *benchmark.notes_of(result)]
+    blocks = [
+        *answer[:ahead],
+        *next_steps.after_tuning(result, run_dir),
+        *filter(None, picture),
+        *answer[ahead:],
+        *benchmark.notes_of(result),
+    ]
     sections = [Section("Result", blocks)]
     if best and result.recipe:
         sections.append(Section("Recipe", _recipe(run_dir, result.recipe)))
@@ -253,10 +268,10 @@ def _trials(result: TuneResult, trials: list[TrialRecord], brief: bool = False) 
 def _trial(trial: TrialRecord, run_dir: Path) -> list[Block]:
     lines = [trial.reason] if trial.reason else []
     if trial.improvement_pct is not None:
-        cost = f"{trial.looks} short round(s), in {trial.cost_s:,.0f} s"
+        cost = f"{plural(trial.looks, 'short round')}, in {trial.cost_s:,.0f} s"
         lines.append(f"It gained {trial.improvement_pct:+.1f}% in {cost}.")
     lines += [
-        f"{proof.name} changed {proof.modules_matched} modules. {proof.remark}".strip()
+        f"{proof.name} changed {plural(proof.modules_matched, 'module')}. {proof.remark}".strip()
         for proof in trial.proofs
     ]
     heading = f"{trial.number}. {trial.name}: {trial.outcome}"

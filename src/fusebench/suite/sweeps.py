@@ -29,18 +29,36 @@ class SweptPoint:
 
 def curves(cells: Sequence[CellRecord]) -> dict[str, list[SweptPoint]]:
     """Group the gains by variant, and by model, type and size if they vary. A wrong variant has none."""
-    swept = [cell for cell in cells if cell.swept]
-    keys = [key for key in ("model", "dtype", "size") if len({getattr(cell, key) for cell in swept}) > 1]
     found: dict[str, list[SweptPoint]] = {}
-    for cell in swept:
-        result = cell.comparison or {}
-        if cell.swept and result.get("improvement_pct") is not None and result["verdict"] != "wrong":
-            name = " ".join(filter(None, [*(getattr(cell, key) for key in keys), cell.variant]))
-            figures = (result[key] for key in ("improvement_pct", "ci_low_pct", "ci_high_pct"))
+    for name, cell in _named(cells):
+        if cell.swept and cell.comparison and _has_gain(cell):
+            figures = (cell.comparison[key] for key in ("improvement_pct", "ci_low_pct", "ci_high_pct"))
             found.setdefault(name, []).append(SweptPoint(cell, cell.swept, *figures))
     if all(isinstance(position(point), int | float) for points in found.values() for point in points):
         return {name: sorted(points, key=position) for name, points in found.items()}
     return found
+
+
+def holes(cells: Sequence[CellRecord]) -> dict[str, list[CellRecord]]:
+    """List each curve's cells that have no gain, because they were wrong, failed or never ran."""
+    named = _named(cells)
+    return {
+        name: [cell for own, cell in named if own == name and not _has_gain(cell)] for name in dict(named)
+    }
+
+
+def _named(cells: Sequence[CellRecord]) -> list[tuple[str, CellRecord]]:
+    swept = [cell for cell in cells if cell.swept]
+    keys = [key for key in ("model", "dtype", "size") if len({getattr(cell, key) for cell in swept}) > 1]
+    return [
+        (" ".join(filter(None, [*(getattr(cell, key) for key in keys), cell.variant])), cell)
+        for cell in swept
+    ]
+
+
+def _has_gain(cell: CellRecord) -> bool:
+    result = cell.comparison or {}
+    return result.get("improvement_pct") is not None and result["verdict"] not in ("wrong", "failed")
 
 
 def position(point: SweptPoint) -> Any:
