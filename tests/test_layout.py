@@ -28,7 +28,7 @@ def test_a_command_loads_no_other_command():
 
 
 def test_the_worker_imports_nothing_else_of_ours():
-    for_the_host = {"kind", "assets", "scores", "judge", "launcher", "export"}
+    for_the_host = {"kind", "assets", "scores", "judge", "launcher", "export", "saving"}
     builders = [path for path in (SOURCE / "kinds").rglob("*.py") if path.stem not in for_the_host]
     for path in [*(SOURCE / "worker").rglob("*.py"), *builders]:
         depth = len(path.relative_to(SOURCE).parts) - 1

@@ -55,3 +55,13 @@ def test_what_cannot_be_sent_is_named(tmp_path):
     with pytest.raises(sending.Unsendable, match=r"^model's variable lock is a lock"):
         sending.save(lambda: lock, tmp_path / "model.pt")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_transformers_model_that_was_sent_still_gives_its_hidden_states(tmp_path):
+    from transformers import BertConfig, BertModel, modeling_utils
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    sending.save(BertModel(BertConfig(**sizes, intermediate_size=8)), tmp_path / "model.pt")
+    del modeling_utils._CAN_RECORD_REGISTRY[str(BertModel)]
+    model = sending.load(tmp_path / "model.pt", "cpu", "cpu")
+    assert len(model(torch.ones(1, 3).long(), output_hidden_states=True).hidden_states) == 3

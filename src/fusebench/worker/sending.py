@@ -1,6 +1,7 @@
 """Sends a program's objects to another process, in a file. Classes of `__main__` go with their code."""
 
 import pickle
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,7 +60,13 @@ def load(path: Path, saved_on: str, device: str) -> Any:
     """Read a value. Its tensors that were on `saved_on` go to `device`, and the others stay as they were."""
     import torch
 
-    return torch.load(path, map_location={saved_on: device}, pickle_module=pickle, weights_only=False)
+    value = torch.load(path, map_location={saved_on: device}, pickle_module=pickle, weights_only=False)
+    # transformers fills this only in a model's constructor. Without it, hidden states come back as None.
+    registry = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
+    if registry is not None:
+        recording = (part for part in contents(value) if hasattr(part, "_can_record_outputs"))
+        registry.update({str(type(model)): model._can_record_outputs for model in recording})
+    return value
 
 
 def _write(value: object, file: Any) -> None:
