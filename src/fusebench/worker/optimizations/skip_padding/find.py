@@ -106,10 +106,11 @@ def _tried(
         if role in AXES and not _is_close(ours, theirs, values[mask] if role == "tokens" else None):
             return "a row's output depends on the other rows, or on the padding"
     if options.call_tokens is None:
-        whole_s, part_s = (
-            _least_s(site, trial.parts(values, structure, [group] * _REPEATS))
-            for group in (([*range(rows)], length), shortest)
+        # In turns, since a runtime pays for each change of shape.
+        times_s = _times_s(
+            site, trial.parts(values, structure, [([*range(rows)], length), shortest] * _REPEATS)
         )
+        whole_s, part_s = min(times_s[::2]), min(times_s[1::2])
         token_s = max(whole_s - part_s, 1e-9) / (rows * length - shortest[1])
         return replace(trial, call_tokens=round(max(1, part_s / token_s - shortest[1])))
     return replace(trial, call_tokens=options.call_tokens)
@@ -140,12 +141,12 @@ def _is_close(actual: Tensor, expected: Tensor, mask: Tensor | None) -> bool:
     return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
 
 
-def _least_s(site: Site, calls: Iterable[object]) -> float:
+def _times_s(site: Site, calls: Iterable[object]) -> list[float]:
     ends_s = [time.perf_counter()]
     for _ in calls:
         torch.get_device_module(site.device).synchronize()
         ends_s.append(time.perf_counter())
-    return min(end - start for start, end in pairwise(ends_s))
+    return [end - start for start, end in pairwise(ends_s)]
 
 
 def _reads_padding(site: Site, layer: nn.Module, trial: InGroups) -> bool:
