@@ -240,6 +240,7 @@ def _without_null_defaults(node: Any) -> Any:
 
 
 def _without_nulls(value: Any, field: Schema) -> Any:
+    field = next((choice for choice in field.get("anyOf", ()) if "properties" in choice), field)
     if isinstance(value, list):
         return [_without_nulls(item, field.get("items", {})) for item in value]
     if isinstance(value, dict) and "properties" in field:
