@@ -11,7 +11,7 @@ from fusebench.accuracy.scores import Pairs, Score
 from fusebench.config.gate import Criteria
 from fusebench.dumps.dtypes import Array
 
-# The mean KL divergence in nats, by the lower precision. docs/generation.md gives the measurements.
+# The mean KL divergence in nats, by the lower precision. docs/benchmarks.md gives the measurements.
 _MOST_KL = {"float8": 0.1, "bfloat16": 0.03, "float16": 0.005, "float32": 1e-4, "float64": 1e-4}
 # A model that is unsure of every token, as one with random weights is, hardly moves whatever is done to it.
 _OF_WHAT_IT_KNOWS = 0.01
