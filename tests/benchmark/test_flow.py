@@ -107,7 +107,7 @@ def test_json_holds_the_contract_and_a_failed_variant_outranks_a_wrong_one(mixed
     done, _ = mixed
     keys = ["variant", "verdict", "reason", "accuracy", "accuracy_reason", "evaluation"]
     keys += ["improvement_pct", "ci_low_pct", "ci_high_pct"]
-    keys += ["deciding_metric", "metrics", "operators", "warnings"]
+    keys += ["deciding_metric", "metrics", "shapes", "requests", "operators", "warnings"]
     assert [list(one) for one in json.loads(done.stdout)["comparisons"]] == [keys] * 9
     assert done.returncode == 1
     assert "process 1" in done.stderr

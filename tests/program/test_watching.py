@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from fusebench.program.watching import Program, capture, has_true_copy
 from fusebench.worker import sending
 from fusebench.worker.program.intercepting import Call, Interceptor
 from fusebench.worker.program.sampling import CallSample
+from fusebench.worker.program.taking import take_model
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -158,3 +160,20 @@ def test_a_pipelines_component_knows_its_pipeline_and_all_hooks_come_off():
         interceptor.close()
     assert [(call.pipeline[0].kwargs, call.pipeline[1]) for call in seen] == [({"steps": 2}, "unet")] * 2
     assert before == (dict(vars(torch.nn.Module)), dict(vars(Pipeline)), torch.nn.Linear.forward)
+
+
+def test_a_program_that_is_cut_short_deletes_nothing_and_prints_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    for name in ("out/a", "b", "c", "out"):
+        (tmp_path / name).is_dir() or (tmp_path / name).write_text("kept")
+        os.utime(tmp_path / name, (1, 1))
+    script = (
+        "import os, shutil, sys, torch; shutil.rmtree('out'); os.remove('b'); open('new', 'w').close();"
+        "os.replace('new', 'c'); print('private', file=sys.stderr); torch.nn.Linear(2, 2)(torch.ones(2))"
+    )
+    assert take_model(["-c", script], str(tmp_path), "Linear", 1, tmp_path).in_features == 2
+    assert [(tmp_path / name).read_text() for name in ("out/a", "b", "c")] == ["kept"] * 3
+    assert "private" not in capsys.readouterr().err

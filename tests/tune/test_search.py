@@ -85,7 +85,7 @@ def test_int8_that_loses_by_itself_is_still_tried_compiled():
     def truth(labels):
         return 0.4 if {"int8", "compile"} <= labels else times(int8=2, compile=0.8)(labels)
 
-    assert chosen(search([INT8, KERNEL, COMPILE], truth, budget_s=150)) == {"int8", "compile"}
+    assert chosen(search([INT8, KERNEL, COMPILE], truth, budget_s=150)) - {"kernel"} == {"int8", "compile"}
 
 
 def test_weak_candidates_get_one_trial_and_close_ones_more():
@@ -221,3 +221,12 @@ def test_on_an_npu_the_default_budget_reaches_every_graph_back_end():
     state = search(whole_catalogue("npu"), only({"half_weights (bf16)": 0.6}))
     tried = " ".join(label for trial in state.trials for label in trial.labels)
     assert all(name in tried for name in ("graph_replay", "npugraph_ex", "torchair"))
+
+
+def test_fewer_steps_are_no_candidate_where_only_the_module_is_scored():
+    scores = "accuracy.evaluate={function: 'scores.py:of', max_drop: 0.01}"
+    config = load_config(
+        "ddpm-cifar10", [scores, "accuracy.min_psnr_db=null"], flow="tune", check_files=False
+    )
+    choices, _ = choices_of(config, "cpu")
+    assert choices and not any(choice.params for choice in choices)

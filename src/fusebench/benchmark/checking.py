@@ -150,7 +150,7 @@ def _by_quality_alone(reference: Inspection, precision: str, settings: Accuracy)
 
 def _keep(bench: Bench, calls: dict[str, SavedCall]) -> None:
     sizes = [sum(file.stat().st_size for file in call.folder.rglob("*")) for call in calls.values()]
-    if max(sizes) <= _MOST_KEPT_BYTES:
+    if max(sizes) <= _MOST_KEPT_BYTES and not bench.config.workload.definition.private_calls:
         for side, call in calls.items():
             kept = bench.run_dir / "outputs" / safe_name(side) / call.folder.name
             shutil.copytree(call.folder, kept, dirs_exist_ok=True)

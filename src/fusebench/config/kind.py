@@ -33,6 +33,8 @@ class Kind:
     """Both sides are fed the baseline's tokens, and its scores decide. Free text is not compared."""
     batch_changes_data: ClassVar[bool] = False
     """With another batch its steps get other data, so the outputs cannot be compared."""
+    private_calls: ClassVar[bool] = False
+    """Its outputs may repeat private inputs, so none is kept."""
     items_advice: ClassVar[str | None] = None
     """How the user can say what one step gets done, if the kind cannot tell."""
     packages: ClassVar[tuple[str, ...]] = ()

@@ -16,7 +16,7 @@ from fusebench.files import read_json, read_text
 from fusebench.measure.statistics import MIN_ROUNDS, estimate, round_ratio
 from fusebench.measure.verdict import speed_verdict
 from fusebench.program.recipes import targets_of, variables_of
-from fusebench.program.watching import Program
+from fusebench.program.watching import PRINTED, Program
 from fusebench.render.units import counted, duration
 from fusebench.result import ProgramGain, WatchedProgram
 from fusebench.worker.program.records import Target, TargetTimes
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _MOST_PAIRS = 10
 # A longer program is run only once on each side, which gives no interval.
 _LONGEST_REPEATED_S = 120
-_RECIPE_WARNING = re.compile(r"UserWarning: (This (?:call|recipe) .*)")
+_RECIPE_WARNING = re.compile(r"(?:recipe_parts/\S+ UserWarning: |UserWarning: (?=This (?:call|recipe) ))(.*)")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,9 @@ def compare(program: Program, watched: WatchedProgram, measure: Measure, run_dir
             for with_recipes in (True, False) if left % 2 else (False, True):
                 sides[with_recipes].append(run(with_recipes))
     except FusebenchError as error:
-        fault = f"{'With' if with_recipes else 'Without'} its recipes: {error}"
+        # What it printed may be private, so that stays in its log.
+        cause = str(error).partition(PRINTED)[0]
+        fault = f"{'With' if with_recipes else 'Without'} its recipes: {cause} See {logs[with_recipes]}."
         if with_recipes:
             # The files that it writes are then the plain program's again.
             with suppress(FusebenchError):

@@ -86,6 +86,8 @@ def _tune_model(
     if not from_file:
         logger.info("It has no true copy, so each worker runs the program up to its first call")
     config = configs.tune_config(configs.config_data(name, found.process, record, from_file), own)
+    # Its working files hold the model's outputs, which may repeat the inputs.
+    (run_dir / "models").mkdir(mode=0o700, exist_ok=True)
     try:
         with runs.started_runs() as started:
             tuning = run_tuning(config, run_dir / "models")

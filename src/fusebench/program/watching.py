@@ -22,6 +22,7 @@ from fusebench.worker.program.records import ApplySettings, ModelRecord, Process
 logger = logging.getLogger(__name__)
 
 MODEL_LIMIT_BYTES = 1 << 30
+PRINTED = " The end of what it printed:"
 _LEAST_SHARE = 0.02
 _MOST_TUNED = 6
 _CHECK_COPY = "import sys; from fusebench_hooks.worker.program.copies import check; check(sys.argv[1])"
@@ -41,7 +42,7 @@ class Program:
         if returncode is None:
             raise FusebenchError(f"The program had not ended after {self.timeout_s:g} s (limits.stage_s).")
         if returncode:
-            said = f" The end of what it printed:\n{tail}" if (tail := log_tail(log)) else ""
+            said = f"{PRINTED}\n{tail}" if (tail := log_tail(log)) else ""
             raise FusebenchError(f"The program {processes.describe_exit(returncode)}.{said}")
         return running.spent.wall_s if running.spent else time.perf_counter() - start_s
 

@@ -53,7 +53,10 @@ class _Search:
     def proposals(self) -> Iterator[Candidate]:
         eager = [candidate for candidate in self._ranking if not compiles(candidate)][:_LEADERS]
         # A compiled decoding step comes before the compilers of a whole model, and takes their place.
-        waits = any(choice.kind == "decoder" for choice in self._state.untried)
+        waits = any(
+            choice.kind == "decoder" and self.priority(self._climb(with_choice(eager[0], choice))) > 0
+            for choice in self._state.untried
+        )
         for choice in self._state.choices:
             if choice in self._state.outdone or (waits and choice.compiles and not choice.generates):
                 continue

@@ -229,6 +229,9 @@ def _of_the_space(config: TuneConfig) -> Iterator[Choice]:
 
 def _with_fewer_steps(config: TuneConfig) -> Iterator[Choice]:
     """Yield the plain rivals of a lossy change. `tune.only` leaves them out."""
+    # The user's scores are taken of the module, and cannot see the number of steps.
+    if config.accuracy.evaluate and not config.accuracy.model_copy(update={"evaluate": None}).has_limits:
+        return
     kind = config.workload.definition
     params = kind.complete(config.workload.params)
     for others in kind.with_fewer_steps(params) if config.tune.only is None else ():

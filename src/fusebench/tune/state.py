@@ -105,7 +105,8 @@ class SearchState:
     @cached_property
     def outdone(self) -> list[Choice]:
         """The compilers of a whole model, once its decoding step is compiled. They cannot join it."""
-        if not any(choice.kind == "decoder" for candidate in self.passed for choice in candidate):
+        gaining = (candidate for candidate, tried in self.passed.items() if tried.log_ratio < 0)
+        if not any(choice.kind == "decoder" for candidate in gaining for choice in candidate):
             return []
         return [choice for choice in self.untried if choice.compiles and not (choice.generates or choice.own)]
 

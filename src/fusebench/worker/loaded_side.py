@@ -207,16 +207,31 @@ class LoadedSide:
                 sum(handle.counts[OUTSIDE] for handle in stack.handles),
             )
 
-        before = counts()
+        before, worked = counts(), self._work_done()
         yield
         fast, plain, outside = (now > then for now, then in zip(counts(), before, strict=True))
         if plain:
             raise NotApplied(f"the plain model ran, since {stack.last_obstacle}")
-        if outside or not fast:
+        idle = any(now == then for now, then in zip(self._work_done(), worked, strict=True))
+        if outside or idle or not fast:
             raise NotApplied(
                 "the plain model ran. Call it as the step does: by the same method, with the same "
                 "arguments, and with sizes like those of the timed inputs"
             )
+
+    def _work_done(self) -> list[int]:
+        """Count the work of each entry that may leave a call as it is."""
+
+        def count(optimization: Optimization, name: str) -> int:
+            return sum(handle.counts[name] for handle in self._handles(optimization))
+
+        # A compiled decoding step counts nothing within it, so its own steps stand for its narrow layers.
+        decoded = sum(count(entry, "steps") for entry in self.optimizations if entry.name == "static_cache")
+        return [
+            decoded + count(entry, name)
+            for entry in self.optimizations
+            if (name := catalogue()[entry.name].get("at_work"))
+        ]
 
     def _switch(self, upto: int | None) -> None:
         if self._stack:

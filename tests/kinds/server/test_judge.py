@@ -73,3 +73,8 @@ def test_the_users_limits_hold_exactly_or_nothing_passes():
 def test_errors_short_answers_and_garbage_count_against_a_side(count, change, cause):
     found = gate([*map(change, answers()[:count]), *answers()[count:]])
     assert found.status == "failed" and cause in found.detail.reason
+
+
+def test_a_server_that_cuts_its_answers_and_gives_no_count_is_wrong():
+    cut = gate([replace(record, text=record.text[:96]) for record in answers()])
+    assert cut.status == "failed" and "stop before the baseline's" in cut.detail.reason

@@ -4,7 +4,9 @@ import json
 import os
 import sys
 import warnings
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -161,3 +163,33 @@ def test_an_evaluation_that_escapes_the_lower_precision_is_refused(folder):
         ):
             with pytest.raises(NotApplied, match=reason), arm.lowered_throughout():
                 escaping()
+
+
+def test_an_evaluation_with_too_many_rows_for_int4_is_refused():
+    arm = arm_of(inference(nn.Sequential(nn.Linear(256, 256)), torch.randn(1, 256)), "int4_weights")
+    with arm.active(), torch.no_grad():
+        with arm.lowered_throughout():
+            arm.workload.module(torch.ones(2, 256))
+        with pytest.raises(NotApplied, match="Call it as the step does"), arm.lowered_throughout():
+            arm.workload.module(torch.ones(64, 256))
+
+
+class Configured(nn.Linear):
+    def __init__(self, mean):
+        torch.manual_seed(0)
+        super().__init__(4, 4)
+        self.mean, self.config = np.full(4, mean, np.float32), SimpleNamespace(scale=1)
+
+    def forward(self, x):
+        return super().forward(x - torch.as_tensor(self.mean)) * self.config.scale
+
+
+@torch.no_grad()
+def test_a_runtime_follows_numpy_constants_and_a_changed_config(tmp_path):
+    x = torch.ones(2, 4)
+    recipe = recipe_of(arm_of(inference(Configured(0), x), "openvino", folder=tmp_path))
+    model, plain = recipe.apply(Configured(5).eval()), Configured(5)
+    for scale in (1, 3):
+        model.config.scale = plain.config.scale = scale
+        with pytest.warns(UserWarning, match="differ from those of the tuning"):
+            torch.testing.assert_close(model(x), plain(x))

@@ -44,6 +44,7 @@ class Objects(Kind):
     params = ObjectsParams
     # Enough to show state.
     least_calls = 2
+    private_calls = True
     packages = ("torch", "cloudpickle")
     position = 9
 

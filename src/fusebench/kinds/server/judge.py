@@ -94,11 +94,20 @@ def _flaws(pairs: Pairs, new_tokens: int) -> str | None:
     shorter = sum(theirs.tokens < ours.tokens for ours, theirs in pairs)
     if shorter > answers.most_by_chance(sum(ours.tokens != theirs.tokens for ours, theirs in pairs), 0.5):
         return f"Answers are shorter than the baseline's: {shorter} of {len(pairs)}."
+    # A server that gives no count of tokens can be judged only by its text.
+    if (cut := sum(_stops_early(*pair) for pair in pairs)) and not any(
+        _stops_early(*pair[::-1]) for pair in pairs
+    ):
+        return f"Answers stop before the baseline's do: {cut} of {len(pairs)}."
     if counts := answers.excess(pairs, lambda record: record.tokens > new_tokens, strict=True):
         return f"Answers are longer than the {new_tokens} tokens that were asked for: {counts}."
     if counts := answers.excess(pairs, answers.is_garbage):
         return f"Answers are blank, broken or go round in a loop: {counts}."
     return None
+
+
+def _stops_early(whole: Record, part: Record) -> bool:
+    return not part.has_usage and whole.text.startswith(part.text) and len(part.text) < 0.9 * len(whole.text)
 
 
 def _probability_scores(pairs: Pairs, own: Pairs, limits: Criteria) -> Iterator[Score]:

@@ -43,6 +43,8 @@ class Traits(_Required, total=False):
     """It records the device's kernels. A process in which that has failed is not used again."""
     generates: bool
     """It is for a transformers model that generates text."""
+    at_work: str
+    """It decides in each call whether to change the result. This count of its handle rises when it does."""
     needs_cc: bool
     """On a CPU it needs a C compiler."""
     runtime: bool

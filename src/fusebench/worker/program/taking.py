@@ -7,9 +7,18 @@ import runpy
 import shutil
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +50,8 @@ def take_model(arguments: Sequence[str], cwd: str, class_name: str, number: int,
     interceptor = Interceptor(stop_at_the_model)
     try:
         # What it prints may be as private as its inputs, and a worker's log is uploaded.
-        with redirect_stdout(Path(os.devnull).open("w")), _files_spared(scratch):
+        nowhere = Path(os.devnull).open("w")  # noqa: SIM115  The program's loggers keep it.
+        with redirect_stdout(nowhere), redirect_stderr(nowhere), _files_spared(scratch):
             _run(arguments)
     except BaseException as error:
         if not found and not isinstance(error, SystemExit):
@@ -70,8 +80,22 @@ def _run(arguments: Sequence[str]) -> None:
 
 @contextmanager
 def _files_spared(scratch: Path) -> Iterator[None]:
-    """Send writes to existing files to copies. A program that is cut short would leave them half written."""
+    """Send writes to existing files to copies, and let nothing delete, move or replace those files.
+
+    A program that is cut short would not write them again, or would leave them half written.
+    """
     copies: dict[Path, str] = {}
+    began_s = time.time()
+
+    def unless_old(places: int, plain: Function) -> Function:
+        def spare(*args: Any, **kwargs: Any) -> Any:
+            for path in args[:places]:
+                with suppress(OSError):
+                    if os.lstat(path, dir_fd=kwargs.get("dir_fd")).st_mtime < began_s:
+                        return None
+            return plain(*args, **kwargs)
+
+        return spare
 
     def around(plain: Function) -> Function:
         def open_spared(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -93,6 +117,8 @@ def _files_spared(scratch: Path) -> Iterator[None]:
     hooks = Hooks()
     for module in (builtins, io):
         hooks.wrap(module, "open", around)
+    for name, places in {"remove": 1, "unlink": 1, "rmdir": 1, "rename": 2, "replace": 2}.items():
+        hooks.wrap(os, name, partial(unless_old, places))
     try:
         yield
     finally:

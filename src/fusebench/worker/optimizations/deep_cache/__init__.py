@@ -7,6 +7,7 @@ from ..traits import Traits
 
 TRAITS: Traits = {
     "precision": "lossy",
+    "at_work": "steps",
     "tries": [{"interval": 3}],
     "ladder": ("interval", (10, 7, 5, 4, 3, 2)),
     "order": 80,

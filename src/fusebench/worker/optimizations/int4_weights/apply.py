@@ -3,6 +3,7 @@
 The kernels gain only on few rows, where a product waits for memory. With more, the layer runs as it did.
 """
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -21,14 +22,14 @@ _LEVELS, _MIDDLE = 15, 8
 def apply(module: nn.Module, layers: list[str]) -> Handle:
     handle = Handle()
     for layer in select(module, layers):
-        handle.wrap(layer, partial(partial, quantised(layer)))
+        handle.wrap(layer, partial(partial, quantised(layer, handle.counts)))
         handle.assume([layer], "no wrapper", "layers", "settings")
         handle.copies([layer])
     return handle
 
 
 @torch.no_grad()
-def quantised(layer: Any) -> Call:
+def quantised(layer: Any, counts: Counter[str]) -> Call:
     """Return a function of the layer's present call and its input."""
     weight = matrix_of(layer)
     groups = weight.float().reshape(len(weight), -1, GROUP)
@@ -41,11 +42,13 @@ def quantised(layer: Any) -> Call:
     pack = _packed_for_cpu if weight.is_cpu else _packed_for_npu
     product = pack(values, scales[..., 0].t().contiguous(), offsets[..., 0].t().contiguous())
     bias = None if layer.bias is None else layer.bias.detach().float()
-    return partial(_choose, partial(by_rows, product, len(weight), bias), weight.shape[1])
+    return partial(_choose, partial(by_rows, product, len(weight), bias), weight.shape[1], counts)
 
 
-def _choose(in_int4: Call, width: int, forward: Call, input: Tensor) -> Any:
+def _choose(in_int4: Call, width: int, counts: Counter[str], forward: Call, input: Tensor) -> Any:
     fits = not input.is_nested and input.shape[-1] == width and input.numel() <= FEW_ROWS * width
+    if not torch.compiler.is_compiling():
+        counts["int4"] += fits
     return in_int4(input) if fits else forward(input)
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import kernel_times
+from .assumptions import equal
 from .buckets import Buckets, padded
 from .exporting import export
 from .fingerprint import fingerprint
@@ -60,7 +61,7 @@ def run_in(
     for name in dict.fromkeys(form["layer"] for form in forms):
         (layer,) = select(module, [name])
         own = [form for form in forms if form["layer"] == name]
-        handle.wrap(layer, partial(_InEngine, engine, handle, own, files))
+        handle.wrap(layer, partial(_InEngine, engine, handle, layer, own, files))
         handle.wrap(layer, partial(padded, [plan for plan in buckets if plan["form"]["layer"] == name]))
         inner = [found for _, found in named_layers(layer)]
         handle.assume(inner, "layers", "settings", "eval")
@@ -87,10 +88,17 @@ _preparing = _Preparing()
 
 class _InEngine:
     def __init__(
-        self, engine: Engine, handle: Handle, forms: list[Form], files: Mapping[str, Path], call: Call
+        self,
+        engine: Engine,
+        handle: Handle,
+        layer: nn.Module,
+        forms: list[Form],
+        files: Mapping[str, Path],
+        call: Call,
     ) -> None:
         self._engine, self._counts, self._forms, self._files = engine, handle.counts, forms, files
-        self._call = call
+        self._call, self._layer = call, layer
+        self._config: dict[str, Any] = {}
         self._ready: dict[int, tuple[_Loaded, Structure]] = {}
         self._loaded: dict[str, _Loaded] = {}
         self._loading = threading.Lock()
@@ -109,6 +117,10 @@ class _InEngine:
             self._counts[OUTSIDE] += 1
             warn_outside(self._engine.name)
             return self._call(*args, **kwargs)
+        # The guards see a layer's own attributes, and transformers keeps its switches one level down.
+        if not equal(config := getattr(vars(self._layer).get("config"), "__dict__", {}), self._config):
+            self._config = dict(config)
+            self._ready.clear()
         loaded, output = self._ready.get(id(form)) or self._prepare(form, inputs)
         run, engine = loaded.run, self._engine
         if kernel_times.recording and engine.profile:

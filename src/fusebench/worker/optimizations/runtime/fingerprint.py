@@ -59,6 +59,8 @@ class _Recorder(TorchFunctionMode):
         return output
 
     def _describe(self, value: Any) -> Any:
+        if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+            return value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
         if not isinstance(value, Tensor):
             return value if isinstance(value, (*CONSTANTS, slice)) else type(value).__name__
         if value not in self._numbers:

@@ -7,6 +7,7 @@ from ..traits import Share, Traits
 
 TRAITS: Traits = {
     "precision": "lossy",
+    "at_work": "skipped",
     "tries": [{"skip": 0.72}],
     "ladder": ("skip", (0.88, 0.84, 0.8, 0.76, 0.72, 0.68, 0.62, 0.55, 0.45, 0.35, 0.2)),
     # It decides before each call, so it goes round a compiler, a runtime or a graph.

@@ -7,6 +7,7 @@ from ..traits import Traits
 
 TRAITS: Traits = {
     "precision": "lossy",
+    "at_work": "blocks",
     "tries": [{"threshold": 0.2}, {"threshold": 0.2, "extrapolate": True}],
     "ladder": ("threshold", (0.6, 0.4, 0.3, 0.2, 0.14, 0.1, 0.07, 0.05, 0.03, 0.02)),
     "order": 80,
