@@ -25,7 +25,18 @@ configure_prefect()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The two processes of `make test` end together only if the last files are short ones.
-_SLOW_FIRST = ["service", "tune", "bisect", "benchmark", "flows", "doctor", "sources", "autofuse", "worker"]
+_SLOW_FIRST = [
+    "hollow",
+    "service",
+    "devices",
+    "tune",
+    "benchmark",
+    "test_manual.py",
+    "program",
+    "reports",
+    "bisect",
+]
+_SLOW_FIRST += ["flows", "doctor", "sources", "autofuse", "worker", "profiles", "measure"]
 
 
 def pytest_collection_modifyitems(items):

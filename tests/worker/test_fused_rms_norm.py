@@ -46,7 +46,14 @@ def test_the_fused_layer_equals_the_original(make, dtype, scale):
     tolerance = 8 * torch.finfo(dtype).eps
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     assert arm.prove() == [
-        {"name": "fused_rms_norm", "modules_matched": 1, "calls_per_step": 1, "refused": [], "shapes": None}
+        {
+            "name": "fused_rms_norm",
+            "modules_matched": 1,
+            "calls_per_step": 1,
+            "refused": [],
+            "shapes": None,
+            "remark": "",
+        }
     ]
     assert torch.equal(arm.step(), expected), "the baseline is restored"
 

@@ -404,7 +404,7 @@ _PLAIN_RESULTS = {}
 
 
 def plain_results(case, name):
-    key = name, case.device, case.small, case.writes, case.unet, case.dtype, case.calls
+    key = name, case.padded, case.device, case.small, case.writes, case.unet, case.dtype, case.calls
     if key not in _PLAIN_RESULTS:
         _PLAIN_RESULTS[key] = list(USES[name][0](case, case.model()))
     return _PLAIN_RESULTS[key]

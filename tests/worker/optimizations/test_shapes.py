@@ -184,7 +184,7 @@ def test_one_package_of_aot_inductor_serves_shapes_that_it_never_saw(tmp_path):
     plain = Encoder().eval()
     workload, model = traffic(copy.deepcopy(plain), MIX, holds_out=True), copy.deepcopy(plain)
     arm = LoadedSide(workload, create_backend("cpu"), [{"name": "aot_inductor"}], PlanStore(tmp_path, {}))
-    assert arm.prove()[0]["calls_per_step"] == len(MIX) and len(list(tmp_path.glob("*.pt2"))) == 1
+    assert arm.prove()[0]["calls_per_step"] == len(MIX) and len(list(tmp_path.rglob("*.pt2"))) == 1
     recipe = recipe_of(arm)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
