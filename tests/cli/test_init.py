@@ -54,7 +54,7 @@ def test_the_shell_completes_presets(cli):
 
 @pytest.mark.parametrize("name", ["generate", "train", "pipeline", "two-ranks"])
 def test_a_preset_is_copied_with_its_own_files(tmp_path, name):
-    init(tmp_path, name)
+    init(tmp_path, preset=name)
     copy, preset = load_config(tmp_path / "fusebench.yaml"), load_config(name)
     assert copy.variants == preset.variants
     assert (copy.workload.factory or str(tmp_path)).startswith(str(tmp_path))
