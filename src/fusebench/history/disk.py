@@ -15,8 +15,8 @@ from fusebench.errors import FusebenchError
 
 logger = logging.getLogger(__name__)
 
-# Where the flows keep what a profiler wrote, and a program's captured models and calls.
-_TRACES = ("profiles", "profile", runs.CAPTURE, *SIDES)
+# Where the flows keep what a profiler wrote.
+_TRACES = ("profiles", "profile", *SIDES)
 # Reports are rebuilt from the tables. XLA's outputs and HLO lie where GE's traces do, and are results.
 _KEPT = (".parquet", ".html", ".xlsx", ".npy", ".hlo.txt")
 # A kernel's counters are small, and later runs read them as their baseline.
@@ -72,10 +72,16 @@ def _bound_pages(run_dirs: list[Path], room: float) -> None:
 
 def trace_files(run_dir: Path) -> list[Path]:
     """List a run's raw profiles."""
-    files = [file for name in _TRACES for file in _files_below(run_dir / name)]
+    if not any((run_dir / name).exists() for name in (*_TRACES, runs.CAPTURE)):
+        return []
     with suppress(FusebenchError):
-        kept = _KEPT_OF_KERNELS if files and runs.read_result(run_dir).get("flow") == "kernel" else _KEPT
-        return [file for file in files if not file.name.endswith(kept)]
+        flow = runs.read_result(run_dir).get("flow")
+        # A program's captured models and calls go too. An autofuse run keeps its dumps under that name.
+        names = _TRACES if flow == "autofuse" else (*_TRACES, runs.CAPTURE)
+        kept = _KEPT_OF_KERNELS if flow == "kernel" else _KEPT
+        return [
+            file for name in names for file in _files_below(run_dir / name) if not file.name.endswith(kept)
+        ]
     return []
 
 
