@@ -8,7 +8,7 @@ TORCH_NPU := 2.6.0 2.14.0
 LOWEST ?= $(VENV)-lowest
 TESTS ?= -n 2 --dist loadfile --no-loadscope-reorder --durations 25
 
-.PHONY: demo tune test test-slow test-all docs test-lowest device-check hollow msaccucmp wheels lint install benchmarks benchmarks-long lint-tree
+.PHONY: demo tune test test-slow test-long test-ci test-all docs test-lowest device-check hollow msaccucmp wheels lint install benchmarks benchmarks-long lint-tree
 
 demo: $(VENV)/.plain
 	$(BIN)/fusebench run sana-video
@@ -23,9 +23,11 @@ device-check:
 install: $(VENV)/.dev
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile our source anew.
-test: MARKS = not slow
-test-slow: MARKS = slow
-test test-slow test-all: $(VENV)/.dev
+test: MARKS = not slow and not long
+test-slow: MARKS = slow and not long
+test-long: MARKS = long
+test-ci: MARKS = not long
+test test-slow test-long test-ci test-all: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src flows tasks tests/standins tests/autofuse tests/hollow
 	$(BIN)/pytest $(TESTS) -m "$(MARKS)"
 

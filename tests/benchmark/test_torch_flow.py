@@ -86,6 +86,7 @@ def test_the_flow_has_an_artifact(sana):
     assert any("fused-rms-norm" in str(artifact.data) for artifact in artifacts)
 
 
+@pytest.mark.long
 def test_a_dropped_weight_is_wrong_and_a_patch_without_effect_is_not_applied(tmp_path, cli, prefect_server):
     source = tmp_path / "source"
     source.mkdir()

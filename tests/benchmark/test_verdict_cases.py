@@ -98,6 +98,7 @@ def test_a_wrong_tensor_is_found_inside_any_object(run):
     assert_wrong(found["modeloutput"], "output.mo.aux")
 
 
+@pytest.mark.long
 def test_a_step_that_trains_only_its_head_is_wrong_and_sound_changes_pass(run):
     found = run("train.yaml", 4)
     assert_wrong(found["detach-bug"], "the gradient of ")
@@ -106,6 +107,7 @@ def test_a_step_that_trains_only_its_head_is_wrong_and_sound_changes_pass(run):
         assert "gradients and updates" in found[name]["accuracy_detail"]["reason"]
 
 
+@pytest.mark.long
 def test_autocast_and_the_compiler_pass_on_a_step_that_returns_its_weights(run):
     found = run("grads.yaml", 4)
     assert [(one["accuracy"], one["verdict"] == "wrong") for one in found.values()] == [("passed", False)] * 2

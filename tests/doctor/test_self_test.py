@@ -112,6 +112,7 @@ def test_an_interrupted_self_test_still_writes_its_archive(tmp_path, monkeypatch
     assert report["self_test"]["checks"][0]["detail"] == "interrupted"
 
 
+@pytest.mark.long
 def test_the_self_test_runs_for_real_on_the_cpu(tmp_path):
     findings = with_self_test(survey(), "cpu", tmp_path)
     assert list(statuses(findings).values()) == ["passed"] * 16, findings["self_test"]

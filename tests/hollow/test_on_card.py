@@ -9,9 +9,17 @@ from tests import hollow
 FILES = sorted((hollow.ROOT / "tests").rglob("card_*.py"))
 
 
+PARTS = [pytest.param(file, "not long", id=file.stem) for file in FILES if file.stem != "card_search"]
+PARTS += [
+    pytest.param(file, marks, id=f"{file.stem}-long", marks=[pytest.mark.long, pytest.mark.timeout(1200)])
+    for file in FILES
+    if (marks := {"card_contract": "long", "card_search": "not long"}.get(file.stem))
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_the_file_passes_on_the_hollow_card(file, tmp_path):
+@pytest.mark.parametrize(("file", "marks"), PARTS)
+def test_the_file_passes_on_the_hollow_card(file, marks, tmp_path):
     command = [
         sys.executable,
         "-m",
@@ -22,4 +30,4 @@ def test_the_file_passes_on_the_hollow_card(file, tmp_path):
         f"--basetemp={tmp_path / 'inner'}",
     ]
     env = {"HOLLOW_LOG": tmp_path / "kernels.log", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    assert " skipped" not in hollow.run(*command, file, env=env).splitlines()[-1]
+    assert " skipped" not in hollow.run(*command, "-m", marks, file, env=env).splitlines()[-1]

@@ -37,6 +37,7 @@ def tuned(cli, prefect_server, tmp_path_factory):
     return json.loads(done.stdout), done.stderr, folder
 
 
+@pytest.mark.long
 def test_each_model_gets_a_confirmed_recipe_and_is_timed_in_the_program(tuned):
     summary, progress, folder = tuned
     models = {model["name"]: model for model in summary["program"]["models"]}
@@ -50,6 +51,7 @@ def test_each_model_gets_a_confirmed_recipe_and_is_timed_in_the_program(tuned):
     assert "True" not in (folder / "out.txt").read_text(), "the last run is the plain program's"
 
 
+@pytest.mark.long
 def test_the_program_runs_unchanged_with_its_recipes(tuned, cli):
     summary, _, folder = tuned
     done = cli("apply", summary["run_dir"], "--", sys.executable, SCRIPT, "fast.txt", cwd=folder)
@@ -57,11 +59,13 @@ def test_the_program_runs_unchanged_with_its_recipes(tuned, cli):
     assert (folder / "fast.txt").read_text() == (folder / "out.txt").read_text().replace("False", "True")
 
 
+@pytest.mark.long
 def test_the_report_gives_the_lines_to_add(tuned):
     page = (Path(tuned[0]["run_dir"]) / runs.HTML).read_text()
     assert "import ranker_recipe" in page and "ranker_recipe.apply(ranker)" in page
 
 
+@pytest.mark.long
 def test_captured_inputs_stay_in_a_private_folder(tuned):
     run_dir = Path(tuned[0]["run_dir"])
     assert (run_dir / runs.CAPTURE).stat().st_mode & 0o077 == 0
@@ -72,6 +76,7 @@ def test_captured_inputs_stay_in_a_private_folder(tuned):
     assert not [name for name in zipfile.ZipFile(run_dir / "recipe.zip").namelist() if name.endswith(".pt")]
 
 
+@pytest.mark.long
 def test_a_program_that_no_longer_calls_its_model_gets_no_gain(tuned, tmp_path):
     run_dir = Path(tuned[0]["run_dir"])
     watched = runs.load_result(run_dir, TuneResult).program.model_copy(update={"gain": None})

@@ -108,6 +108,7 @@ def swipe_up(page, x, y):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_on_a_phone_a_swipe_scrolls_the_page_and_a_row_is_seen_whole(pages, visit, kind):
     page = visit(pages[kind], phone=True)
     assert (

@@ -38,6 +38,7 @@ def deploy(client, folder, name):
     return client.read_deployment_by_name(f"benchmark/{name}")
 
 
+@pytest.mark.long
 def test_registering_again_keeps_what_was_done_to_schedules_in_the_ui(client, tmp_path):
     first = deploy(client, tmp_path, "again")
     client.update_deployment_schedule(first.id, first.schedules[0].id, active=False)

@@ -84,6 +84,7 @@ def kill_server(running):
             child.kill()
 
 
+@pytest.mark.long
 def test_a_run_gives_its_verdict_behind_a_proxy_and_after_its_server_is_killed(
     start, company, proxy, tmp_path
 ):
@@ -125,6 +126,7 @@ def test_no_secret_is_stored_when_a_profiled_command_prints_it_and_fails(start, 
     assert files_holding(CANARY, company[0]) == []
 
 
+@pytest.mark.long
 def test_a_run_gives_its_verdict_soon_when_its_server_cannot_start_again(start, company, tmp_path):
     running = start("tiny.yaml", f"workload.params.gate={tmp_path}")
     held_at(tmp_path)

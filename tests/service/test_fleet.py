@@ -21,6 +21,7 @@ sizes:
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.long
 def test_two_workers_share_a_suite_that_finishes_although_one_is_killed(tmp_path, cli):
     write_tiny(tmp_path)
     (tmp_path / "sweep.yaml").write_text(SUITE.format(gate=tmp_path))

@@ -304,6 +304,7 @@ def test_a_deployment_as_the_first_release_stored_it_runs(site):
     assert len(site.api.links(flow_run)) == 2
 
 
+@pytest.mark.long
 def test_after_a_run_and_the_server_are_killed_it_is_crashed_and_the_schedule_fires(site, tmp_path, cli):
     # With no wait, it reaches the gate only if the cancelled run left the device free.
     killed = site.api.start(
@@ -358,6 +359,7 @@ def test_parameters_that_reach_a_scheduled_run_win_over_those_of_its_file(site):
     assert stored_config(site, flow_run) == with_params(site.tiny, size=6) | {"name": "timed"}
 
 
+@pytest.mark.long
 def test_a_scheduled_run_s_alert_leads_to_the_culprit_by_itself(site, tmp_path, monkeypatch):
     def told(kind):
         query = {
@@ -385,6 +387,7 @@ def test_a_scheduled_run_s_alert_leads_to_the_culprit_by_itself(site, tmp_path, 
     assert culprit in site.api.http.get(result["report_url"]).text
 
 
+@pytest.mark.long
 def test_the_autofuse_deployment_reaches_its_workbook_and_the_history(site, tmp_path, corpus, cli):
     env, overrides = ge_machine(tmp_path, corpus)
     parameters = {"whole_model": False, "capture.accuracy": False, "set": overrides}

@@ -133,6 +133,7 @@ def test_a_hang_ends_with_the_budget_and_nothing_wins(cli, prefect_server, tmp_p
     assert found["conclusion"]
 
 
+@pytest.mark.long
 def test_a_killed_search_goes_on_without_repeating_its_trials(cli, prefect_server, tmp_path):
     marker = tmp_path / "reached"
     variants = [own("wrong"), own("late", "kill_the_run_once", marker=str(marker))]

@@ -162,6 +162,7 @@ def test_a_bad_config_is_refused_with_its_cause(params, variant, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_tune_on_a_card_runs_one_server_at_a_time_and_gives_the_command_line(tmp_path, monkeypatch):
     # Only the servers would open the card, so its name is enough.
     resolve = benches.resolve_device

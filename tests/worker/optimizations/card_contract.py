@@ -11,7 +11,12 @@ def case(request):
     return contract.Case(request.param, DEVICE)
 
 
-@pytest.mark.parametrize("use", contract.USES)
+# The guards are the same on every device. These uses are the ones that a device's own code can fail.
+ON_THE_DEVICE = {"other_shapes", "loading_weights", "another_type_or_device", "keeping_outputs"}
+USES = [pytest.param(use, marks=[pytest.mark.long] * (use not in ON_THE_DEVICE)) for use in contract.USES]
+
+
+@pytest.mark.parametrize("use", USES)
 def test_a_recipe_gives_the_plain_models_answer(case, use):
     contract.check_use(case, use)
 

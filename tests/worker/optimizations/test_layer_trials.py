@@ -37,6 +37,7 @@ def test_the_step_may_set_a_mode(name, mode):
 
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
+@pytest.mark.long
 def test_the_compiler_gets_one_graph_and_traces_it_once(name, monkeypatch):
     model, x = within(name, lambda self, x: self.inner(x))
     other = torch.randn_like(x)

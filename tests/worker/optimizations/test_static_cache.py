@@ -148,6 +148,7 @@ def test_a_step_that_decides_in_python_is_refused_with_the_reason(built):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_recipe_holds_the_compiled_code_for_other_weights_and_lengths(tmp_path, monkeypatch):
     workload, options = writing(writer(layers=1), prompts(5)), [{"name": "static_cache"}]
     arm = LoadedSide(workload, create_backend("cpu"), options, PlanStore(tmp_path, {}))
