@@ -34,7 +34,7 @@ def test_the_worker_imports_nothing_else_of_ours():
         depth = len(path.relative_to(SOURCE).parts) - 1
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level:
-                to_the_worker = node.level == depth + 1 and node.module.startswith("worker.")
+                to_the_worker = node.level == depth + 1 and node.module.split(".")[0] == "worker"
                 assert node.level <= depth or to_the_worker, path
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 names = (
