@@ -57,6 +57,10 @@ function fitNarrow({ data, layout }) {
   const axis = layout.yaxis;
   axis.tickfont = { size: 10 };
   for (const trace of data) if (trace.type === "heatmap") Object.assign(trace, { showscale: false, textfont: { size: 8 } });
+  if (data[0]?.type === "waterfall") {
+    for (const annotation of layout.annotations) annotation.font = { size: 10 };
+    layout.margin.r *= 0.85;
+  }
   const title = layout.xaxis?.title;
   if (title?.text) Object.assign(title, { text: title.text.replace(/(.{20,32}) (?=.{6})/g, "$1<br>"), font: { size: 11 } });
   layout.margin = { l: 36, r: 10, t: 30, b: 45, ...layout.margin };
@@ -65,7 +69,8 @@ function fitNarrow({ data, layout }) {
 function draw(chart) {
   const figure = JSON.parse(figures.get(chart));
   for (const trace of figure.data) addTooltip(trace, figure.layout);
-  fitLabels(figure, ...(narrow.matches ? [16, 2] : [45, 1]));
+  // A waterfall also has a column of figures at its right.
+  fitLabels(figure, ...(narrow.matches ? [figure.data[0]?.type === "waterfall" ? 12 : 16, 2] : [45, 1]));
   if (narrow.matches) fitNarrow(figure);
   // A swipe scrolls the page. The chart's own buttons still turn on zooming.
   if (narrow.matches || matchMedia("(pointer: coarse)").matches) figure.layout.dragmode = false;
