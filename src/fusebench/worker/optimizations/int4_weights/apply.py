@@ -29,7 +29,7 @@ def apply(module: nn.Module, layers: list[str]) -> Handle:
 
 
 @torch.no_grad()
-def quantised(layer: Any, counts: Counter[str]) -> Call:
+def quantised(layer: Any, counts: Counter[str] | None = None) -> Call:
     """Return a function of the layer's present call and its input."""
     weight = matrix_of(layer)
     groups = weight.float().reshape(len(weight), -1, GROUP)
@@ -41,6 +41,7 @@ def quantised(layer: Any, counts: Counter[str]) -> Call:
     values = (groups / scales - offsets).round().clamp(-_MIDDLE, _LEVELS - _MIDDLE).int().flatten(1)
     pack = _packed_for_cpu if weight.is_cpu else _packed_for_npu
     product = pack(values, scales[..., 0].t().contiguous(), offsets[..., 0].t().contiguous())
+    counts = Counter() if counts is None else counts
     bias = None if layer.bias is None else layer.bias.detach().float()
     return partial(_choose, partial(by_rows, product, len(weight), bias), weight.shape[1], counts)
 
