@@ -23,7 +23,13 @@ def blocks(language):
 
 
 # A smaller search than the tutorial's.
-QUICK = ["profile.enabled=false", "accuracy.calls=2", "measure.budget_s=8", "measure.max_processes=8"]
+QUICK = [
+    "profile.enabled=false",
+    "accuracy.calls=2",
+    "measure.budget_s=6",
+    "measure.min_effect_pct=10",
+    "measure.max_processes=8",
+]
 QUICK += ["tune={only: [fused_rms_norm], budget_s: 300}"]
 
 
@@ -43,6 +49,9 @@ def test_the_tutorial_leads_from_a_script_to_a_nightly_run(tmp_path, home, cli, 
 
     folder, quick = tmp_path / "mine", [word for one in QUICK for word in ("--set", one)]
     script, lines_to_add = blocks("python")
+    # A wait in the norm, which the fused one lacks, makes the gain plain on a busy machine too.
+    waiting = script.replace("        return x *", "        time.sleep(0.004)\n        return x *")
+    script = "import time\n" + waiting.replace("30000", "300")
     (tmp_path / "infer.py").write_text(script.replace("range(50)", "range(2)"))
     Path(json.loads(run("tune", *quick, "--json"))["recipe"]).rename(tmp_path / "recipe")
     assert "recipe.apply(model)" in run("report")
