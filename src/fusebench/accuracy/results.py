@@ -9,6 +9,7 @@ from fusebench.accuracy.layers import FUSED, LayerComparison, compare_layers
 from fusebench.config.accuracy import AccuracyConfig
 from fusebench.errors import InputError
 from fusebench.files import write_json
+from fusebench.render.units import plural
 from fusebench.result import AccuracyResult, Comparison
 
 TENSORS = "tensors.json"
@@ -89,7 +90,7 @@ def store(found: LayerComparison, config: AccuracyConfig, run_dir: Path) -> None
         result.layers, result.comparisons = summary, comparisons
     if found.unreadable:
         raise InputError(
-            f"{found.unreadable[0]}\n{len(found.unreadable):,} file(s) could not be read. "
+            f"{found.unreadable[0]}\n{plural(len(found.unreadable), 'file')} could not be read. "
             f"The rest are compared in {run_dir / runs.HTML}"
         )
     if shortfall:

@@ -8,6 +8,7 @@ from fusebench.autofuse.ge_plan import Inventory, Material, survey
 from fusebench.dumps.dump_convert import convert_dumps
 from fusebench.dumps.dump_names import mangle
 from fusebench.dumps.graph_convert import convert_graph
+from fusebench.render.units import plural
 
 
 def graphs_as_json(context: RunContext, material: Material) -> Material:
@@ -34,6 +35,6 @@ def dumps_as_npy(context: RunContext, material: Material) -> Inventory:
     conversion = convert_dumps(found.dump_root, context.run_dir / "npy", wanted=wanted.__contains__)
     if conversion.failures:
         context.add_note(
-            f"{len(conversion.failures)} dump(s) were not converted: {conversion.failures[0].message}"
+            f"Could not convert {plural(len(conversion.failures), 'dump')}: {conversion.failures[0].message}"
         )
     return found

@@ -9,6 +9,7 @@ from fusebench.cli.output import JsonOption, show
 from fusebench.dumps.dump_convert import FAILURE_LIST, convert_dumps
 from fusebench.dumps.graph_convert import convert_graph
 from fusebench.errors import InputError
+from fusebench.render.units import plural
 
 _FAILURES_SHOWN = 5
 
@@ -34,9 +35,9 @@ def dump(
 ) -> None:
     """Convert raw datadumps to npy, as msaccucmp does."""
     done = convert_dumps(source, out, layout)
-    told = [f"Wrote {done.files:,} file(s) from {done.dumps:,} dump(s) to {out}"]
+    told = [f"Wrote {plural(done.files, 'file')} from {plural(done.dumps, 'dump')} to {out}"]
     if done.ignored:
-        told.append(f"Ignored {len(done.ignored):,} other file(s), such as {done.ignored[0]}")
+        told.append(f"Ignored {plural(len(done.ignored), 'other file')}, such as {done.ignored[0]}")
     show({"out": out.absolute(), **vars(done)}, told, as_json)
     if done.failures:
         lines = [failure.message for failure in done.failures[:_FAILURES_SHOWN]]

@@ -90,11 +90,6 @@ def collective_kind(name: str) -> str:
     return found[0] if found else name
 
 
-def plural(count: int, noun: str) -> str:
-    """Write a count with its noun, as in "1 call" and "1,200 calls"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def shortened(name: str, limit: int = 70) -> str:
     """Shorten a name for a chart's axis or a terminal. Both ends say more than its start alone."""
     name = name.removeprefix("void ")

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from fusebench.profiles.names import plural
 from fusebench.profiles.results import Bottleneck, PipeUse, StepTime
 from fusebench.profiles.tables import PIPES, Array, Table, known
+from fusebench.render.units import plural
 
 _TRANSFER_PIPES = [PIPES.index(pipe) for pipe in ("mte1", "mte2", "mte3", "fixpipe")]
 # Counters are sampled apart from the task's clock, so a little excess is normal.

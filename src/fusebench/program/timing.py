@@ -17,7 +17,7 @@ from fusebench.measure.statistics import MIN_ROUNDS, estimate, round_ratio
 from fusebench.measure.verdict import speed_verdict
 from fusebench.program.recipes import targets_of, variables_of
 from fusebench.program.watching import PRINTED, Program
-from fusebench.render.units import counted, duration
+from fusebench.render.units import duration, plural
 from fusebench.result import ProgramGain, WatchedProgram
 from fusebench.worker.program.records import Target, TargetTimes
 
@@ -48,7 +48,7 @@ def compare(program: Program, watched: WatchedProgram, measure: Measure, run_dir
     pairs = 1 if is_long else pairs
     logger.info(
         "Running the program %s with and without its recipes, which takes about %s",
-        counted(pairs, "time"),
+        plural(pairs, "time"),
         duration((2 * pairs + (not is_long)) * watched.total_s),
     )
     sides: dict[bool, list[_Run]] = {False: [], True: []}

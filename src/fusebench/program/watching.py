@@ -15,7 +15,7 @@ from fusebench.capture.watching import records_in, summary_of, with_hooks
 from fusebench.errors import FusebenchError, InputError
 from fusebench.files import write_json
 from fusebench.logs import log_tail
-from fusebench.render.units import counted, duration
+from fusebench.render.units import duration, plural
 from fusebench.result import ProgramModel, WatchedProgram
 from fusebench.worker.program.records import ApplySettings, ModelRecord, ProcessRecord, WatchSettings
 
@@ -155,7 +155,7 @@ def _announce(program: WatchedProgram) -> None:
         logger.info(
             "Found %s: %s of %s take %s, %.0f%% of the program.%s",
             model.label,
-            counted(model.calls, "call"),
+            plural(model.calls, "call"),
             model.entered_by,
             duration(model.total_s),
             model.share_pct,

@@ -14,5 +14,6 @@ def duration(seconds: float) -> str:
     return f"{value:,.0f} {name}" if abs(value) >= 100 else f"{value:.3g} {name}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def plural(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 call" and "1,200 calls"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

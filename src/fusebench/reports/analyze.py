@@ -7,7 +7,6 @@ from pathlib import Path
 from fusebench import runs
 from fusebench.profiles import results
 from fusebench.profiles.json_summary import analysis_summary as summary
-from fusebench.profiles.names import plural
 from fusebench.profiles.results import Advice, Analysis, DeviceProfile, HostTotal, Total
 from fusebench.render.document import (
     Block,
@@ -23,6 +22,7 @@ from fusebench.render.document import (
     table_of,
 )
 from fusebench.render.html import write_html
+from fusebench.render.units import plural
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import profile_charts as charts
 from fusebench.reports import profile_ranks as ranks

@@ -5,9 +5,9 @@ from typing import Any
 
 from fusebench import runs
 from fusebench.files import plain, read_json
-from fusebench.profiles.names import plural
 from fusebench.render.document import VERDICT_TONES, Block, Document, Link, Section, Text, filled
 from fusebench.render.html import write_html
+from fusebench.render.units import plural
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import benchmark_charts as charts
 from fusebench.reports import benchmark_tables as tables

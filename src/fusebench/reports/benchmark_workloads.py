@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusebench.files import read_json
-from fusebench.profiles.names import plural
 from fusebench.render.document import (
     BASELINE_DOTS,
     VARIANT_COLOUR,
@@ -18,6 +17,7 @@ from fusebench.render.document import (
     Table,
     gain_columns,
 )
+from fusebench.render.units import plural
 from fusebench.result import Comparison
 from fusebench.worker.readings import LATENCY, PEAK_MEMORY, unit_of
 

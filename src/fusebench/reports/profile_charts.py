@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from fusebench.profiles.names import plural, shortened
+from fusebench.profiles.names import shortened
 from fusebench.profiles.results import DeviceProfile, Track
 from fusebench.render.document import BASELINE_COLOUR, GAIN_COLOUR, LOSS_COLOUR, VARIANT_COLOUR, Chart
+from fusebench.render.units import plural
 
 Labelled = Sequence[tuple[str, DeviceProfile]]
 _PARTS = (

@@ -9,9 +9,10 @@ from typing import Any
 from msgspec.structs import astuple
 
 from fusebench import runs
-from fusebench.profiles.names import plural, shortened
+from fusebench.profiles.names import shortened
 from fusebench.profiles.results import LARGEST_CALLS, DeviceProfile
 from fusebench.render.document import Block, Column, Document, Link, Section, Table, Text
+from fusebench.render.units import plural
 
 US = ",.1f"
 OPERATOR = Column("Operator", operator=True)

@@ -20,7 +20,7 @@ from fusebench.render.document import (
     gain_columns,
 )
 from fusebench.render.html import write_html
-from fusebench.render.units import counted, duration, time_unit
+from fusebench.render.units import duration, plural, time_unit
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import benchmark, next_steps, program_time, unfinished
 from fusebench.reports.outcome import Outcome
@@ -145,7 +145,7 @@ def _gains(program: WatchedProgram) -> Table:
         if gain
     ]
     times = [Column(f"{side} ({unit})", ",.3f") for side in ("Without", "With")]
-    note = f"From {counted(program.pairs, 'run')} of the program itself on each side, in turns."
+    note = f"From {plural(program.pairs, 'run')} of the program itself on each side, in turns."
     return Table(
         "In the program", [Column("Part"), Column("Verdict", toned=True), *gain_columns(), *times], rows, note
     )

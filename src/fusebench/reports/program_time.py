@@ -1,7 +1,7 @@
 """Where a program's time goes, in its author's terms: importing, loading, their own code and each model."""
 
 from fusebench.render.document import Block, Cell, Column, Table, Text
-from fusebench.render.units import counted, duration, time_unit
+from fusebench.render.units import duration, plural, time_unit
 from fusebench.result import ProgramModel, WatchedProgram
 
 _IMPORTING, _LOADING, _OTHER = "Importing", "Loading models", "Your code, and all else"
@@ -32,7 +32,7 @@ def _parts(program: WatchedProgram) -> list[tuple[str, float]]:
 def parts_table(program: WatchedProgram, note: str = "") -> Table:
     size, unit = time_unit(program.total_s)
     details = {
-        model.label: f"{counted(model.calls, 'call')} of {model.entered_by}, "
+        model.label: f"{plural(model.calls, 'call')} of {model.entered_by}, "
         f"{duration(model.total_s / max(1, model.calls))} each"
         for model in program.models
     }

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fusebench import runs
 from fusebench.files import plain, to_json
-from fusebench.profiles.names import plural
 from fusebench.render.document import (
     VERDICT_TONES,
     Block,
@@ -20,6 +19,7 @@ from fusebench.render.document import (
     gain_columns,
 )
 from fusebench.render.html import write_html
+from fusebench.render.units import plural
 from fusebench.render.xlsx import write_xlsx
 from fusebench.reports import (
     benchmark,

@@ -32,7 +32,7 @@ def test_threads_are_set_by_the_variant_and_by_its_export(workload):
     assert exported(arm, workload.module) is workload.module and torch.get_num_threads() == 2
 
 
-@pytest.mark.parametrize(("count", "reason"), [(1, "already"), (5, "share 4 core")])
+@pytest.mark.parametrize(("count", "reason"), [(1, "already"), (5, "this run has 4")])
 def test_a_count_that_cannot_help_is_refused(workload, count, reason):
     with pytest.raises(NotApplied, match=reason):
         arm_of(workload, {"threads": count})

@@ -161,7 +161,7 @@ def test_the_full_size_path_runs_from_files_to_an_mp4_and_encodes_once(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state.pop("out.bias"), r"1 key\(s\) missing: out.bias"),
+        (lambda state: state.pop("out.bias"), r"1 key missing: out.bias"),
         (lambda state: state.update(extra=torch.ones(1)), "that the model lacks .*: extra"),
         (lambda state: state.update({"out.bias": torch.ones(3)}), "size mismatch for out.bias"),
         (lambda state: state.update(epoch=3), "holds no tensors by name"),

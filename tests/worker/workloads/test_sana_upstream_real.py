@@ -99,7 +99,7 @@ def test_the_full_preset_builds_the_released_model(tree):
 def test_the_released_size_is_the_default(tree, tmp_path):
     params = preset(KIND, checkpoint=None, text_encoder=None, depth=1, heads=1)
     assert (
-        "in bfloat16: 1 sample(s) of 20 steps, on a latent of 16x21x60x104"
+        "in bfloat16: 1 x 20 sampling steps, on a latent of 16x21x60x104"
         in build(tree, tmp_path, params).notes[0]
     )
 

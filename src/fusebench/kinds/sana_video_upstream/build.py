@@ -211,7 +211,7 @@ def _notes(sampler: _Sampler) -> list[str]:
     latent = "x".join(map(str, sampler.samples[0].noise.shape[1:]))
     notes = [
         f"Sana-Video with {count:,} parameters in {str(sampler.dtype).removeprefix('torch.')}: "
-        f"{len(sampler.samples)} sample(s) of {params['steps']} steps, on a latent of {latent}."
+        f"{len(sampler.samples)} x {params['steps']} sampling steps, on a latent of {latent}."
     ]
     drawn = [
         what

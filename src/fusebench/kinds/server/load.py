@@ -110,7 +110,7 @@ class _Sender:
             if self._open and self._now_s() - self._heard_s > self._load.timeout_s:
                 raise WorkloadError(
                     f"The server hangs: it sent no token for {self._load.timeout_s:g} s (timeout_s), "
-                    f"with {self._open} request(s) open."
+                    f"with {self._open} of its requests open."
                 )
 
     async def _use(self) -> None:

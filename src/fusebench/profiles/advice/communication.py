@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fusebench.profiles import names
 from fusebench.profiles.advice.evidence import Evidence
 from fusebench.profiles.results import Advice
+from fusebench.render.units import plural
 
 _FIND_THE_LATE = "speed up the rank that comes late, which a report on all ranks names"
 _OVERLAP = "overlap it with computing, or send fewer and larger messages"
@@ -30,7 +31,7 @@ def exposed_communication(facts: Evidence) -> Iterator[Advice]:
             f"It takes {spent:,.0f} us, {share:.1%} of all tasks' time. How much is hidden is not recorded."
         )
     if kinds and sum(row.total_us for row in kinds) >= spent / 2:
-        calls_text = names.plural(kinds[0].count, "call")
+        calls_text = plural(kinds[0].count, "call")
         evidence += f" The largest is {names.shortened(kinds[0].name, 50)}, with {calls_text}."
     calls = [row for row in facts.device.traffic if not row.link and row.transit_us and row.total_us]
     transit, total = sum(row.transit_us or 0 for row in calls), sum(row.total_us or 0 for row in calls)

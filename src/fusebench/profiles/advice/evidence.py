@@ -12,7 +12,7 @@ from fusebench.profiles.advice.budget import Budget, Segments
 from fusebench.profiles.advice.labels import CAST, labels_of
 from fusebench.profiles.advice.remedies import remedy
 from fusebench.profiles.intervals import Cover
-from fusebench.profiles.names import CONVERSIONS, plural, shortened
+from fusebench.profiles.names import CONVERSIONS, shortened
 from fusebench.profiles.results import Advice, DeviceProfile
 from fusebench.profiles.step_time import host_work
 from fusebench.profiles.summary import classes_of, kernels_of
@@ -28,6 +28,7 @@ from fusebench.profiles.tables import (
     op_keys,
 )
 from fusebench.profiles.totals import totals
+from fusebench.render.units import plural
 
 _HIDDEN_SHARE = 0.1
 _TRAINS = re.compile(r"(?i)backward|backprop|grad|bn_bw|bn_fw_tr|bntraining|collect_statistics")

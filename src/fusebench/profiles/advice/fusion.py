@@ -10,10 +10,10 @@ from fusebench.profiles import names
 from fusebench.profiles.advice import sequences
 from fusebench.profiles.advice.evidence import Evidence
 from fusebench.profiles.advice.labels import bare, is_light
-from fusebench.profiles.names import plural
 from fusebench.profiles.results import Advice, Fusion
 from fusebench.profiles.step_time import host_work
 from fusebench.profiles.tables import COLLECTIVE, Array, Table, end_ns, is_timed, mapped
+from fusebench.render.units import plural
 
 _ATTENTION = "Decomposed attention"
 # Name, pattern, and the fused form. A matmul in the midst of an activation is not part of it.

@@ -11,6 +11,7 @@ from fusebench.profiles.advice.evidence import Evidence, named
 from fusebench.profiles.intervals import Cover
 from fusebench.profiles.results import Advice
 from fusebench.profiles.tables import COPY, GAP, UNKNOWN, Spans, Table, end_ns, is_timed
+from fusebench.render.units import plural
 
 _SYNCHRONISES = r"^(aclrt|cuda|hip).*Synchronize"
 # A copy to or from pageable memory waits for the stream, even if it is called asynchronous.
@@ -73,7 +74,7 @@ def _stall(
     facts: Evidence, rule: str, title: str, calls: Table, change: str, even_if_hidden: bool = False
 ) -> Iterator[Advice]:
     spent, budget = float(calls.duration_us.sum()), facts.budget
-    evidence = f"The host spends {spent:,.0f} us in {names.plural(calls['count'].sum(), 'call')}."
+    evidence = f"The host spends {spent:,.0f} us in {plural(calls['count'].sum(), 'call')}."
     if not facts.device.all_steps:
         yield Advice(rule, title, evidence, change, spent)
         return
@@ -184,7 +185,7 @@ def synchronisation(facts: Evidence) -> Iterator[Advice]:
         yield Advice(
             "synchronisation",
             "The host synchronises within the step",
-            f"The device runs dry after {names.plural(len(waits), 'wait')} of the host, "
+            f"The device runs dry after {plural(len(waits), 'wait')} of the host, "
             f"and that costs {idle:,.0f} us.",
             "Remove .item(), .cpu(), printing and tests of tensor values from the step, "
             "and copy with non_blocking=True.",
@@ -214,7 +215,7 @@ def dispatch(facts: Evidence) -> Iterator[Advice]:
         gaps = idle.cover
         evidence += _host_doing(facts, gaps)
         if (long := at_least(gaps, _LONG_GAP_US)).length_us > gaps.length_us / 2:
-            count = names.plural(len(long.starts), "gap")
+            count = plural(len(long.starts), "gap")
             evidence += f" Most of it is in {count} of over 1 ms. {_longest_gap(facts, long)}"
             change = (
                 "Such gaps are more than the cost of a call. See on the timeline what the host does in them, "

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from fusebench.profiles.advice.evidence import Evidence, named
-from fusebench.profiles.names import plural
 from fusebench.profiles.results import Advice
+from fusebench.render.units import plural
 
 # CANN keeps this many prepared operators, unless ACLNN_CACHE_LIMIT says otherwise.
 _DEFAULT_CACHE = 10_000

@@ -27,6 +27,7 @@ from fusebench.profiles.tables import (
     mapped,
     starts_with,
 )
+from fusebench.render.units import plural
 
 _DEVICE = {"device": ["Device_id"]}
 _RATIOS = {
@@ -310,12 +311,10 @@ def read_csv(path: Path, role: str, profile: Profile) -> Table:
     if role == "statistics" and "_slice_" not in path.name and (pct := _listed_pct(rows)) < _WHOLE_PCT:
         profile.gaps.append(f"{path.name}: rows are missing, as its ratios add up to only {pct:.1f}%.")
     if rows.damaged_lines:
-        damaged = names.plural(len(rows.damaged_lines), "cut-off or damaged row")
+        damaged = plural(len(rows.damaged_lines), "cut-off or damaged row")
         profile.gaps.append(f"{path.name}: {damaged}, the first at line {rows.damaged_lines[0]}.")
     if unusable:
-        profile.gaps.append(
-            f"{path.name}: left out {names.plural(unusable, 'row')} without a valid duration."
-        )
+        profile.gaps.append(f"{path.name}: left out {plural(unusable, 'row')} without a valid duration.")
     if rows.rounded_times:
         profile.notes.append(
             f"{path.name}: a spreadsheet rounded the timestamps, so whatever needs them is left out."

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fusebench.errors import InputError
-from fusebench.profiles.names import plural
 from fusebench.profiles.readers.ascend_text import (
     are_collectives,
     busiest_unit,
@@ -44,6 +43,7 @@ from fusebench.profiles.tables import (
     pick,
     starts_with,
 )
+from fusebench.render.units import plural
 
 _BATCH_ROWS = 1 << 16
 _OPERATOR, _PYTHON_CALL = 50001, 50003

@@ -13,12 +13,12 @@ from msgspec import Struct, field
 
 from fusebench.errors import InputError, suggest
 from fusebench.files import read_json
-from fusebench.profiles.names import plural
 from fusebench.profiles.readers import archives
 from fusebench.profiles.readers.ascend_text import role_by_header
 from fusebench.profiles.readers.signatures import FOREIGN_SUFFIXES, describe_other_format
 from fusebench.profiles.readers.trace import rank_in
 from fusebench.profiles.readers.trace_events import open_trace
+from fusebench.render.units import plural
 
 MAX_FOLDERS = 100_000
 OWN_TRACE = "perfetto.json"

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from fusebench.profiles.intervals import Cover
-from fusebench.profiles.names import plural
 from fusebench.profiles.tables import (
     COPY,
     UNKNOWN,
@@ -21,6 +20,7 @@ from fusebench.profiles.tables import (
     of_steps,
     pick,
 )
+from fusebench.render.units import plural
 
 _LAUNCH = re.compile(r"(cuda|cu|hip)(GraphLaunch|(Ext)?(Module)?Launch(Cooperative)?Kernel)")
 # A stream on which the profiler links less than this share of the kernels says nothing by a missing link.

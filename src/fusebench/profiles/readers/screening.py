@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusebench.profiles.names import plural, shortened
+from fusebench.profiles.names import shortened
 from fusebench.profiles.tables import (
     COLLECTIVE,
     KERNEL,
@@ -14,6 +14,7 @@ from fusebench.profiles.tables import (
     end_ns,
     is_timed,
 )
+from fusebench.render.units import plural
 
 _SECOND_NS = 10**9
 _MONTH_NS = 30 * 86_400 * _SECOND_NS

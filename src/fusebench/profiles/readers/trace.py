@@ -39,6 +39,7 @@ from fusebench.profiles.tables import (
     starts_with,
     texts,
 )
+from fusebench.render.units import plural
 
 # Where the slices of each category go. The capitalised ones are those of torch 1.x.
 _CATEGORIES = {
@@ -108,7 +109,7 @@ class Trace:
             if file.malformed:
                 self._lose(list(file.malformed.elements()))
                 profile.gaps.append(
-                    f"{path.name}: skipped {names.plural(file.malformed.total(), 'malformed event')}."
+                    f"{path.name}: skipped {plural(file.malformed.total(), 'malformed event')}."
                 )
             if profile.rank is None:
                 profile.rank = rank_in(file.surroundings)
@@ -123,11 +124,9 @@ class Trace:
         self._add(joined)
         if lone:
             self._lose([half.cat or "" for half in lone])
-            profile.gaps.append(
-                f"Left out {names.plural(len(lone), 'begin or end event')} without the other half."
-            )
+            profile.gaps.append(f"Left out {plural(len(lone), 'begin or end event')} without the other half.")
         if self._unusable:
-            profile.gaps.append(f"Left out {names.plural(self._unusable, 'trace event')} with no valid time.")
+            profile.gaps.append(f"Left out {plural(self._unusable, 'trace event')} with no valid time.")
         self._judge_losses(profile)
         self._fill(profile)
 
@@ -143,7 +142,7 @@ class Trace:
             self.whole = False
         elif lost:
             profile.notes.append(
-                f"{names.plural(lost, 'lost event')} may have been work, which then counts as idle."
+                f"{plural(lost, 'lost event')} may have been work, which then counts as idle."
             )
         if unread := sorted(name for name in self.unread if name.startswith(("mtia_ccp", *_LEGACY_DEVICES))):
             profile.gaps.append(

@@ -16,9 +16,9 @@ NEVER_RAN = "the workload sets the number of threads itself"
 def find(site: Site, options: Options) -> Plan:
     cores = len(os.sched_getaffinity(0))
     if options.count == torch.get_num_threads():
-        raise NotApplied(f"the baseline has {options.count} thread(s) already")
+        raise NotApplied(f"the baseline's thread count is {options.count} already")
     if options.count > cores:
-        raise NotApplied(f"{options.count} threads would have to share {cores} core(s)")
+        raise NotApplied(f"{options.count} threads need as many cores, and this run has {cores}")
     return setting({"count": options.count})
 
 
