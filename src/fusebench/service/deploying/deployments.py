@@ -21,7 +21,7 @@ from prefect.workers.process import ProcessWorker
 
 from fusebench import __version__
 from fusebench.service.deploying.catalog import DeployedSchedule, Deployment
-from fusebench.service.deploying.form import DEPLOYED, SCHEDULED, SET_FIELD, form_of
+from fusebench.service.deploying.form import BLANKS, DEPLOYED, SCHEDULED, SET_FIELD, form_of
 from fusebench.service.deploying.pools import DEVICE_KINDS, LOCAL, SUITES, pool_kind, pool_name
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ _FILE = "x-fusebench-file"
 _ANY_JOB_FORM = {
     "type": "object",
     "title": "Parameters",
+    BLANKS: {"config": ""},
     "required": ["config"],
     "properties": {
         "config": {
