@@ -69,11 +69,12 @@ def submit(site, deployment):
     return answer.value
 
 
-def test_every_form_gives_what_it_shows_or_names_the_fields_to_fill(site):
+def test_every_form_gives_what_it_shows_or_names_the_fields_to_fill(site, request):
     def put_off(route):
         route.continue_(post_data=json.dumps(route.request.post_data_json | {"state": NEVER_DUE}))
 
     site.page.route("**/create_flow_run", put_off)
+    request.addfinalizer(site.page.unroute_all)
     refused = set()
     for deployment in site.api.call("POST", "/deployments/filter", {}):
         schema, answer = deployment["parameter_openapi_schema"], submit(site, deployment)
@@ -86,7 +87,6 @@ def test_every_form_gives_what_it_shows_or_names_the_fields_to_fill(site):
             sent = {key: value for key, value in answer.json()["parameters"].items() if key != "set"}
             configs = [submitted_config(schema[DEPLOYED], values, check_files=False) for values in (sent, {})]
             assert configs[0] == configs[1], deployment["name"]
-    site.page.unroute("**/create_flow_run")
     assert refused <= {"analyze", "autofuse", "bisect", "compare", "cpu", "suite"}
 
 
@@ -108,7 +108,7 @@ def test_a_remote_workers_recipe_is_downloaded_and_imported(site, tmp_path):
     assert from_the_run.value.path().read_bytes() == from_the_report.value.path().read_bytes()
 
     with zipfile.ZipFile(from_the_run.value.path()) as archive:
-        archive.extractall(tmp_path / "download" / "recipe")
+        archive.extractall(tmp_path / "download")
     script = "import recipe, waiting; print(recipe.apply(waiting.build('cpu'))().tolist(), waiting.SAVED_S)"
     done = run_without_fusebench(script, tmp_path / "download", WAITING.parent)
     assert done.stdout == "[1.0, 4.0, 9.0] {'half': 0.01}\n"

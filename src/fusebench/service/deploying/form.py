@@ -232,10 +232,17 @@ def _shallow(node: Any, definitions: Schema) -> Any:
 
 
 def _without_null_defaults(node: Any) -> Any:
+    """The UI would submit a null default, and an empty object for a section that is not set."""
+    if isinstance(node, list):
+        return [_without_null_defaults(item) for item in node]
     if not isinstance(node, dict):
         return node
+    left_out = ("default", "properties", "required", "additionalProperties")
+    is_unset = node.get("default", ...) is None
     return {
-        word: _without_null_defaults(rule) for word, rule in node.items() if (word, rule) != ("default", None)
+        word: _without_null_defaults(rule)
+        for word, rule in node.items()
+        if not (is_unset and word in left_out)
     }
 
 
