@@ -100,7 +100,7 @@ def test_every_form_gives_a_config_with_what_it_shows_unless_it_needs_the_users_
             submitted_config(deployment.config, form_of(deployment.config).values, check_files=False)
         except InputError:
             refused.add(deployment.name)
-    assert refused == {"analyze", "autofuse", "bisect", "compare", "suite"}
+    assert refused == {"analyze", "autofuse", "bisect", "compare"}
 
 
 def test_one_choice_in_a_configs_form_tunes_it():
