@@ -11,7 +11,6 @@ from playwright.sync_api import expect, sync_playwright
 from prefect.settings.models.server.ui import ServerUISettings
 
 from fusebench.service.deploying.form import BLANKS, DEPLOYED, submitted_config
-from fusebench.service.deploying.pools import DEVICE_KINDS
 from tests.conftest import require
 from tests.service.live import Api, machine, serving
 from tests.tune.alone import run_without_fusebench
@@ -88,7 +87,7 @@ def test_every_form_gives_what_it_shows_or_names_the_fields_to_fill(site, reques
             sent = {key: value for key, value in answer.json()["parameters"].items() if key != "set"}
             configs = [submitted_config(schema[DEPLOYED], values, check_files=False) for values in (sent, {})]
             assert configs[0] == configs[1], deployment["name"]
-    assert refused == {"analyze", "bisect", "compare", *DEVICE_KINDS}
+    assert refused == {"analyze", "bisect", "compare", "cpu", "npu"}
 
 
 def test_a_remote_workers_recipe_is_downloaded_and_imported(site, tmp_path):

@@ -22,7 +22,10 @@ from fusebench.service.deploying.form import form_of, portable, submitted_config
 _FOLDER = "deployments"
 _DEMO = "sana-video"
 # So that a blank form runs as it is shown.
-_STARTERS = {"benchmark": {"variants": [{"name": "control"}]}, "suite": {"models": [_DEMO]}}
+_STARTERS: dict[str, dict[str, Any]] = {
+    "benchmark": {"variants": [{"name": "control"}]},
+    "suite": {"models": [_DEMO]},
+}
 _FORBIDDEN_IN_NAMES = "/%&><"
 
 
