@@ -1,14 +1,17 @@
 """The confirmation's decisions, on a step whose time is known."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from fusebench import runs
 from fusebench.benchmark.trial import PLAIN
 from fusebench.config.loading import config_from_data
-from fusebench.measure.statistics import Estimate
+from fusebench.config.measure import Measure
+from fusebench.measure.statistics import Estimate, RoundRatio, estimate
 from fusebench.tune import confirmation, pruning
 from fusebench.tune.confirmation import ProofStages
 from fusebench.tune.pruning import Pruned
@@ -84,3 +87,24 @@ def test_a_recipe_that_restarts_slowly_gets_a_quicker_one_beside_it(tmp_path, mo
     assert (result.best.name, result.quick_start.name) == ("variant slow to start", "variant quick")
     assert result.best.restart_s > 0.3 > result.quick_start.restart_s
     assert (run_dir / "recipe_quick_start.zip").is_file()
+
+
+def planned(left_s, step_s=0.01, **settings):
+    reference = SimpleNamespace(steps_per_sample=1, calls=SimpleNamespace(step_s=step_s))
+    return confirmation.planned(Measure(**settings), reference, 7, left_s)
+
+
+@pytest.mark.parametrize(
+    ("left_s", "step_s", "processes", "budget_s"),
+    [(-30, 0.01, 5, 15), (0, 0.5, 5, 30), (0, 5, 5, 60), (140, 0.01, 8, 24), (900, 0.01, 20, 60)],
+)
+def test_a_confirmation_plans_the_processes_that_fit_in_its_time(left_s, step_s, processes, budget_s):
+    assert planned(left_s, step_s) == Measure(max_processes=processes, budget_s=budget_s)
+    assert planned(left_s, step_s, max_processes=40) == Measure(max_processes=40)
+
+
+def test_with_few_processes_planned_a_large_gain_has_a_narrow_interval():
+    rounds = [RoundRatio(math.log(share), 0) for share in (0.641, 0.695, 0.632)]
+    many, few = (estimate(rounds, planned(left_s).max_processes, last=False) for left_s in (900, 0))
+    assert many.ci_low_pct < 2
+    assert few.ci_low_pct > 20

@@ -16,9 +16,11 @@ from fusebench.benchmark.inspection import Inspection, inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import PLAIN, Stages
 from fusebench.config.benchmark import UNCHANGED
+from fusebench.config.measure import Measure
 from fusebench.config.tune import TuneConfig
 from fusebench.config.workload import merged
 from fusebench.measure.side import Side
+from fusebench.measure.turns import SequentialTest
 from fusebench.measure.worker import SideFault
 from fusebench.result import Best, Comparison, TuneResult
 from fusebench.tune import costs, export
@@ -37,6 +39,7 @@ _MOST_ATTEMPTS = 3
 _RUNGS_DOWN = 2
 # A trial is noisy, so one a little under the least gain that matters may still be confirmed.
 _WORTH_CONFIRMING = 0.75
+_LARGE_GAIN_PCT, _FEW_PROCESSES = 15, 5
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,17 @@ def confirm(
         )
         with runs.edit_result(bench.run_dir, TuneResult) as result:
             result.quick_start, result.quick_start_recipe = quick, export.QUICK if quick else None
+
+
+def planned(measure: Measure, reference: Inspection, load_s: float, left_s: float) -> Measure:
+    """Plan the processes that fit in `left_s`, but at least a few, unless the user has chosen their number."""
+    if measure.max_processes != Measure().max_processes:
+        return measure
+    turns = measure.warmup_steps + max(measure.min_turns, reference.steps_per_sample)
+    each_s = max(SequentialTest(measure).allowance().target_s, 2 * turns * reference.calls.step_s)
+    count = min(measure.max_processes, max(_FEW_PROCESSES, int(left_s / (2 * load_s + each_s))))
+    budget_s = min(measure.budget_s, count * each_s)
+    return measure.model_copy(update={"max_processes": count, "budget_s": budget_s})
 
 
 def _quicker_to_start(finalists: list[Candidate], best: Candidate) -> list[Candidate]:
@@ -216,6 +230,12 @@ class _Confirmation:
                 return inspection
         self.timed.append(pruned.candidate)
         logger.info("Timing the exported code of %s", name_of(pruned.candidate), extra={"progress": 0.9})
+        # A large gain is settled at the first look. The looks share the chance of error, so planning few
+        # of them makes that look's interval less than half as wide.
+        tried = self.state.passed.get(candidate)
+        left_s = 0 if tried and tried.gain_pct(-2) >= _LARGE_GAIN_PCT else self.until_s - monotonic()
+        measure = planned(bench.config.measure, reference, self.state.sizes.load_s, left_s)
+        bench = bench.changed(measure=measure)
         found = export.export_if_faster(bench, reference, pruned, inspection, stages.trial, folder)
         if isinstance(found, Best):
             return found

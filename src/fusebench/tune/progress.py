@@ -217,7 +217,7 @@ def _tell(state: SearchState, tried: Tried, number: int) -> None:
     gains = (state.passed[candidate] for candidate in Surrogate(state).ranking())
     best = next((other for other in gains if other.log_ratio < 0), None)
     logger.info(
-        "Trial %d, %s: %s. Best so far, after %.0f of %g s: %s.",
+        "Trial %d, %s: %s. Best so far, after %.0f of %.0f s: %s.",
         *(number, name_of(tried.candidate)),
         f"{tried.gain_pct():+.1f}%" if tried.outcome == "timed" else tried.outcome,
         *(state.spent_s, state.budget_s),

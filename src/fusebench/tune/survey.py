@@ -40,7 +40,7 @@ def survey(config: TuneConfig, slot: DeviceSlot) -> Survey:
             skipped.append(Skipped(name=choice.label, reason=reason))
             choices.remove(choice)
     choices += _with_other_shapes(choices, slot.reference.calls)
-    logger.info("Worth trying: %s", ", ".join(choice.label for choice in choices) or "nothing")
+    logger.info("The search has %d changes to choose from, and %d are ruled out", len(choices), len(skipped))
     return Survey(choices, skipped)
 
 

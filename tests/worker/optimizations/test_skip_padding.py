@@ -7,7 +7,7 @@ from torch import nn
 
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.skip_padding.grouping import grouped
-from fusebench.worker.workloads.base import Workload
+from fusebench.worker.workloads.base import Inputs, Workload
 from tests.worker.optimizations.whole_model import arm_of, calls, error_of, exported
 
 ENTRY = {"skip_padding": {"call_tokens": 1}}
@@ -90,6 +90,14 @@ def test_a_call_of_another_form_runs_whole(tuned, change):
 def test_it_is_refused_where_padding_matters(then, read, lengths, reason):
     with pytest.raises(NotApplied, match=reason):
         arm_of(workload(Encoder(then), batch(*lengths), read), ENTRY)
+
+
+def test_it_is_refused_if_only_a_later_input_has_padding_that_is_read():
+    model = Encoder().eval()
+    inputs = Inputs([batch(9), batch(9, 2)], shapes=["1x9", "2x9"], planned=[0, 1])
+    step = torch.no_grad()(lambda: model(**inputs.now)["tokens"])
+    with pytest.raises(NotApplied, match="reads or returns its padded"):
+        arm_of(Workload(lambda: step, step, model, inputs=inputs), ENTRY)
 
 
 def test_it_keeps_to_the_layers_that_are_named():

@@ -153,12 +153,16 @@ def _reads_padding(site: Site, layer: nn.Module, trial: InGroups) -> bool:
     """Run the step with two values at the padded positions, and see whether its output changes."""
     if "tokens" not in trial.outputs:
         return False
-    summaries = []
-    for filler in (0, _ODD_FILLER):
+    workload = site.workload
+
+    def output_with(filler: float, number: int) -> object:
         seeds.seed_now()
-        with swapped_forwards([(layer, replace(trial, call=layer.forward, filler=filler))]):
-            summaries.append(summarise(site.workload.probe(), 1))
-    return summaries[0] != summaries[1]
+        filling = replace(trial, call=layer.forward, filler=filler)
+        with swapped_forwards([(layer, filling)]), workload.inputs.using(number):
+            return summarise(workload.probe(), 1)
+
+    # Some inputs may have no padding.
+    return any(output_with(0, at) != output_with(_ODD_FILLER, at) for at in workload.inputs.planned or [0])
 
 
 def count(proof: Proof) -> int:
