@@ -122,7 +122,7 @@ def confirm(
 
 
 def planned(measure: Measure, reference: Inspection, load_s: float, left_s: float) -> Measure:
-    """Plan the processes that fit in `left_s`, but at least a few, unless the user has chosen their number."""
+    """Plan the processes that fit in `left_s`, and at least a few, unless the user has set their number."""
     if measure.max_processes != Measure().max_processes:
         return measure
     turns = measure.warmup_steps + max(measure.min_turns, reference.steps_per_sample)

@@ -17,6 +17,8 @@ from ..runtime.unsupported import Unsupported
 
 # A core reads memory faster from several places at once, and has registers for this many sums.
 _STREAMS, _SUMS = 4, 8
+# With narrower vectors Inductor loads int8 through the stack, and torch's kernel is nine times as quick.
+_LOOPS_READ_INT8 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.data_ptr)
 
 Weights = dict[tuple[int, bool], tuple[Tensor, Tensor]]
@@ -52,7 +54,7 @@ class AsLoops(TorchFunctionMode):
         return None if others else self.linear(mat1, mat2, input, turned=True)
 
     def scaled(self, rows: Tensor, values: Tensor, scales: Tensor) -> Any:
-        return _summed(rows, values) * scales if len(rows) <= FEW_ROWS else None
+        return _summed(rows, values) * scales if _LOOPS_READ_INT8 and len(rows) <= FEW_ROWS else None
 
     def attention(
         self,
