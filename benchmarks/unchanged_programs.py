@@ -21,6 +21,8 @@ from trials import RESULTS, remembered
 HERE = Path(__file__).resolve().parent
 FOLDER = RESULTS / "programs"
 FIRST_LINE_S = 5
+BLIND = ("review_sentiment", "tag_crops", "ticket_search")
+"""These were written by a model without sight of the capture's code."""
 SPEECH = (
     "The quick brown fox jumps over the lazy dog.",
     "Please call the office before nine tomorrow morning.",
@@ -33,6 +35,7 @@ def commands(cases: Path) -> dict[str, list[str]]:
         "whisper": [str(cases / "whisper" / "transcribe.py"), "a0.wav", "a1.wav"],
         "ddpm": [str(HERE / "programs" / "ddpm.py"), "."],
         "search": [str(HERE / "programs" / "search.py"), "sentences.txt"],
+        **{name: [str(HERE / "programs" / f"{name}.py")] for name in BLIND},
     }
 
 
