@@ -269,8 +269,8 @@ def test_the_manuals_new_optimisation_is_one_folder_and_goes_through_to_a_recipe
 
 def test_the_survey_times_the_products_in_each_type_and_an_entry_says_when_it_has_no_place():
     arm = arm_of(workload_of("llama"))
-    costs = product_costs(arm, ["bf16", "fp16"])
-    assert list(costs) == ["bf16", "fp16"] and min(costs.values()) > 0
+    costs = product_costs(arm, ["bf16", "fp16", "int8"])
+    assert sorted(costs) == ["bf16", "fp16", "int8"] and min(costs.values()) > 0
     with pytest.raises(NotApplied, match="conv1x1_as_matmul"):
         arm.find({"name": "conv1x1_as_matmul"})
     with pytest.raises(NotApplied, match="no 2-D or 3-D convolution"):

@@ -217,6 +217,11 @@ def test_on_a_cpu_a_runtime_is_the_first_compiler_and_its_int8_is_joined_with_sk
     assert chosen(state) == {"openvino (bf16, int8)", "skip_padding"}
 
 
+def test_on_a_short_budget_a_cheap_kind_is_tried_before_a_compiler_takes_the_time():
+    state = search(whole_catalogue("cpu"), only({"aot_inductor": 1.3, "skip_padding": 0.6}), budget_s=80)
+    assert chosen(state) == {"skip_padding"}
+
+
 def test_on_an_npu_the_default_budget_reaches_every_graph_back_end():
     state = search(whole_catalogue("npu"), only({"half_weights (bf16)": 0.6}))
     tried = " ".join(label for trial in state.trials for label in trial.labels)

@@ -24,7 +24,7 @@ from fusebench.tune.surrogate import Surrogate
 _LEAST_IMPROVEMENT = 0.0005
 _MOST_TRIALS = 3
 _LEADERS = 3
-# A kind of change that is still untried goes first once the time left is this many of its trials.
+# The untried kinds of change go first once the time left is this many trials of the costliest.
 _LAST_CALL = 3
 _STANDARD = NormalDist()
 
@@ -49,6 +49,11 @@ class _Search:
             if tried.outcome not in ("timed", "unfinished")
         ]
         self._kinds_tried = {choice.kind for choice in state.choices if choice not in state.untried}
+        self._is_last_call = any(
+            1 < state.left_s / costs.trial_s(state, frozenset({choice})) < _LAST_CALL
+            for choice in state.untried
+            if choice.kind not in self._kinds_tried
+        )
 
     def proposals(self) -> Iterator[Candidate]:
         eager = [candidate for candidate in self._ranking if not compiles(candidate)][:_LEADERS]
@@ -111,10 +116,11 @@ class _Search:
         if not self._can_afford(candidate, cost_s):
             return 0
         new = [choice for choice in candidate if choice not in self._proven]
-        if any(choice.kind not in self._kinds_tried for choice in new) and state.left_s < _LAST_CALL * cost_s:
-            return 1 + self._improvement(candidate, bool(new))
         improvement = self._improvement(candidate, bool(new))
-        return max(improvement, _LEAST_IMPROVEMENT) / cost_s if new or improvement > _LEAST_IMPROVEMENT else 0
+        if not new and improvement <= _LEAST_IMPROVEMENT:
+            return 0
+        is_urgent = self._is_last_call and any(choice.kind not in self._kinds_tried for choice in new)
+        return is_urgent + max(improvement, _LEAST_IMPROVEMENT) / cost_s
 
     def _improvement(self, candidate: Candidate, is_new: bool) -> float:
         mean, sd = self._surrogate.score(candidate)

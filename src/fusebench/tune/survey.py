@@ -36,7 +36,7 @@ def survey(config: TuneConfig, slot: DeviceSlot) -> Survey:
     costs = _product_costs(config, slot, sorted({dtype for dtype in types.values() if dtype}))
     for choice, dtype in types.items():
         if dtype and (cost := costs.get(dtype, 1)) > _TOO_COSTLY:
-            reason = f"The model's costliest matrix products take {cost:.1f} times as long in that type here."
+            reason = f"Matrix products take {cost:.1f} times as long in that type here."
             skipped.append(Skipped(name=choice.label, reason=reason))
             choices.remove(choice)
     choices += _with_other_shapes(choices, slot.reference.calls)
@@ -70,7 +70,10 @@ def _can_generate(slot: DeviceSlot) -> bool:
 
 
 def _type_of(choice: Choice) -> str | None:
-    dtype = None if choice.own or choice.precision == "same" else choice.optimizations[0].get("dtype")
+    if choice.own or choice.precision == "same":
+        return None
+    settings = dict(choice.optimizations[0])
+    dtype: str | None = getattr(options_class(settings.pop("name"))(**settings), "dtype", None)
     return None if dtype == "fp32" else dtype
 
 

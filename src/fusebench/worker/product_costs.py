@@ -1,4 +1,4 @@
-"""Times a step's costliest matrix products in 16-bit types, which some devices only emulate."""
+"""Times a step's costliest matrix products in narrower types, which some devices only emulate."""
 
 import time
 from collections import defaultdict
@@ -12,6 +12,7 @@ from .precision import around_products
 _REPEATS = 3
 _MOST_SHAPES = 4
 _ENOUGH_S = 0.3
+_INT8_SIZE = 384
 
 
 def _timed(side: LoadedSide, call: Callable[[], object]) -> tuple[Any, float]:
@@ -46,13 +47,25 @@ def product_costs(side: LoadedSide, dtypes: Sequence[str]) -> dict[str, float]:
     total_s = sum(map(spent_s.__getitem__, examples))
     for shapes, (product, args) in examples.items():
         now_s = least_s(side, partial(product, *args))
-        for dtype in dtypes:
+        for dtype in set(dtypes) - {"int8"}:
             lower = torch.float16 if dtype == "fp16" else torch.bfloat16
             cast = [
                 arg.to(lower) if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args
             ]
             costs[dtype] += least_s(side, partial(product, *cast)) / now_s * spent_s[shapes] / total_s
+    if "int8" in dtypes and side.backend.device == "cpu":
+        costs["int8"] = _int8_cost(side)
     return dict(costs)
+
+
+def _int8_cost(side: LoadedSide) -> float:
+    """Time one product of a usual size. Without int8 instructions, torch multiplies in a scalar loop."""
+    import torch
+
+    square = torch.ones(_INT8_SIZE, _INT8_SIZE)
+    narrow = square.to(torch.int8)
+    int8_s = least_s(side, partial(torch._int_mm, narrow, narrow.t()))
+    return int8_s / least_s(side, partial(torch.mm, square, square.t()))
 
 
 def least_s(side: LoadedSide, call: Callable[[], object]) -> float:

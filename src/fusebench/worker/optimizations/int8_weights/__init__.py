@@ -16,3 +16,8 @@ TRAITS: Traits = {
 @dataclass(frozen=True)
 class Options(LayerOptions, ShareOptions):
     weights_only: Annotated[bool, "keep the inputs in floating point, which suits generation."] = False
+
+    @property
+    def dtype(self) -> str | None:
+        """The type that it multiplies in, if that is not the model's own."""
+        return None if self.weights_only else "int8"

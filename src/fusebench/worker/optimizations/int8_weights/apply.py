@@ -31,7 +31,8 @@ def quantised(layer: Any, weights_only: bool) -> Call:
     values = (weight / scales[:, None]).round().to(torch.int8).contiguous()
     bias = None if layer.bias is None else layer.bias.detach().float()
     if device == "cpu":
-        return partial(by_rows, partial(_on_cpu, values, scales), len(values), bias)
+        ones = torch.ones_like(scales, dtype=torch.bfloat16)
+        return partial(by_rows, partial(_on_cpu, values, scales, ones), len(values), bias)
     if not weights_only:
         return partial(_on_npu, values.t().contiguous(), scales, bias)
     # The operator takes 16 bits, and only bf16 has the range of fp32.
@@ -60,11 +61,11 @@ def by_rows(product: Call, width: int, bias: Tensor | None, input: Tensor) -> Te
     return (output if bias is None else output + bias).to(dtype).view(*input.shape[:-1], width)
 
 
-def _on_cpu(values: Tensor, scales: Tensor, rows: Tensor) -> Tensor:
+def _on_cpu(values: Tensor, scales: Tensor, ones: Tensor, rows: Tensor) -> Tensor:
     # The kernels read as many columns as the weight has, without a check.
     if rows.shape[1] != values.shape[1]:
         raise RuntimeError(f"The layer takes {values.shape[1]} features, and was given {rows.shape[1]}.")
-    return scaled_product(rows, values, scales)
+    return scaled_product(rows, values, scales, ones)
 
 
 def _weights_only_on_npu(weight: Tensor, scales: Tensor, rows: Tensor) -> Tensor:

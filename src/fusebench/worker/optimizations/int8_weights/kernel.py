@@ -14,14 +14,16 @@ _VECTOR = 16
 _HAS_VNNI = bool(getattr(torch.cpu, "_is_vnni_supported", bool)())
 
 
-def scaled_product(rows: Tensor, values: Tensor, scales: Tensor) -> Tensor:
-    """Return `rows @ values.T * scales` in fp32. A TorchFunctionMode sees this as one call."""
+def scaled_product(rows: Tensor, values: Tensor, scales: Tensor, ones: Tensor) -> Tensor:
+    """Return `rows @ values.T * scales` in fp32. A TorchFunctionMode sees this as one call.
+
+    `ones` stands for the scales in bf16. It is made beforehand, since Inductor cannot make it for a kernel.
+    """
     if has_torch_function_unary(rows):
-        product: Tensor = handle_torch_function(scaled_product, (rows,), rows, values, scales)
+        product: Tensor = handle_torch_function(scaled_product, (rows,), rows, values, scales, ones)
         return product
     if len(rows) <= FEW_ROWS and not values.shape[1] % _VECTOR:
         # It is vectorised only for bf16. The scales are applied afterwards, where they keep their precision.
-        ones = torch.ones_like(scales, dtype=torch.bfloat16)
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), values, ones) * scales
     if not _HAS_VNNI:
         return functional.linear(rows.float(), values.float()) * scales

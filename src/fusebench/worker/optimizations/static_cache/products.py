@@ -53,7 +53,7 @@ class AsLoops(TorchFunctionMode):
         """GPT-2's layers call this."""
         return None if others else self.linear(mat1, mat2, input, turned=True)
 
-    def scaled(self, rows: Tensor, values: Tensor, scales: Tensor) -> Any:
+    def scaled(self, rows: Tensor, values: Tensor, scales: Tensor, ones: Tensor) -> Any:
         return _summed(rows, values) * scales if _LOOPS_READ_INT8 and len(rows) <= FEW_ROWS else None
 
     def attention(
