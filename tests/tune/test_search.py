@@ -213,7 +213,7 @@ def only(effects):
 def test_on_a_cpu_a_runtime_is_the_first_compiler_and_its_int8_is_joined_with_skipping_the_padding():
     effects = {"openvino (bf16)": 0.3, "openvino (bf16, int8)": 0.2, "skip_padding": 0.6}
     state = search(whole_catalogue("cpu"), only(effects), budget_s=250)
-    assert labels_of(next(filter(compiles, state.tried))) == ["openvino (bf16)"]
+    assert labels_of(next(filter(compiles, state.tried))) == ["openvino (bf16)", "skip_padding"]
     assert chosen(state) == {"openvino (bf16, int8)", "skip_padding"}
 
 

@@ -26,7 +26,10 @@ def test_with_several_shapes_each_compiler_is_also_tried_in_another_form(traffic
 
 def test_where_int8_products_are_slow_only_the_weights_go_to_int8(monkeypatch):
     monkeypatch.setattr("fusebench.tune.survey._product_costs", lambda *asked: dict.fromkeys(asked[2], 9.0))
-    settings = {"tune": {"only": ["int8_weights"], "allow": "lossy"}, "accuracy": {"quality": {"function": "math:dist", "max": 1}}}
+    settings = {
+        "tune": {"only": ["int8_weights"], "allow": "lossy"},
+        "accuracy": {"quality": {"function": "math:dist", "max": 1}},
+    }
     config = config_from_data({"flow": "tune", "name": "t", "workload": {}} | settings)
     slot = SimpleNamespace(
         bench=SimpleNamespace(device=SimpleNamespace(kind="cpu")),

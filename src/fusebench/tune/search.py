@@ -5,8 +5,8 @@ that, and starts on top of what looks best. After that, the candidates are the c
 The next is the one that promises most for the time that it takes, as in Snoek, Larochelle and Adams,
 "Practical Bayesian Optimization of Machine Learning Algorithms" (2012).
 
-A runtime starts alone, since it makes most other changes itself. A setting that trades quality for speed,
-such as a threshold or a share of the layers, is bisected with the real gate.
+A runtime makes most other changes itself, so it starts with only those that go round it. A setting that
+trades quality for speed, such as a threshold or a share of the layers, is bisected with the real gate.
 
 The choice depends on the state alone, so a search that was stopped can go on.
 """
@@ -69,6 +69,8 @@ class _Search:
                 continue
             if choice.compiles and not choice.is_runtime and choice in self._state.untried:
                 yield self._climb(with_choice(eager[0], choice))
+            elif choice.is_runtime and choice.precision != "lossy" and choice in self._state.untried:
+                yield with_choice(frozenset(other for other in eager[0] if other.kind == "outer"), choice)
             elif choice not in self._proven and not self._has_hung(choice):
                 # Where a compiler has failed, the fault may have been its company's.
                 yield frozenset({choice})
