@@ -5,6 +5,7 @@ the exported code is checked on all inputs and timed in fresh processes, after e
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -128,7 +129,7 @@ def planned(measure: Measure, reference: Inspection, load_s: float, left_s: floa
     turns = measure.warmup_steps + max(measure.min_turns, reference.steps_per_sample)
     each_s = max(SequentialTest(measure).allowance().target_s, 2 * turns * reference.calls.step_s)
     count = min(measure.max_processes, max(_FEW_PROCESSES, int(left_s / (2 * load_s + each_s))))
-    budget_s = min(measure.budget_s, count * each_s)
+    budget_s = min(measure.budget_s, math.ceil(count * each_s))
     return measure.model_copy(update={"max_processes": count, "budget_s": budget_s})
 
 
