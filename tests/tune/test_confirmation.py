@@ -1,6 +1,7 @@
 """The confirmation's decisions, on a step whose time is known."""
 
 import math
+import random
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from fusebench.benchmark.trial import PLAIN
 from fusebench.config.loading import config_from_data
 from fusebench.config.measure import Measure
 from fusebench.measure.statistics import Estimate, RoundRatio, estimate
+from fusebench.measure.turns import SequentialTest, take_turns
 from fusebench.tune import confirmation, pruning
 from fusebench.tune.confirmation import ProofStages
 from fusebench.tune.pruning import Pruned
@@ -96,11 +98,25 @@ def planned(left_s, step_s=0.01, **settings):
 
 @pytest.mark.parametrize(
     ("left_s", "step_s", "processes", "budget_s"),
-    [(-30, 0.01, 5, 15), (0, 0.5, 5, 30), (0, 5, 5, 60), (140, 0.01, 8, 24), (900, 0.01, 20, 60)],
+    [(-30, 0.01, 5, 15), (0, 0.5, 5, 30), (0, 2, 5, 60), (140, 0.01, 8, 24), (900, 0.01, 20, 60)],
 )
 def test_a_confirmation_plans_the_processes_that_fit_in_its_time(left_s, step_s, processes, budget_s):
     assert planned(left_s, step_s) == Measure(max_processes=processes, budget_s=budget_s)
     assert planned(left_s, step_s, max_processes=40) == Measure(max_processes=40)
+
+
+@pytest.mark.parametrize("step_s", [3, 8.5, 40])
+@pytest.mark.parametrize("settings", [{}, {"max_processes": 9}])
+def test_a_confirmation_of_a_slow_step_has_an_interval(step_s, settings):
+    now_s, test = [0.0], SequentialTest(planned(0, step_s, **settings))
+
+    def step():
+        now_s[0] += 1.1 * step_s
+        return 1.1 * step_s
+
+    while not test.done:
+        test.add(take_turns(step, step, test.allowance(), random.Random(0), lambda: now_s[0]))
+    assert test.gain.ci_low_pct is not None
 
 
 def test_with_few_processes_planned_a_large_gain_has_a_narrow_interval():

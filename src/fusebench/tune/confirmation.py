@@ -17,7 +17,7 @@ from fusebench.benchmark.inspection import Inspection, inspect
 from fusebench.benchmark.sides import prepare
 from fusebench.benchmark.trial import PLAIN, Stages
 from fusebench.config.benchmark import UNCHANGED
-from fusebench.config.measure import Measure
+from fusebench.config.measure import MIN_PROCESSES, Measure
 from fusebench.config.tune import TuneConfig
 from fusebench.config.workload import merged
 from fusebench.measure.side import Side
@@ -41,6 +41,8 @@ _RUNGS_DOWN = 2
 # A trial is noisy, so one a little under the least gain that matters may still be confirmed.
 _WORTH_CONFIRMING = 0.75
 _LARGE_GAIN_PCT, _FEW_PROCESSES = 15, 5
+# A step may take this much longer than its quickest call.
+_SLACK = 1.3
 
 
 @dataclass(frozen=True)
@@ -123,13 +125,18 @@ def confirm(
 
 
 def planned(measure: Measure, reference: Inspection, load_s: float, left_s: float) -> Measure:
-    """Plan the processes that fit in `left_s`, and at least a few, unless the user has set their number."""
-    if measure.max_processes != Measure().max_processes:
-        return measure
-    turns = measure.warmup_steps + max(measure.min_turns, reference.steps_per_sample)
-    each_s = max(SequentialTest(measure).allowance().target_s, 2 * turns * reference.calls.step_s)
-    count = min(measure.max_processes, max(_FEW_PROCESSES, int(left_s / (2 * load_s + each_s))))
-    budget_s = min(measure.budget_s, math.ceil(count * each_s))
+    """Plan the processes that fit in `left_s`, and at least a few, unless the user has set their number.
+
+    The budget always holds those that an interval needs, or the whole search would be lost.
+    """
+    count, budget_s, turn_s = measure.max_processes, measure.budget_s, 2 * reference.calls.step_s
+    if count == Measure().max_processes:
+        turns = measure.warmup_steps + max(measure.min_turns, reference.steps_per_sample)
+        each_s = max(SequentialTest(measure).allowance().target_s, turns * turn_s)
+        count = min(count, max(_FEW_PROCESSES, int(left_s / (2 * load_s + each_s))))
+        budget_s = min(budget_s, math.ceil(count * each_s))
+    shortest_s = _SLACK * (1 + reference.steps_per_sample) * turn_s
+    budget_s = max(budget_s, math.ceil(MIN_PROCESSES * shortest_s))
     return measure.model_copy(update={"max_processes": count, "budget_s": budget_s})
 
 
