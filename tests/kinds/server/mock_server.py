@@ -83,6 +83,10 @@ class Server:
         return await self.answer(body, fault, lambda data: writer.write(f"data: {data}\n\n".encode()))
 
     async def answer(self, body, fault, send):
+        def send_chunk(choices, **more):
+            kind = "chat.completion.chunk" if is_chat else "text_completion"
+            send(json.dumps({"object": kind, "choices": choices, **more}))
+
         is_chat = "messages" in body
         prompt = body["messages"][-1]["content"] if is_chat else body["prompt"]
         note(prompt=prompt)
@@ -95,7 +99,7 @@ class Server:
         tokens = [f" {rng.choice(WORDS)}" if fault != "loop" else "!" for _ in range(body["max_tokens"])]
         tokens = tokens[: {"short": 2, "empty": 0}.get(fault)]
         if is_chat:
-            send(json.dumps({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))
+            send_chunk([{"delta": {"role": "assistant", "content": ""}}])
         async with self.slots:
             first_s = time.monotonic() + stall_s + args.prefill_ms / 1000 * (not is_cached)
             sent = 0
@@ -106,13 +110,13 @@ class Server:
                 if body.get("logprobs") and not args.strict:
                     tops = [{token: math.log(0.9), " other": math.log(0.05)} for token in own]
                     choice["logprobs"] = {"tokens": own, "top_logprobs": tops}
-                send(json.dumps({"choices": [choice]}))
+                send_chunk([choice])
         last = {"delta": {}} if is_chat else {"text": ""}
-        send(json.dumps({"choices": [last | {"finish_reason": "stop" if fault == "short" else "length"}]}))
+        send_chunk([last | {"finish_reason": "stop" if fault == "short" else "length"}])
         if body.get("stream_options"):
             usage = {"prompt_tokens": 10, "completion_tokens": len(tokens), "total_tokens": 10 + len(tokens)}
             details = {"prompt_tokens_details": {"cached_tokens": 10 * is_cached}}
-            send(json.dumps({"choices": [], "usage": usage | details}))
+            send_chunk([], usage=usage | details)
         send("[DONE]")
 
     def profile(self, starts):
