@@ -11,6 +11,10 @@ variants:
     optimizations: [{skip_steps: 0.72}]
     accuracy: {closeness: false}
 
+# A picture can take ten seconds on a CPU.
+measure:
+  budget_s: 150
+
 accuracy:
   min_psnr_db: 30
 

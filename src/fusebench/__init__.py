@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         tune_model,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "FusebenchError",
     "InputError",
