@@ -27,7 +27,6 @@ from fusebench.kinds.pipeline.scores import psnr
 MODEL, STEPS, FEWER_STEPS = "google/ddpm-cifar10-32", 50, 17
 FIRST_SEED = 2000
 LIMIT_DB, TARGET = 30, 8
-RIVAL = f"bf16, {FEWER_STEPS} steps"
 
 
 def tuned(budget_s, settings):
@@ -92,6 +91,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=16, help="at least 2")
     parser.add_argument("--set", action="append", default=[], help="for the tuning, such as tune.only=[...]")
     parser.add_argument("--recipe", type=Path, help="the folder of a recipe, in place of a tuning")
+    parser.add_argument("--no-bf16", dest="bf16", action="store_false", help="where it is only emulated")
     asked = parser.parse_args()
     torch.set_num_threads(1)
     folder, params = asked.recipe, {}
@@ -103,12 +103,13 @@ def main():
         print(f"{run['best']['name']}: confirmed at {run['best']['speedup']:.2f}x in {run['wall_s']:.0f} s")
         folder, params = Path(run["recipe"]), run["best"]["params"]
     sys.path.insert(0, str(folder))
+    rival = f"{'bf16, ' * asked.bf16}{FEWER_STEPS} steps"
+    apart = {"bf16": sampler(bf16=True), f"{FEWER_STEPS} steps": sampler(FEWER_STEPS)} if asked.bf16 else {}
     arms = {
         "plain": sampler(),
-        "bf16": sampler(bf16=True),
-        f"{FEWER_STEPS} steps": sampler(FEWER_STEPS),
-        RIVAL: sampler(FEWER_STEPS, bf16=True),
-        f"{RIVAL} of DPM-Solver++": sampler(FEWER_STEPS, "DPMSolverMultistepScheduler", bf16=True),
+        **apart,
+        rival: sampler(FEWER_STEPS, bf16=asked.bf16),
+        f"{rival} of DPM-Solver++": sampler(FEWER_STEPS, "DPMSolverMultistepScheduler", bf16=asked.bf16),
         "recipe": sampler(**params, recipe=importlib.import_module("fusebench_recipe")),
     }
     name = f"pictures-{safe_name(folder.absolute().parent.name)}"
@@ -122,7 +123,7 @@ def main():
     Image.fromarray(pixels).save(file := RESULTS / f"{name}.png")
     print(f"The pictures, a row for the plain pipeline and for each line above: {file}")
     speedup, quality_db = found["recipe"]
-    return 0 if speedup >= max(TARGET, found[RIVAL][0]) and quality_db >= LIMIT_DB else 1
+    return 0 if speedup >= max(TARGET, found[rival][0]) and quality_db >= LIMIT_DB else 1
 
 
 if __name__ == "__main__":
