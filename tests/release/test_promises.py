@@ -53,7 +53,9 @@ def test_a_stored_run_gives_the_same_result_and_its_reports(stored, tmp_path):
     (workbook,) = run_dir.glob("*.xlsx")
     assert openpyxl.load_workbook(workbook).worksheets[0].max_row > 1
     config = json.loads((run_dir / runs.CONFIG).read_text())
-    assert holds(config_from_data(config, check_files=False).model_dump(mode="json"), config)
+    # The tuning of a program stores only its command.
+    if list(config) != ["command"]:
+        assert holds(config_from_data(config, check_files=False).model_dump(mode="json"), config)
 
 
 @pytest.mark.parametrize("stored", RUNS, ids=lambda run: f"{run.parents[1].name} {run.name}")
