@@ -193,7 +193,9 @@ def entries_for(device):
         else:
             tries = [next(iter(traits.get("tries", [])), {})]
         found += [({"name": name, **options},) for options in tries]
-    return [*found, tuple({"name": name} for name in COMBINED)]
+    # oneDNN packs bf16 weights only on some processors.
+    packs_bf16 = device != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return [*found, tuple({"name": name} for name in COMBINED if packs_bf16 or name != "half_weights")]
 
 
 def label(entries):
