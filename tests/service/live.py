@@ -107,10 +107,12 @@ class Serve:
     def __init__(self, env, *arguments, cwd=None):
         self.env, self.home = env, Path(env["FUSEBENCH_HOME"])
         self._log = self.home / f"output-{os.urandom(3).hex()}.txt"
+        # A command that an earlier test ran in this process may have silenced Prefect's console.
+        inherited = {name: value for name, value in os.environ.items() if "PREFECT_LOGGING" not in name}
         with self._log.open("w") as log:
             self.process = psutil.Popen(
                 [sys.executable, "-m", "fusebench", "serve", *map(str, arguments)],
-                env={**os.environ, **env},
+                env=inherited | env,
                 cwd=cwd or self.home,
                 stdout=log,
                 stderr=subprocess.STDOUT,
