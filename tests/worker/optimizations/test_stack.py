@@ -130,6 +130,7 @@ def test_compiled_sides_neither_serve_nor_evict_each_other(monkeypatch):
         assert [int(stepped(arm)) for arm in arms * 2] == [0, 1, 2] * 2
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="the processor cannot pack bf16")
 def test_one_handle_comes_off_and_the_later_ones_are_made_without_it():
     model, x = mlp(), torch.randn(4, 128)
     stack = exported(arm_of(inference(model, x), "half_weights", "packed_weights"), model)._recipe.stack
