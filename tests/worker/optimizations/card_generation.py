@@ -12,6 +12,7 @@ from tests.worker.optimizations.writers import (
     assert_same_text,
     prompts,
     quoting,
+    texts_after_reusing_memory,
     writer,
     writing,
     written,
@@ -63,6 +64,15 @@ def test_replayed_steps_give_the_plain_models_text_and_stream(kind):
         assert_same_text(ours, theirs)
         assert streams[0].events == streams[1].events
         assert ours.cache.get_seq_length() == theirs.cache.get_seq_length()
+
+
+def test_a_step_under_autocast_casts_its_weights_within_the_graph():
+    model = tuned({"autocast": "fp16"}, "static_cache")
+    assert_same_text(*texts_after_reusing_memory(model, DEVICE), tolerance=0)
+    inputs = prompts(4, device=DEVICE)
+    further = events(model, inputs, 3, eos_token_id=None) - events(model, inputs, 2, eos_token_id=None)
+    casts = sum(count for name, count in further.items() if "Cast" in name or "Copy" in name)
+    assert further["replay"] == 1 and casts >= 2 * 8, further
 
 
 def test_a_draft_is_checked_by_a_replay():

@@ -43,6 +43,37 @@ def test_a_graph_back_end_replays_and_an_earlier_output_keeps_its_values(backend
     assert all(output.equal(model(x)) for x, output in zip(inputs, outputs, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("entry", "waits"),
+    [("graph_replay", 2), ({"torch_compile": {"backend": "npugraph_ex"}}, 2), ("autocast", 0)],
+    ids=str,
+)
+def test_a_call_on_another_stream_waits_for_the_buffers_of_a_graph(monkeypatch, entry, waits):
+    model, x = exported(arm_of(inference(mlp(), drawn()), entry), mlp()), drawn()
+    step, usual, other, seen = inference(model, x).probe, torch.npu.current_stream(), torch.npu.Stream(), []
+    step(), step(), step()
+    monkeypatch.setattr(torch.npu.Stream, "wait_stream", lambda *streams: seen.append(streams))
+    with torch.npu.stream(other):
+        step(), step()
+    step()
+    assert seen == [(other, usual), (usual, other)][:waits]
+
+
+def test_a_graph_is_captured_on_the_models_card_and_not_on_the_current_one(monkeypatch):
+    model, x = exported(arm_of(inference(mlp(), drawn()), "graph_replay"), mlp()), drawn()
+    begin, seen = torch.npu.NPUGraph.capture_begin, []
+
+    def noted(graph, *args, **kwargs):
+        seen.append(str(torch.npu.current_stream().device))
+        begin(graph, *args, **kwargs)
+
+    monkeypatch.setattr(torch.npu.NPUGraph, "capture_begin", noted)
+    with torch.npu.device(0), torch.no_grad():
+        outputs = [model(scale * x).cpu() for scale in (1, 2, 3)]
+        assert torch.npu.current_device() == 0
+    assert seen == [DEVICE] and outputs[2].equal(mlp()(3 * x).cpu())
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_torchair_is_reached_by_the_variant_and_by_its_export(monkeypatch, frozen):
     """Its own compiler needs CANN's graph engine."""

@@ -184,7 +184,8 @@ def entries_for(device):
             continue
         if name == "torch_compile":
             # On a CPU, `freezing_compiler` stands for Inductor.
-            tries = [{"frozen": True}, {}] if kind == "cpu" else [{"backend": "npugraph_ex"}]
+            tries = [{"backend": "npugraph_ex"}] if kind == "npu" else [{"frozen": True}, {}]
+            tries += [{"mode": "reduce-overhead"}] * (kind == "cuda")
         elif name == "skip_padding":
             tries = [{"call_tokens": 1}]
         elif traits.get("runtime"):
@@ -193,9 +194,10 @@ def entries_for(device):
         else:
             tries = [next(iter(traits.get("tries", [])), {})]
         found += [({"name": name, **options},) for options in tries]
-    # oneDNN packs bf16 weights only on some processors.
+    # oneDNN packs bf16 weights only on some processors, and CUDA has no packed form.
     packs_bf16 = device != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return [*found, tuple({"name": name} for name in COMBINED if packs_bf16 or name != "half_weights")]
+    left_out = "packed_weights" if kind == "cuda" else None if packs_bf16 else "half_weights"
+    return [*found, tuple({"name": name} for name in COMBINED if name != left_out)]
 
 
 def label(entries):
@@ -435,7 +437,9 @@ def check_state_and_removal(case):
     case.recipe.warm_up(model)
     with case.arm.active():
         case.arm.workload.module.load_state_dict(plain.state_dict())
-        assert torch.equal(case.generate(model), case.generate(case.arm.workload.module))
+        torch.testing.assert_close(
+            case.generate(model), case.generate(case.arm.workload.module), rtol=0, atol=0
+        )
     checkpoint = model.state_dict()
     assert list(checkpoint) == list(plain.state_dict())
     for name, expected in plain.state_dict().items():

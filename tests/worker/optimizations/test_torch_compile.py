@@ -1,10 +1,12 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from fusebench.worker.errors import NotApplied
+from fusebench.worker.optimizations.torch_compile import settings
 from fusebench.worker.workloads.base import Workload
 from tests.worker.optimizations.whole_model import arm_of, calls, exported, inference, stepped, training
 
@@ -41,6 +43,23 @@ def test_frozen_weights_are_constants_to_inductor_in_the_variant_and_in_its_expo
         assert calls(arm) == [1]
         inference(exported(arm, Calling(model)), x).probe()
         assert seen == [(frozen, inputs)] * 2 and not torch._inductor.config.freezing
+
+
+def test_a_torch_that_cannot_isolate_recompiles_still_compiles_for_the_twelfth_candidate(monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda call, backend, dynamic=None: real(call, backend=backend))
+    workload = inference(Calling(nn.Linear(4, 4)), torch.ones(2, 4))
+    assert [calls(arm_of(workload, {"torch_compile": {"backend": "eager"}})) for _ in range(12)] == [[1]] * 12
+
+
+def test_overlapping_calls_leave_a_setting_of_the_whole_process_as_it_was():
+    state = {"freezing": False}
+    setting = settings._Shared(lambda: mock.patch.dict(state, freezing=True))
+    first, second = setting(), setting()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert state["freezing"]
+    second.__exit__(None, None, None)
+    assert not state["freezing"]
 
 
 def test_frozen_weights_are_refused_for_a_step_that_trains():

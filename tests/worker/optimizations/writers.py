@@ -75,6 +75,16 @@ def assert_same_text(actual, expected, tolerance=2e-4):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * float(theirs.abs().max()))
 
 
+def texts_after_reusing_memory(model, device):
+    """Returns one text twice: as it is first written, and after the freed memory has been overwritten."""
+    inputs = prompts(4, device=device)
+    first = written(model, inputs, max_new_tokens=4, eos_token_id=None)
+    spoilers = [torch.full([size], torch.nan, device=device) for size in (128, 512, 1024) * 64]
+    again = written(model, inputs, max_new_tokens=4, eos_token_id=None)
+    del spoilers
+    return again, first
+
+
 def quoting(prompt, fault_at=None):
     """Returns a logits processor that makes the text repeat the prompt, but for one token."""
     text = prompt["input_ids"][0].tolist()

@@ -39,7 +39,8 @@ def apply(
 
 def lowered(device: str, dtype: torch.dtype, cache: bool, call: Call) -> Call:
     def under_autocast(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device, dtype, cache_enabled=cache):
+        # A capture turns the cache off, since its graph would go on reading the casts after they are freed.
+        with torch.autocast(device, dtype, cache_enabled=None if cache else False):
             return call(*args, **kwargs)
 
     return under_autocast

@@ -11,7 +11,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -98,6 +98,12 @@ def _is_capturing(device: str) -> bool:
     return bool(torch.get_device_module(device).is_current_stream_capturing())
 
 
+@cache
+def _capturing_stream(device: str, index: int) -> Any:
+    """torch's own is on the device of the process's first capture."""
+    return torch.get_device_module(device).Stream(index)
+
+
 def _capture_shown_to_transformers(device: str) -> AbstractContextManager[object]:
     """It knows captures only on CUDA and XPU, and would read a padding mask back from an NPU."""
     utilities = sys.modules.get("transformers.utils.import_utils")
@@ -126,13 +132,17 @@ class CapturedCall:
         self._graph = api.NPUGraph() if device == "npu" else api.CUDAGraph()
         # A weight that autocast has cached is freed later, while the graph still reads it.
         uncached = torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False)
+        # A capture on another device than the model's would be empty, and each replay give the same answer.
+        indices = (leaf.device.index for leaf in self._inputs if isinstance(leaf, Tensor))
+        index = next(indices, api.current_device())
         try:
             # A capture that fails at its end stays on its own stream, unless the outer one is set again.
             with (
                 uncached,
                 _capture_shown_to_transformers(device),
+                api.device(index),
                 api.stream(api.current_stream()),
-                api.graph(self._graph),
+                api.graph(self._graph, stream=_capturing_stream(device, index)),
             ):
                 self._output = forward(*args, **kwargs)
         except RuntimeError as error:

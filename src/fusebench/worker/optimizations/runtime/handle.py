@@ -33,6 +33,8 @@ class Handle:
         self.assumptions: dict[nn.Module, set[Assumption]] = {}
         self.copied: dict[nn.Module, set[str] | None] = {}
         """The names of the tensors that it has a copy of. None stands for all of a layer's."""
+        self.keeps_buffers = False
+        """One call uses device memory that another has written, even without a copy of the weights."""
         self.without_gradients: set[tuple[nn.Module, str]] = set()
         """The methods that turn gradients off by themselves, as `generate` does."""
         self.contexts: list[Callable[[], AbstractContextManager[object]]] = []

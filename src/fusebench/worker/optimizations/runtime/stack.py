@@ -24,6 +24,7 @@ from .handle import Call, Conversion, Handle, observer
 from .outline import Outline, pattern_of
 from .patch import Patch, ThreadState, Uncopyable
 from .selecting import matches, select_entries
+from .streams import StreamOrder
 from .watching import Watch
 
 Place = tuple[nn.Module, str]
@@ -65,6 +66,7 @@ class Stack:
         self._lock = threading.RLock()
         self._turn = threading.Condition(self._lock)
         self._running = 0
+        self._streams = StreamOrder()
         self._is_on = self._is_shown = self._is_held = False
         self._warned: set[str] = set()
         self._select(0)
@@ -163,7 +165,7 @@ class Stack:
         return any(t.requires_grad for t in self.module.parameters()) or any(t.requires_grad for t in given)
 
     def _begin(self, wanted: bool, learns: bool) -> bool:
-        """Decide whether a call is optimised. Calls run side by side unless they need different weights."""
+        """Decide whether a call is optimised. Calls overlap unless their weights or streams differ."""
         with self._lock:
             while True:
                 # A backward pass that computes a block again must do as the forward pass did.
@@ -173,9 +175,15 @@ class Stack:
                 obstacle = _GRADIENTS if learns else self._watch.obstacle
                 fast = wanted and not obstacle
                 stale = self._watch.first_stale if fast else None
-                if not self._running or (stale is None and self._is_shown == (fast and bool(self._overlay))):
+                stream = self._streams.other_stream() if fast else None
+                is_alike = (
+                    stale is None and stream is None and self._is_shown == (fast and bool(self._overlay))
+                )
+                if is_alike or not self._running:
                     break
                 self._turn.wait()
+            if stream is not None:
+                self._streams.move_to(stream)
             if wanted and obstacle:
                 self._step_aside(obstacle)
             if stale is not None:
@@ -269,6 +277,8 @@ class Stack:
         laid = [(vars(layer), *item) for layer, values in marked.items() for item in values.items()]
         self._laid: list[list[Any]] = [[entry[column] for entry in laid] for column in range(3)]
         self._copies = any(applied.handle.copied for applied in self._selected)
+        keeps = self._copies or any(applied.handle.keeps_buffers for applied in self._selected)
+        self._streams.follow(self.module if keeps else None)
         self._without_gradients = {
             place for applied in self._selected for place in applied.handle.without_gradients
         }

@@ -1,6 +1,8 @@
 """Compile the model with torch.compile. Its first call is slow."""
 
 import inspect
+import threading
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,9 +17,14 @@ from ..runtime.handle import Call, Handle
 from ..runtime.selecting import named_layers, select_entries
 from ..runtime.shapes import Form
 from .routing import Router, note_compilation
+from .settings import KEEPS_THREADS_APART, freezing
 
 CAPTURING = ("npugraph_ex", "npugraphs", "cudagraphs")
 _CAPTURING_MODES = ("reduce-overhead", "max-autotune")
+_OTHER_THREAD = (
+    "This call runs without torch_compile, whose graphs serve only one thread before torch 2.13. "
+    "For several threads, tune with tune.skip=[torch_compile]."
+)
 
 
 def apply(
@@ -32,8 +39,10 @@ def apply(
 ) -> Handle:
     handle = Handle()
     handle.warmed.append(partial(handle.counts.update, ["warmed"]))
-    compiler = _Counted(_compiler(backend, mode, frozen, npu_backend), handle)
-    replays = backend in CAPTURING or mode in _CAPTURING_MODES
+    has_one_thread = mode in _CAPTURING_MODES and not KEEPS_THREADS_APART
+    compiler = _Counted(_compiler(backend, mode, frozen, npu_backend), handle, has_one_thread)
+    on_host = module is not None and all(weight.is_cpu for weight in module.parameters())
+    handle.keeps_buffers = replays = backend in CAPTURING or (mode in _CAPTURING_MODES and not on_host)
     for layer, method in select_entries(module, entries):
         own = [form for form in forms if module is not None and module.get_submodule(form["layer"]) is layer]
         names = {form["layer"] for form in own}
@@ -76,8 +85,8 @@ def _compiler(backend: str, mode: str | None, frozen: bool, npu_backend: str | N
 class _Counted:
     """A backend of this handle's own, so that torch never serves it another handle's code."""
 
-    def __init__(self, compiler: Call, handle: Handle) -> None:
-        self._compiler, self.counts = compiler, handle.counts
+    def __init__(self, compiler: Call, handle: Handle, has_one_thread: bool) -> None:
+        self._compiler, self.counts, self.has_one_thread = compiler, handle.counts, has_one_thread
 
     def __call__(self, graph: Any, inputs: Any) -> Call:
         note_compilation(self.counts)
@@ -91,25 +100,40 @@ class _Counted:
 
 
 def _compiled(compiler: _Counted, frozen: bool, replays: bool, forms: Sequence[Form], call: Call) -> Call:
-    from torch._inductor import config
-
     # Otherwise all compilations of one function share one limit, past which torch runs eager code.
     isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     options: dict[str, Any] = {"isolate_recompiles": True} if isolates else {}
     if forms and not any(form["ranges"] for form in forms):
         options["dynamic"] = False
-    fast = Router(call, torch.compile(call, backend=compiler, **options), forms, compiler.counts)
+    compiled = torch.compile(call if isolates else _with_own_code(call), backend=compiler, **options)
+    fast = Router(call, compiled, forms, compiler.counts)
+    # A graph has one set of buffers.
+    turn = threading.RLock() if replays else nullcontext()
+    owner = threading.current_thread() if replays and compiler.has_one_thread else None
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return call(*args, **kwargs)
+        if owner and threading.current_thread() is not owner:
+            warnings.warn(_OTHER_THREAD, stacklevel=1)
+            return call(*args, **kwargs)
         # As one of torch.compile's options it would come too late: the tracer must already see constants.
-        with config.patch(freezing=True) if frozen else nullcontext():
+        with turn, freezing() if frozen else nullcontext():
             output = fast(*args, **kwargs)
-        # The next replay writes over a graph's own outputs.
-        return tree_map_only(Tensor, _off_the_graph, output) if replays else output
+            # The next replay writes over a graph's own outputs.
+            return tree_map_only(Tensor, _off_the_graph, output) if replays else output
 
     return run
+
+
+def _with_own_code(call: Call) -> Call:
+    """An older torch counts the compilations of each code object."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    entry.__code__ = entry.__code__.replace()
+    return entry
 
 
 def _only_on_npu(layer: nn.Module, compiled: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,8 @@
 """Decides for each call whether torch may compile for it, may only use what it has, or is left out."""
 
-import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from ..runtime.handle import Call
 from ..runtime.shapes import Form, sizes_in, warn_outside
 from ..runtime.structure import Structure, name_of, split_call
 from ..runtime.unsupported import Unsupported
+from .settings import no_compiling
 
 
 class Router:
@@ -52,7 +51,7 @@ class Router:
 
     def _without_compiling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before = self._counts["graphs"]
-        with _STANCE.no_compiling():
+        with no_compiling():
             output = self._compiled(*args, **kwargs)
         if self._counts["graphs"] == before:
             warn_outside("torch_compile")
@@ -87,28 +86,3 @@ def _prepared(tensor: Tensor, pattern: Sequence[object]) -> Tensor:
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
-
-
-class _Stance:
-    """torch has one stance for all threads, so the first to come sets it and the last to go puts it back."""
-
-    def __init__(self) -> None:
-        self._lock, self._calls, self._undo = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def no_compiling(self) -> Iterator[None]:
-        with self._lock:
-            if not self._calls:
-                self._undo.enter_context(torch.compiler.set_stance("eager_on_recompile"))
-            self._calls += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._calls -= 1
-                if not self._calls:
-                    self._undo.close()
-
-
-# On torch itself, since each recipe in a program has a copy of this file.
-_STANCE: _Stance = vars(torch.compiler).setdefault("_recipes_stance", _Stance())
