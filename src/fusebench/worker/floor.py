@@ -23,6 +23,7 @@ _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int4": 0.5}
 _SMALLEST_BYTES, _LARGEST_BYTES = 1 << 22, 1 << 29
 _FIRST_SIZE, _LARGEST_SIZE = 256, 8192
 _LONG_ENOUGH_S = 0.004
+_READS_TO_A_WAIT = 4
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def floor_of(side: LoadedSide) -> Floor | None:
     rates = {name: rate for name in _BYTES if name != "int4" and (rate := _matrix_rate(side, name))}
     rates |= {"int4": rates["int8"]} if "int8" in rates else {}
     # Weights that fit in a cache are read more quickly, so the buffer is as large as they are.
-    sizes = {name: int(min(max(held * _BYTES[name], _SMALLEST_BYTES), _LARGEST_BYTES)) for name in rates}
+    # An accelerator reads a small one in less time than a launch takes.
+    smallest = _SMALLEST_BYTES if side.backend.device == "cpu" else _LARGEST_BYTES
+    sizes = {name: int(min(max(held * _BYTES[name], smallest), _LARGEST_BYTES)) for name in rates}
     bandwidths = {size: _bandwidth(side, size) for size in set(sizes.values())}
     return {
         "operations": sum(product.operations for product in products),
@@ -146,4 +149,9 @@ def _kernels(device: str, precision: str, size: int) -> Iterator[Callable[[], ob
 def _bandwidth(side: LoadedSide, size: int) -> float:
     buffer = torch.ones(size // 4096, 1024, device=side.backend.device)
     reads = buffer.sum, partial(torch.mv, buffer, buffer[0])
-    return buffer.nbytes / min(least_s(side, read) for read in reads)
+    count = 1 if side.backend.device == "cpu" else _READS_TO_A_WAIT
+
+    def repeated(read: Callable[[], object]) -> list[object]:
+        return [read() for _ in range(count)]
+
+    return count * buffer.nbytes / min(least_s(side, partial(repeated, read)) for read in reads)

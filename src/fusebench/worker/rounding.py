@@ -71,7 +71,8 @@ class Rounder:
         if self._lowers and name in ("mm", "bmm", "matmul") and args[0].shape[-1] == 1:
             return call(*args)
         bits = self._bits - any(word in name for word in _WHOLE_LAYERS)
-        return self._round_result(name, call(*(self._rounded_input(value, bits) for value in args)), bits)
+        rounded = self._rounded_with_strides if "attention" in name else self._rounded_input
+        return self._round_result(name, call(*(rounded(value, bits) for value in args)), bits)
 
     def _checksum(self, value: Any) -> float:
         return float(value.detach().sum(dtype=self._torch.float32))
@@ -102,6 +103,17 @@ class Rounder:
         if not self._is_dense_float(value) or value.element_size() < 4 or self._is_lowered(value):
             return value
         return self._rounded(value, bits)
+
+    def _rounded_with_strides(self, value: Any, bits: int) -> Any:
+        """A GPU's attention kernels need the padding that torch has put between the rows of a mask."""
+        if not self._is_dense_float(value) or value.is_contiguous() or not value.numel():
+            return self._rounded_input(value, bits)
+        extent = 1 + sum(
+            (size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)
+        )
+        return self._rounded_input(value.as_strided([extent], [1]), bits).as_strided(
+            value.shape, value.stride()
+        )
 
     def _round_result(self, name: str, result: Any, bits: int) -> Any:
         # A forward kernel's further results are statistics, which stay in fp32.
