@@ -121,20 +121,23 @@ def test_calls_are_matched_within_their_module(tmp_path):
     assert (found["times"], found["saving_us"]) == (1, 12)
 
 
-def test_a_target_is_its_outermost_range_and_on_a_device_the_kernels_launched_inside_it(tmp_path):
+def test_a_target_is_its_outermost_range_or_the_kernels_launched_inside_it_if_they_last_longer(tmp_path):
     def targets(at):
         return [ranged("target", at + 10, 30), ranged("target", at + 11, 20)]
 
     host = take(tmp_path / "a", lambda at: [*targets(at), event("aten::pow", at + 12, 8)])
-    device = take(
-        tmp_path / "b",
-        lambda at: [
-            *targets(at),
-            *launch("inside", at + 12, at + 70, 7),
-            *launch("outside", at + 5, at + 15, 20),
-        ],
+    short, long = (
+        take(
+            tmp_path / f"b{kernel_us}",
+            lambda at, kernel_us=kernel_us: [
+                *targets(at),
+                *launch("inside", at + 12, at + 40, kernel_us),
+                *launch("outside", at + 5, at + 15, 20),
+            ],
+        )
+        for kernel_us in (7, 45)
     )
-    assert (host.target_us, host.step_us, device.target_us) == (30, 100, 7)
+    assert (host.target_us, host.step_us, short.target_us, long.target_us) == (30, 100, 30, 45)
     assert set(host.operators["op_type"]) == {"aten::pow"}
     assert take(tmp_path / "c", lambda at: [event("aten::pow", at, 8)]).target_us is None
 

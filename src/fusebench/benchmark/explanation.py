@@ -58,7 +58,11 @@ def explain(
     operators, explanation = _explanation(rounds, timed, cyclic=any(loops_us))
     advised = {"advice": msgspec.to_builtins(advice[:_MOST_ADVICE]), "advice_steps": advice_steps}
     page = str(Path("operators", safe_name(actual.side.name), runs.HTML))
-    return Explained(operators, explanation | advised, _ceiling(rounds, explanation), page)
+    ceiling = _ceiling(rounds, explanation)
+    # The timing has shown that the gain reaches beyond those modules.
+    if ceiling and ceiling.most_gain_pct < (timed.gain.ci_low_pct or 0):
+        ceiling = None
+    return Explained(operators, explanation | advised, ceiling, page)
 
 
 def _keep(bench: Bench, sides: Sequence[Side], folders: Sequence[Path]) -> None:

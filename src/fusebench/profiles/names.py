@@ -43,6 +43,7 @@ _CLASSES = (
     ),
     ("data movement", r"^(tensormove|transpose|memset|asstrided|copy_|clone|cat)$|slice|concat|^split[vd]*$"),
 )
+_WRAPPERS = r"^(gpu_|[AB]?(Un|Bin)ary\w*Functor|PointwiseOp|ReduceOp|func_wrapper|operator|array)|Metadata"
 
 
 def guessed_type(name: str) -> str:
@@ -90,7 +91,19 @@ def collective_kind(name: str) -> str:
     return found[0] if found else name
 
 
+def _operation_first(name: str) -> str:
+    """PyTorch's GPU kernels share a few templates, and name their operation deep among the arguments."""
+    kernel = function_of(name).rpartition("::")[2]
+    if re.search("^(vectorized_|unrolled_)?elementwise_kernel|^reduce_kernel|multi_tensor_apply", kernel):
+        for function, first_type in re.findall(r"::(\w+)(?:(<[\w:]+)|\()", name.partition(kernel)[2]):
+            if not re.search(_WRAPPERS, function):
+                return f"{function}{first_type and first_type + '>'} in {kernel}"
+    return name.replace("(anonymous namespace)::", "").replace("at::native::", "")
+
+
 def shortened(name: str, limit: int = 70) -> str:
     """Shorten a name for a chart's axis or a terminal. Both ends say more than its start alone."""
     name = name.removeprefix("void ")
+    if len(name) > limit and name.startswith("at::native::"):
+        name = _operation_first(name)
     return name if len(name) <= limit else f"{name[: limit * 2 // 3]}…{name[-(limit // 3 - 1) :]}"

@@ -195,13 +195,13 @@ def _modules(profile: Profile, calls: Table) -> Array:
 def _target_us(profile: Profile, steps: int) -> float | None:
     kernels = profile.tasks[profile.tasks.kind == KERNEL]
     for row in range_totals(profile.ranges[profile.ranges.name == names.TARGET_RANGE], kernels):
-        spent = row.host_us if profile.platform == "cpu" else row.kernel_us
-        return None if spent is None else spent / steps
+        # A step that waits for the host gains the time of the launches, however short the kernels are.
+        return max(row.host_us or 0, row.kernel_us or 0) / steps or None
     return None
 
 
 def _backward_us(profile: Profile) -> float:
     host = profile.operators
     nodes = starts_with(host.name, "autograd::engine::evaluate_function")
-    spent = host.duration_us if profile.platform == "cpu" else host.device_total_us
-    return float(np.nansum(spent[nodes & host.outermost]))
+    backward = host[nodes & host.outermost]
+    return float(max(np.nansum(backward.duration_us), np.nansum(backward.device_total_us)))
