@@ -29,9 +29,9 @@ def cost_s(candidate, first):
     return ROUND_S + LOAD_S * loads + (COMPILE_S if first else LOAD_S) * compiles(candidate)
 
 
-def search(choices, truth, seed=0, budget_s=600, noise=0.01, slots=1, propose=next_candidates):
+def search(choices, truth, seed=0, budget_s=600, noise=0.01, slots=1, propose=next_candidates, sizes=SIZES):
     """`truth` gives a candidate's time as a share of the baseline's, or the outcome of one that has none."""
-    rng, state = random.Random(seed), SearchState(choices, SIZES, budget_s)
+    rng, state = random.Random(seed), SearchState(choices, sizes, budget_s)
     while candidates := propose(state, slots):
         results = []
         for candidate in candidates:
@@ -46,7 +46,7 @@ def search(choices, truth, seed=0, budget_s=600, noise=0.01, slots=1, propose=ne
                 log_ratio = math.log(true) + rng.gauss(0, noise)
                 results.append(TrialResult(labels, "timed", took_s, log_ratio, noise**2 / 2))
         spent_s = state.spent_s + max(result.cost_s for result in results)
-        state = SearchState(choices, SIZES, budget_s, spent_s, [*state.trials, *results])
+        state = SearchState(choices, sizes, budget_s, spent_s, [*state.trials, *results])
     return state
 
 

@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -9,7 +10,9 @@ from fusebench.config.measure import Measure
 from fusebench.measure.turns import Round, SequentialTest
 from fusebench.tune import costs
 from fusebench.tune.confirmation import worth_confirming
+from fusebench.tune.search import next_candidates
 from fusebench.tune.space import Choice, choices_of, compiles, labels_of, variant_of
+from fusebench.tune.state import SearchState
 from fusebench.tune.surrogate import Surrogate
 from tests.tune.simulated import (
     COMPILE,
@@ -17,6 +20,7 @@ from tests.tune.simulated import (
     INT8,
     KERNEL,
     LAYOUT,
+    SIZES,
     SLOW_START,
     at_random,
     chosen,
@@ -235,3 +239,18 @@ def test_fewer_steps_are_no_candidate_where_only_the_module_is_scored():
     )
     choices, _ = choices_of(config, "cpu")
     assert choices and not any(choice.params for choice in choices)
+
+
+ON_A_CARD = replace(SIZES, step_s=0.25, on_accelerator=True)
+
+
+def test_on_an_accelerator_a_decoding_step_is_only_captured_and_so_is_tried_first():
+    state = SearchState([HALF, KERNEL, LAYOUT, COMPILE, DECODER], ON_A_CARD, budget_s=60)
+    assert next_candidates(state) == [frozenset({DECODER})]
+
+
+def test_on_an_accelerator_16_bits_that_lose_by_their_launches_are_tried_in_a_graph():
+    replay = Choice("replay", [{"name": "graph_replay"}])
+    times = {("half",): 1.3, ("replay",): 0.4, ("half", "replay"): 0.3}
+    state = search([HALF, replay], lambda labels: times[tuple(sorted(labels))], sizes=ON_A_CARD)
+    assert chosen(state) == {"half", "replay"}

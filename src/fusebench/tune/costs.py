@@ -12,8 +12,8 @@ WHOLE_RUN = 2
 _COMPILE_S, _COMPILE_LAYER_S = 15, 0.3
 # Exporting the model, and loading it into a runtime.
 _EXPORT_S, _EXPORT_LAYER_S, _EXPORT_STEPS = 6, 0.08, 6
-# A decoding step, whose layers share their code.
-_DECODER_S = 50
+# A decoding step, whose layers share their code. An accelerator only captures it.
+_DECODER_S, _CAPTURE_S = 50, 2
 # Of the first compilation, when torch's caches are warm.
 _WARM_SHARE = 0.4
 _TRIAL_S, _TRIAL_STEPS = 1, 10
@@ -37,13 +37,20 @@ def trial_s(state: SearchState, candidate: Candidate) -> float:
             _EXPORT_S + _EXPORT_LAYER_S * sizes.layers + _EXPORT_STEPS * sizes.step_s + sizes.load_s * loads
         )
     if any(choice.kind == "decoder" for choice in candidate):
-        compile_s = _DECODER_S
+        compile_s = _CAPTURE_S if sizes.on_accelerator else _DECODER_S
     return _TRIAL_S + _TRIAL_STEPS * sizes.step_s + sizes.load_s * loads + compile_s * compiles(candidate)
 
 
 def _kind(candidate: Candidate) -> tuple[bool, ...]:
     loads = any(choice.needs_own_process for choice in candidate)
-    return compiles(candidate), is_lossy(candidate), loads, any(choice.is_runtime for choice in candidate)
+    decodes = any(choice.kind == "decoder" for choice in candidate)
+    return (
+        compiles(candidate),
+        is_lossy(candidate),
+        loads,
+        decodes,
+        any(choice.is_runtime for choice in candidate),
+    )
 
 
 def least_confirmation_s(sizes: Sizes) -> float:

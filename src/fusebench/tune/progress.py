@@ -114,7 +114,10 @@ class Progress:
         self._conditions = _conditions(config, slots[0])
         bench, reference = slots[0].bench, slots[0].reference
         in_place = bench.pool.screens(reference.side)
-        self._sizes = Sizes(slots[0].load_s, reference.calls.step_s, reference.layers, in_place)
+        on_accelerator = bench.device.kind != "cpu"
+        self._sizes = Sizes(
+            slots[0].load_s, reference.calls.step_s, reference.layers, in_place, on_accelerator
+        )
         self._numbers = {candidate: number for number, candidate in enumerate(self.state.tried, 1)}
         self._store(self.state)
         _announce(self.state)

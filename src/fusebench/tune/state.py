@@ -75,6 +75,7 @@ class Sizes:
     layers: int
     """Those that hold weights. The time to compile grows with them."""
     screens_in_place: bool
+    on_accelerator: bool = False
 
 
 @dataclass(frozen=True)

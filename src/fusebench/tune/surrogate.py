@@ -52,7 +52,7 @@ _SLOW_START_COST = 0.03
 
 class Surrogate:
     def __init__(self, state: SearchState) -> None:
-        self._passed = state.passed
+        self._passed, self._on_accelerator = state.passed, state.sizes.on_accelerator
         self._alone = {
             min(candidate): tried.log_ratio
             for candidate, tried in state.passed.items()
@@ -98,7 +98,10 @@ class Surrogate:
             yield from _of_a_runtime(choice) if choice.is_runtime else [(choice, _prior(choice))]
         for first, second in combinations(eager, 2):
             smaller = min(abs(self._effect(first)), abs(self._effect(second)))
-            yield (first, second), Normal(0.0, _LEAST_INTERACTION + _INTERACTION * smaller)
+            usual = Normal(0.0, _LEAST_INTERACTION + _INTERACTION * smaller)
+            kinds = {first.kind: first, second.kind: second}
+            is_replayed = kinds.keys() == {"lower", "replay"}
+            yield (first, second), (is_replayed and self._without_its_casts(kinds["lower"])) or usual
         if compiles(candidate):
             if not any(choice.is_runtime for choice in candidate):
                 yield "compiled", _ANY_COMPILER
@@ -116,10 +119,15 @@ class Surrogate:
         if choice.kind == "rewrite":
             # A compiler makes such changes itself, and cannot fuse across another's kernels.
             return Normal(_PART_COST - effect, sd)
-        if choice.kind == "lossy" and effect > 0:
-            # Quantised layers often gain only once their scaling is fused.
-            return Normal(_PRIORS["lossy"].mean - effect, max(sd, _PRIORS["lossy"].sd))
-        return Normal(0.0, sd)
+        return self._without_its_casts(choice) or Normal(0.0, sd)
+
+    def _without_its_casts(self, choice: Choice) -> Normal | None:
+        """A narrower type that loses alone often gains once its casts are fused, or need no launch."""
+        effect, prior = self._effect(choice), _PRIORS.get(choice.kind)
+        is_narrow = choice.kind == "lossy" or (choice.kind == "lower" and self._on_accelerator)
+        if not (prior and is_narrow and effect > 0):
+            return None
+        return Normal(prior.mean - effect, max(_INTERACTION * effect, prior.sd))
 
 
 def _prior(choice: Choice) -> Normal:
