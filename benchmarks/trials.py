@@ -22,7 +22,7 @@ RESULTS = STEP.parents[1] / "build" / "benchmarks"
 """Delete it to start afresh."""
 
 
-def compared(variants: list[dict[str, Any]], folder: Path, **settings: Any) -> list[Comparison]:
+def compared(variants: list[dict[str, Any]], folder: Path, /, **settings: Any) -> list[Comparison]:
     """The 30 ms step against each of these sets of parameters, on one thread, as `fusebench run` does it."""
     data = {
         "name": "step",

@@ -1,6 +1,6 @@
 import pytest
 
-from fusebench.devices import ascend, cann
+from fusebench.devices import ascend, cann, nvidia
 from tests import standins
 
 
@@ -8,6 +8,8 @@ from tests import standins
 def bare_host(tmp_path, monkeypatch):
     """No accelerator and no CANN, whatever the machine that runs the tests has."""
     monkeypatch.setattr(ascend, "DEVICE_FILES", str(tmp_path / "dev" / "davinci"))
+    find_tool, real_tool = nvidia.tool, nvidia.tool()
+    monkeypatch.setattr(nvidia, "tool", lambda: None if find_tool() == real_tool else find_tool())
     monkeypatch.setattr(ascend, "_TOOL_FOLDERS", ())
     monkeypatch.setattr(cann, "INSTALL_ROOTS", (str(tmp_path / "Ascend"),))
     monkeypatch.setenv("FUSEBENCH_LOCK_DIR", str(tmp_path / "locks"))

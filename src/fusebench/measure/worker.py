@@ -174,7 +174,9 @@ class Worker:
         self._send(Session.load, side.name, side.spec, reuse)
 
     def finish_loading(self, side: str) -> SideInfo:
-        self.loaded[side] = self._receive(side, self._limits.load_s, "while loading (limits.load_s)")
+        self.loaded[side] = self._receive(
+            side, self._limits.load_s, "while loading or compiling (limits.load_s)"
+        )
         return self.loaded[side]
 
     def load(self, side: Side, reuse: str | None = None) -> SideInfo:
@@ -235,8 +237,9 @@ class Worker:
 
 
 def _log_heartbeat(side: str, waited_s: float, doing: str, log: Path) -> None:
-    last = log_tail(log).strip().rpartition("\n")[2].strip()[:300] if log.is_file() else ""
-    printed = f"The last line of {log.name}: {last}" if last else "It has printed nothing."
+    is_news = log.is_file() and time.time() - log.stat().st_mtime < waited_s
+    last = log_tail(log).strip().rpartition("\n")[2].strip()[:300] if is_news else ""
+    printed = f"The last line of {log.name}: {last}" if last else "It has printed nothing meanwhile."
     logger.info("%s: no answer yet after %.0f s %s. %s", side, waited_s, doing, printed)
 
 
