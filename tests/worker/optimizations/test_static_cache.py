@@ -12,7 +12,9 @@ from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.optimizations.plans import PlanStore
+from fusebench.worker.optimizations.static_cache import products
 from fusebench.worker.optimizations.static_cache.buckets import SHORTEST, SHORTEST_ENCODED
+from fusebench.worker.optimizations.static_cache.recording import Recorder, pieces_of
 from tests.worker.optimizations import writers
 from tests.worker.optimizations.whole_model import arm_of, calls, exported, inference
 from tests.worker.optimizations.writers import Stream, assert_same_text, prompts, writer, writing, written
@@ -56,6 +58,18 @@ def test_one_layers_code_serves_all_layers_and_all_lengths(built):
     with arm.active():
         model.generate(**prompts(3 * SHORTEST), max_new_tokens=3, min_new_tokens=3)
     assert len(built) == 3
+
+
+def test_a_product_is_recorded_as_it_would_run_without_being_computed():
+    rows, weight = torch.randn(2, 8), torch.randn(13, 8).bfloat16()
+    computing, skipping = Recorder([]), Recorder([])
+    with computing:
+        expected = products._summed(rows, weight)
+    with skipping, skipping.without_values():
+        placeholder = products._summed(rows, weight)
+    (real,), (piece,) = pieces_of(computing, expected, []), pieces_of(skipping, placeholder, [])
+    assert piece.digest == real.digest and not placeholder.any()
+    torch.testing.assert_close(piece(*piece.example())[0], rows @ weight.float().T)
 
 
 def test_whisper_transcribes_through_its_own_generate(built):

@@ -17,11 +17,14 @@ def warm_up(module: nn.Module, outline: Outline) -> None:
     places = [(module.get_submodule(layer), name) for layer, name in outline["state"]]
     kept = [(layer, name, getattr(layer, name, None)) for layer, name in places]
     values = [None if tensor is None else tensor.clone() for *_, tensor in kept]
+    devices = {weight.device for weight in module.parameters()} | {torch.device("cpu")}
+    # Without graphs one whole generation is enough, since it calls the layers many times.
+    repeated = [one for one in outline["examples"] if len(devices) > 1 or one["method"] != "generate"]
     with ExitStack() as stack:
-        for device in {weight.device for weight in module.parameters()} | {torch.device("cpu")}:
+        for device in devices:
             own = [] if device.type == "cpu" else [device]
             stack.enter_context(torch.random.fork_rng(own, device_type=device.type))
-        for example in outline["examples"] * _CALLS:
+        for example in outline["examples"] + repeated * (_CALLS - 1):
             layer = module.get_submodule(example["layer"])
             call = layer if example["method"] == "forward" else getattr(layer, example["method"])
             with torch.inference_mode(example["inference_mode"]), torch.no_grad(), ExitStack() as casts:

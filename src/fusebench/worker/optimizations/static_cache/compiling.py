@@ -53,7 +53,7 @@ class Compiler:
             _RECORDING,
             patch.object(torch.compiler, "_is_compiling_flag", True),
             recorder,
-            AsLoops(self._weights, parameters),
+            AsLoops(self._weights, parameters, recorder.without_values),
         ):
             logits = bucket.forward(ids, start)
         pieces = pieces_of(recorder, logits, bucket.lengths)

@@ -5,6 +5,8 @@ long again on setting itself up, and does not take every type of weight.
 """
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,15 +22,23 @@ _STREAMS, _SUMS = 4, 8
 # With narrower vectors Inductor loads int8 through the stack, and torch's kernel is nine times as quick.
 _LOOPS_READ_INT8 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.data_ptr)
+# A comparison of this many values stays in the processor's cache.
+_COMPARED_AT_ONCE = 1 << 16
 
+Around = Callable[[], AbstractContextManager[object]]
 Weights = dict[tuple[int, bool], tuple[Tensor, Tensor]]
 """By a weight's id and whether it is transposed: the weight, and the form in which the loops read it."""
 
 
 class AsLoops(TorchFunctionMode):
-    def __init__(self, weights: Weights, parameters: set[int]) -> None:
+    def __init__(self, weights: Weights, parameters: set[int], around: Around = nullcontext) -> None:
+        """`around` is entered for each pass over a weight."""
         super().__init__()
-        self._weights, self._parameters = weights, parameters
+        self._weights, self._parameters, self._around = weights, parameters, around
+
+    def _summed(self, rows: Tensor, weight: Tensor) -> Tensor:
+        with self._around():
+            return _summed(rows, weight)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _HIDDEN_READS:
@@ -46,7 +56,7 @@ class AsLoops(TorchFunctionMode):
         key = id(weight), turned
         if key not in self._weights:
             self._weights[key] = weight, _as_read(weight, turned)
-        output = _summed(input.reshape(-1, input.shape[-1]), self._weights[key][1])
+        output = self._summed(input.reshape(-1, input.shape[-1]), self._weights[key][1])
         return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], -1)
 
     def addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **others: Any) -> Any:
@@ -54,7 +64,7 @@ class AsLoops(TorchFunctionMode):
         return None if others else self.linear(mat1, mat2, input, turned=True)
 
     def scaled(self, rows: Tensor, values: Tensor, scales: Tensor, ones: Tensor) -> Any:
-        return _summed(rows, values) * scales if _LOOPS_READ_INT8 and len(rows) <= FEW_ROWS else None
+        return self._summed(rows, values) * scales if _LOOPS_READ_INT8 and len(rows) <= FEW_ROWS else None
 
     def attention(
         self,
@@ -97,7 +107,8 @@ def _as_read(weight: Tensor, turned: bool) -> Tensor:
     with torch.utils._python_dispatch._disable_current_modes():
         weight = weight.detach().t() if turned else weight.detach()
         for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
-            if all(torch.equal(part.to(dtype).float(), part) for part in (weight[:1], weight)):
+            parts = weight.split(max(1, _COMPARED_AT_ONCE // weight.shape[1]))
+            if not any((part.to(dtype) - part).count_nonzero() for part in parts):
                 return weight.to(dtype).contiguous()
         return weight.contiguous()
 

@@ -6,7 +6,8 @@ than this takes to start.
 """
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _SAFER = {
     _ATEN._unsafe_view.default: _ATEN.reshape.default,
     _ATEN.lift_fresh.default: _ATEN.clone.default,
 }
+_OF_A_PRODUCT = {_ATEN._to_copy.default, _ATEN.mul.Tensor, _ATEN.sum.dim_IntList}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,26 @@ class Recorder(TorchDispatchMode):
         self.pieces: list[list[Operation]] = [[]]
         self._numbers: dict[int, int] = {}
         self._cuts = set(map(id, cuts))
+        self._computes = True
+        self._outputs: dict[str, Tensor] = {}
+
+    @contextmanager
+    def without_values(self) -> Iterator[None]:
+        """Record a product's operators but do not compute them, which would take longer than all the rest."""
+        self._computes = False
+        try:
+            yield
+        finally:
+            self._computes = True
+
+    def _zeros_for(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        key = repr((func, _mapped(lambda x: (x.shape, x.dtype) if torch.is_tensor(x) else x, args), kwargs))
+        if key not in self._outputs:
+            self._outputs[key] = func(
+                *_mapped(lambda x: x.to("meta") if torch.is_tensor(x) else x, args), **kwargs
+            )
+        like = self._outputs[key]
+        return torch.zeros((), dtype=like.dtype).expand(like.shape)
 
     def number_of(self, tensor: Tensor) -> int:
         return self._numbers[id(tensor)] if id(tensor) in self._numbers else self._new(tensor)
@@ -88,7 +110,10 @@ class Recorder(TorchDispatchMode):
         if func is _ATEN.index_copy_.default and id(args[0]) in self._cuts:
             self.pieces.append([])
         given = _mapped(lambda x: Value(self.number_of(x)) if torch.is_tensor(x) else x, (args, kwargs or {}))
-        result = func(*args, **(kwargs or {}))
+        if self._computes or func not in _OF_A_PRODUCT:
+            result = func(*args, **(kwargs or {}))
+        else:
+            result = self._zeros_for(func, args, kwargs or {})
         if outputs := list(map(self._new, _tensors(result))):
             self.made.update(outputs)
             self.pieces[-1].append(Operation(_SAFER.get(func, func), given[0], given[1], outputs))
