@@ -32,11 +32,7 @@ from fusebench.kinds.server.prompts import prompt_at, read_prompts
 ROOT = Path(__file__).absolute().parents[1]
 MOCK = [sys.executable, "-S", str(ROOT / "tests/kinds/server/mock_server.py"), "--port", "{port}"]
 PROMPTS = str(ROOT / "configs/server_prompts.txt")
-SPACE = {
-    "--parallel": ["1", "2", "4", "8"],
-    "--flash-attn": ["off", "on"],
-    "--ubatch-size": ["4", "16", "512"],
-}
+SPACE = {"--parallel": ["1", "2", "4", "8"], "--ubatch-size": ["4", "16", "512"]}
 Options = argparse.Namespace
 
 
@@ -137,7 +133,7 @@ def change(options: Options) -> bool:
 
 
 def control(options: Options) -> bool:
-    what = config(llama(options, 4), variants=[{"name": "control"}])
+    what = config(llama(options, 4), variants=[{"name": "control"}], measure={"budget_s": options.budget})
     found = [verdicts(f"control-{number}", what)[0] for number in range(options.runs)]
     winners = found.count("faster") + found.count("slower")
     print(f"A control had a winner in {winners} of {len(found)} runs (target: at most 1 of 10)")
@@ -196,7 +192,10 @@ def peer(options: Options) -> bool:
         return found
 
     servers, met = {"mock": [*MOCK, "--prefill-ms", "100", "--token-ms", "10"]}, []
-    for name, command in (servers | ({"llama": llama(options, 4)} if options.gguf else {})).items():
+    if options.gguf:
+        # With four slots the users end in the same step, and the client's delay decides who shares a prefill.
+        servers |= {"llama-one-slot": llama(options), "llama": llama(options, 4)}
+    for name, command in servers.items():
         found = remembered(f"servers-peer-{name}", partial(both, command))
         print(f"Ours against AIPerf's, on {name}")
         for metric in found["theirs"][0]:
@@ -212,7 +211,7 @@ def tune(options: Options) -> bool:
         [word for pair in zip(SPACE, values, strict=True) for word in pair]
         for values in itertools.product(*SPACE.values())
     )
-    served = partial(config, [*llama(options), *first], 8, measure={"budget_s": 60})
+    served = partial(config, [*llama(options), *first], 8, measure={"budget_s": options.budget})
     grids = [
         job(f"grid-{number}", fusebench.run, served(variants=[{"name": " ".join(point), "args": point}]))
         for number, point in enumerate(points)
@@ -244,6 +243,7 @@ def main() -> int:
     parser.add_argument("--aiperf", default="aiperf")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for AIPerf")
     parser.add_argument("--runs", type=int, default=10, help="of the control, and of both tools together")
+    parser.add_argument("--budget", type=float, default=60, help="measure.budget_s of a control or a point")
     options = parser.parse_args()
     if not options.gguf and set(options.parts) - {"mock", "preset", "peer"}:
         parser.error("these parts need --gguf")
