@@ -19,5 +19,5 @@ variants:
 measure:
   # metric: tpot_s             # decide by the time per token, or by ttft_s
   budget_s: 45
-  max_processes: 4
+  max_processes: 5
   min_effect_pct: 5
