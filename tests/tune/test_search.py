@@ -61,7 +61,7 @@ def test_among_twenty_changes_that_do_nothing_a_gain_is_seldom_claimed():
     choices, claims = [own(f"null {number}") for number in range(20)], 0
     for seed in range(40):
         noise = (0.01, 0.03)[seed % 2]
-        if worth_confirming(search(choices, times(), seed, budget_s=170, noise=noise), least_pct=2):
+        if worth_confirming(search(choices, times(), seed, budget_s=170, noise=noise)):
             rng, tally = random.Random(seed), SequentialTest(Measure())
             while not tally.done:
                 bias = math.exp(rng.gauss(0, noise))
@@ -69,6 +69,13 @@ def test_among_twenty_changes_that_do_nothing_a_gain_is_seldom_claimed():
                 tally.add(Round(*steps_s, [0.06 * turn for turn in range(40)], 2.5))
             claims += tally.verdict == "faster"
     assert claims <= 2
+
+
+def test_the_search_ends_when_no_gain_is_worth_a_recipe_but_still_adds_small_ones_up():
+    choices = [own(f"c{number}") for number in range(20)]
+    assert fmean(len(search(choices, times(), seed, 2000, noise=0.004).trials) for seed in range(4)) < 50
+    small = times(c0=0.988, c1=0.988, c2=0.988)
+    assert all(chosen(search(choices, small, seed, 2000, 0.004)) >= {"c0", "c1", "c2"} for seed in range(4))
 
 
 def test_a_kernel_that_blocks_the_compiler_is_left_out():

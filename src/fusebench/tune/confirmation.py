@@ -38,8 +38,6 @@ QUICK_START_S = 3
 """A recipe that adds more than this to a restart gets a quicker one beside it."""
 _MOST_ATTEMPTS = 3
 _RUNGS_DOWN = 2
-# A trial is noisy, so one a little under the least gain that matters may still be confirmed.
-_WORTH_CONFIRMING = 0.75
 _LARGE_GAIN_PCT, _FEW_PROCESSES = 15, 5
 # A step may take this much longer than its quickest call.
 _SLACK = 1.3
@@ -89,7 +87,7 @@ def confirm(
     config: TuneConfig, bench: Bench, baseline: Side, state: SearchState, stages: ProofStages
 ) -> None:
     """Write `best` and `recipe` to result.json, or else why there is none."""
-    finalists = worth_confirming(state, config.measure.min_effect_pct)
+    finalists = worth_confirming(state)
     if not (finalists and config.tune.confirm):
         with runs.edit_result(bench.run_dir, TuneResult) as result:
             result.conclusion = _why_none(config, state, finalists)
@@ -149,9 +147,9 @@ def _quicker_to_start(finalists: list[Candidate], best: Candidate) -> list[Candi
     return [other for other in others if not any(choice.starts_slowly for choice in other)]
 
 
-def worth_confirming(state: SearchState, least_pct: float) -> list[Candidate]:
+def worth_confirming(state: SearchState) -> list[Candidate]:
     ranking = Surrogate(state).ranking()
-    return [best for best in ranking if state.passed[best].gain_pct() >= _WORTH_CONFIRMING * least_pct]
+    return [best for best in ranking if state.passed[best].gain_pct() >= state.least_gain_pct]
 
 
 def _why_none(config: TuneConfig, state: SearchState, finalists: list[Candidate]) -> str:

@@ -125,8 +125,10 @@ class Progress:
     @property
     def state(self) -> SearchState:
         searched, spent_s = self._searched, monotonic() - self._zero_s
-        budget_s = self._config.tune.budget_s
-        return SearchState(searched.survey.choices, self._sizes, budget_s, spent_s, searched.trials)
+        budget_s, least_pct = self._config.tune.budget_s, self._config.measure.min_effect_pct
+        return SearchState(
+            searched.survey.choices, self._sizes, budget_s, spent_s, searched.trials, least_pct
+        )
 
     def _number_of(self, candidate: Candidate) -> int:
         return self._numbers.setdefault(candidate, max(self._numbers.values(), default=0) + 1)

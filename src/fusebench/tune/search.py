@@ -18,7 +18,7 @@ from statistics import NormalDist
 from fusebench.tune import costs
 from fusebench.tune.space import NOTHING, Candidate, Choice, compiles, with_choice
 from fusebench.tune.state import SearchState
-from fusebench.tune.surrogate import Surrogate
+from fusebench.tune.surrogate import Surrogate, part_costs
 
 # The search ends when no trial promises this much, as a change of the log ratio.
 _LEAST_IMPROVEMENT = 0.0005
@@ -143,6 +143,9 @@ class _Search:
             rivals = [other for other in self._ranking if not compiles(other)]
         rival = next(self._surrogate.score(other) for other in rivals if other != candidate)
         lead = rival.mean - mean
+        if not is_new:
+            # Which of the gains that are too small for a recipe is the largest does not matter.
+            lead = min(lead, -self._state.least_gain_pct / 100 - mean + part_costs(candidate))
         if candidate in self._state.passed:
             # A measured lead is no longer something to gain, but either side of it may have been lucky.
             lead, sd = -abs(lead), math.hypot(sd, rival.sd)

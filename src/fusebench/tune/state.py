@@ -85,6 +85,12 @@ class SearchState:
     budget_s: float
     spent_s: float = 0.0
     trials: Sequence[TrialResult] = ()
+    min_effect_pct: float = 2.0
+
+    @property
+    def least_gain_pct(self) -> float:
+        """The least that is worth confirming. A trial is noisy, so it is a little under what matters."""
+        return 0.75 * self.min_effect_pct
 
     @property
     def left_s(self) -> float:

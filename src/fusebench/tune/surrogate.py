@@ -80,7 +80,7 @@ class Surrogate:
             variance = (
                 sum(prior.sd**2 for prior in terms.values()) - covariance @ self._precision @ covariance
             )
-            cost = sum(_PART_COST + _SLOW_START_COST * choice.starts_slowly for choice in candidate)
+            cost = part_costs(candidate)
             self._scores[candidate] = Normal(float(mean) + cost, math.sqrt(max(variance, 1e-12)))
         return self._scores[candidate]
 
@@ -128,6 +128,10 @@ class Surrogate:
         if not (prior and is_narrow and effect > 0):
             return None
         return Normal(prior.mean - effect, max(_INTERACTION * effect, prior.sd))
+
+
+def part_costs(candidate: Candidate) -> float:
+    return sum(_PART_COST + _SLOW_START_COST * choice.starts_slowly for choice in candidate)
 
 
 def _prior(choice: Choice) -> Normal:
