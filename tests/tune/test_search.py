@@ -78,6 +78,23 @@ def test_the_search_ends_when_no_gain_is_worth_a_recipe_but_still_adds_small_one
     assert all(chosen(search(choices, small, seed, 2000, 0.004)) >= {"c0", "c1", "c2"} for seed in range(4))
 
 
+def test_each_flag_is_tried_before_a_second_value_and_on_top_of_the_best():
+    values = {"--slots": ["8", "4", "2"], "--batch": ["512", "16"]}
+    choices = [
+        Choice(f"{flag} {value}", own=True, params={"args": []}, args=[flag, value], axis=flag)
+        for flag in values
+        for value in values[flag]
+    ]
+
+    def truth(labels):
+        slots = any(label.startswith("--slots") for label in labels)
+        return 0.75 if slots and "--batch 512" in labels else 0.97 if slots else 1
+
+    state = search(choices, truth, noise=0.002)
+    assert [trial.labels for trial in state.trials[:2]] == [["--slots 8"], ["--batch 512", "--slots 8"]]
+    assert truth(chosen(state)) == 0.75 and not state.untried
+
+
 def test_a_kernel_that_blocks_the_compiler_is_left_out():
     def truth(labels):
         return 0.85 if {"kernel", "compile"} <= labels else times(kernel=0.9, compile=0.7)(labels)

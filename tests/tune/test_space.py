@@ -70,7 +70,7 @@ def test_a_space_gives_one_choice_for_each_value_that_the_baseline_lacks():
     args = {"--seqs": [8, 32, 64], "--graph": [True, False], "--more": [{"mode": 2}]}
     tuned = config({"only": [], "space": {"args": args, "env": {"QUEUE": [2]}}}, workload=SERVER)
     choices = {choice.label: choice for choice in choices_of(tuned, "cpu")[0]}
-    assert list(choices) == ["QUEUE=2", "--seqs 32", "--seqs 64", "--graph", """--more '{"mode": 2}'"""]
+    assert list(choices) == ["QUEUE=2", "--seqs 64", "--seqs 32", "--graph", """--more '{"mode": 2}'"""]
     assert choices["--seqs 32"].excludes(choices["--seqs 64"])
     assert not choices["--seqs 32"].excludes(choices["--graph"])
     variant = variant_of("v", [choices[label] for label in ("--seqs 32", "--graph", "QUEUE=2")])

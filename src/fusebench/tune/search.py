@@ -8,6 +8,8 @@ The next is the one that promises most for the time that it takes, as in Snoek, 
 A runtime makes most other changes itself, so it starts with only those that go round it. A setting that
 trades quality for speed, such as a threshold or a share of the layers, is bisected with the real gate.
 
+A flag starts on top of the best too. Each trial restarts a server, and one flag may help only with another.
+
 The choice depends on the state alone, so a search that was stopped can go on.
 """
 
@@ -71,6 +73,8 @@ class _Search:
                 yield self._climb(with_choice(eager[0], choice))
             elif choice.is_runtime and choice.precision != "lossy" and choice in self._state.untried:
                 yield with_choice(frozenset(other for other in eager[0] if other.kind == "outer"), choice)
+            elif choice.axis and choice in self._state.untried:
+                yield with_choice(eager[0], choice)
             elif choice not in self._proven and not self._has_hung(choice):
                 # Where a compiler has failed, the fault may have been its company's.
                 yield frozenset({choice})

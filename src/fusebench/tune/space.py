@@ -219,10 +219,13 @@ def _of_the_space(config: TuneConfig) -> Iterator[Choice]:
     ]
     for axis, alternatives in space.alternatives().items():
         line = [*(known.get("command") or ()), *known.get("args", ())]
+        places = [at for at, words in enumerate(alternatives) if _is_in_force(words, line)]
+        # The value that is furthest from the baseline's shows best whether the flag matters.
+        ordered = sorted(enumerate(alternatives), key=lambda item: -abs(item[0] - places[0]) if places else 0)
         found += [
             Choice(shlex.join(words), own=True, params={"args": known["args"]}, args=words, axis=axis)
-            for words in alternatives
-            if not _is_in_force(words, line)
+            for at, words in ordered
+            if at not in places
         ]
     yield from dict.fromkeys(found)
 

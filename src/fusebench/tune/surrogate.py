@@ -39,6 +39,8 @@ _ANY_COMPILER = Normal(-0.25, 0.25)
 # A runtime's choices share these terms, so that each trial tells of the others.
 _RUNTIME = {"name": Normal(-0.5, 0.3), "dtype": Normal(-0.5, 0.3), "int8": Normal(-0.45, 0.25)}
 _ONE_RUNTIME = Normal(0.0, 0.1)
+# So do the values of one flag.
+_ANY_VALUE, _ONE_VALUE = Normal(-0.05, 0.17), Normal(0.0, 0.1)
 # Two choices interact by about this share of the smaller one's effect.
 _INTERACTION = 0.5
 _LEAST_INTERACTION = 0.005
@@ -95,7 +97,12 @@ class Surrogate:
     def _terms(self, candidate: Candidate) -> Iterator[tuple[Hashable, Normal]]:
         eager = sorted(choice for choice in candidate if not choice.compiles)
         for choice in candidate:
-            yield from _of_a_runtime(choice) if choice.is_runtime else [(choice, _prior(choice))]
+            if choice.is_runtime:
+                yield from _of_a_runtime(choice)
+            elif choice.axis:
+                yield from ((("flag", choice.axis), _ANY_VALUE), (choice, _ONE_VALUE))
+            else:
+                yield choice, _prior(choice)
         for first, second in combinations(eager, 2):
             smaller = min(abs(self._effect(first)), abs(self._effect(second)))
             usual = Normal(0.0, _LEAST_INTERACTION + _INTERACTION * smaller)
