@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, variance
 
+from fusebench.config.measure import Measure
 from fusebench.result import Evaluation, Proof, QualityScore
 from fusebench.tune.space import Candidate, Choice
 
@@ -85,7 +86,7 @@ class SearchState:
     budget_s: float
     spent_s: float = 0.0
     trials: Sequence[TrialResult] = ()
-    min_effect_pct: float = 2.0
+    min_effect_pct: float = Measure().min_effect_pct
 
     @property
     def least_gain_pct(self) -> float:

@@ -130,10 +130,11 @@ class Surrogate:
 
     def _without_its_casts(self, choice: Choice) -> Normal | None:
         """A narrower type that loses alone often gains once its casts are fused, or need no launch."""
-        effect, prior = self._effect(choice), _PRIORS.get(choice.kind)
+        effect = self._effect(choice)
         is_narrow = choice.kind == "lossy" or (choice.kind == "lower" and self._on_accelerator)
-        if not (prior and is_narrow and effect > 0):
+        if not (is_narrow and effect > 0):
             return None
+        prior = _PRIORS[choice.kind]
         return Normal(prior.mean - effect, max(_INTERACTION * effect, prior.sd))
 
 

@@ -6,7 +6,7 @@ long again on setting itself up, and does not take every type of weight.
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ Weights = dict[tuple[int, bool], tuple[Tensor, Tensor]]
 
 
 class AsLoops(TorchFunctionMode):
-    def __init__(self, weights: Weights, parameters: set[int], around: Around = nullcontext) -> None:
+    def __init__(self, weights: Weights, parameters: set[int], around: Around) -> None:
         """`around` is entered for each pass over a weight."""
         super().__init__()
         self._weights, self._parameters, self._around = weights, parameters, around
