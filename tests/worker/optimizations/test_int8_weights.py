@@ -8,7 +8,6 @@ from torch import nn
 
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.int8_weights.apply import quantised
-from fusebench.worker.optimizations.static_cache import products
 from tests.conftest import require
 from tests.worker.optimizations import writers
 from tests.worker.optimizations.whole_model import arm_of, calls, error_of, exported, inference, stepped
@@ -68,19 +67,16 @@ def test_with_weights_only_an_outlier_in_the_input_costs_no_accuracy(rows, width
         quantised(layer, weights_only=True)(torch.randn(1, 64))
 
 
-@pytest.mark.parametrize(
-    ("others", "as_loops"), [([], False), (["static_cache"], False), (["static_cache"], True)]
-)
+@pytest.mark.parametrize("others", [[], ["static_cache"]])
 @pytest.mark.parametrize(
     ("entry", "most"), [({"int8_weights": {"weights_only": True}}, 0.04), ("int4_weights", 0.35)]
 )
-def test_gpt2s_layers_and_the_output_layer_are_quantised(monkeypatch, entry, most, others, as_loops):
+def test_gpt2s_layers_and_the_output_layer_are_quantised(monkeypatch, entry, most, others):
     def logits(model):
         options = {"max_new_tokens": 4, "logits_processor": [writers.quoting(inputs)]}
         return torch.stack(writers.written(model, inputs, **options).logits)
 
     writers.without_inductor(monkeypatch)
-    monkeypatch.setattr(products, "_LOOPS_READ_INT8", as_loops)
     model, inputs = writers.writer("gpt2", layers=1, width=128, vocabulary=128), writers.prompts(12)
     arm = arm_of(writers.writing(model, inputs), entry, *others)
     assert len(arm.optimizations[0].plan["targets"]) == 5

@@ -2,18 +2,22 @@ import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch._inductor
 import transformers
+from torch.nn.functional import linear
 
 from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.loaded_side import LoadedSide
+from fusebench.worker.optimizations.int8_weights.kernel import scaled_product
 from fusebench.worker.optimizations.plans import PlanStore
-from fusebench.worker.optimizations.static_cache import products
+from fusebench.worker.optimizations.runtime.tracing import is_traced
 from fusebench.worker.optimizations.static_cache.buckets import SHORTEST, SHORTEST_ENCODED
+from fusebench.worker.optimizations.static_cache.products import AsLoops
 from fusebench.worker.optimizations.static_cache.recording import Recorder, pieces_of
 from tests.worker.optimizations import writers
 from tests.worker.optimizations.whole_model import arm_of, calls, exported, inference
@@ -60,16 +64,22 @@ def test_one_layers_code_serves_all_layers_and_all_lengths(built):
     assert len(built) == 3
 
 
-def test_a_product_is_recorded_as_it_would_run_without_being_computed():
-    rows, weight = torch.randn(2, 8), torch.randn(13, 8).bfloat16()
-    computing, skipping = Recorder([]), Recorder([])
-    with computing:
-        expected = products._summed(rows, weight)
-    with skipping, skipping.without_values():
-        placeholder = products._summed(rows, weight)
-    (real,), (piece,) = pieces_of(computing, expected, []), pieces_of(skipping, placeholder, [])
-    assert piece.digest == real.digest and not placeholder.any()
-    torch.testing.assert_close(piece(*piece.example())[0], rows @ weight.float().T)
+@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_a_product_is_recorded_as_it_would_run_without_being_computed(count, in_int8):
+    # Every byte stands in every place of a float, so some of the floats are NaN.
+    values = torch.arange(257 * 12).remainder(257).sub(128).clamp(max=127).to(torch.int8).view(257, 12)
+    rows, scales, weight = torch.randn(count, 12), torch.rand(257), values.float()
+
+    def recorded(skips):
+        recorder = Recorder([])
+        with recorder, AsLoops({}, {id(weight)}, recorder.without_values if skips else nullcontext):
+            output = scaled_product(rows, values, scales, None) if in_int8 else linear(rows, weight) * scales
+        return output, *pieces_of(recorder, output, [])
+
+    (output, real), (placeholder, piece) = recorded(False), recorded(True)
+    assert piece.digest == real.digest and not torch.allclose(placeholder, output)
+    torch.testing.assert_close(piece(*piece.example())[0], rows @ weight.T * scales, atol=1e-3, rtol=1e-5)
 
 
 def test_whisper_transcribes_through_its_own_generate(built):
@@ -144,6 +154,20 @@ def test_two_threads_write_their_own_texts_at_once(built):
         texts = list(pool.map(lambda seed: write(model, seed, in_step), range(2)))
     for seed, text in enumerate(texts):
         assert_same_text(text, write(writer(), seed))
+
+
+def test_other_threads_cannot_tell_that_a_step_is_being_recorded(built):
+    model, seen = writer(), set()
+
+    class Asking(torch.nn.Module):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                seen.add((is_traced(), pool.submit(is_traced).result()))
+            return x
+
+    model.model.layers[1].mlp.act_fn = Asking()
+    arm_of(writing(model, prompts(5)), "static_cache")
+    assert seen == {(False, False), (True, False)}
 
 
 def test_a_step_that_decides_in_python_is_refused_with_the_reason(built):

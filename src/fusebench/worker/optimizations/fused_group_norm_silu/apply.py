@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..runtime.handle import Handle
 from ..runtime.selecting import select
+from ..runtime.tracing import is_traced
 
 _NPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -26,7 +27,7 @@ def apply(module: nn.Module, layers: Sequence[str]) -> Handle:
 def forward(layer: Any, original: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
     (x,) = args or kwargs.values()
     # A compiler fuses the two by itself.
-    if torch.compiler.is_compiling() or obstacle(layer, x):
+    if is_traced() or obstacle(layer, x):
         return original(x)
     if x.device.type == "npu":
         import torch_npu

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..runtime.tracing import is_traced
 from ..runtime.unsupported import Unsupported
 
 _SOURCE = Path(__file__).with_suffix(".c")
@@ -81,7 +82,7 @@ def load_kernel() -> None:
 
 
 def cpu_rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         load_kernel()
     learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     run: Callable[..., torch.Tensor] = _WithGradient.apply if learns else torch.ops.fused.rms_norm.default

@@ -14,6 +14,7 @@ from ..int8_weights.apply import by_rows, matrix_of
 from ..int8_weights.kernel import FEW_ROWS
 from ..runtime.handle import Call, Handle
 from ..runtime.selecting import select
+from ..runtime.tracing import is_traced
 
 GROUP = 32
 _LEVELS, _MIDDLE = 15, 8
@@ -48,7 +49,7 @@ def quantised(layer: Any, counts: Counter[str] | None = None) -> Call:
 
 def _choose(in_int4: Call, width: int, counts: Counter[str], forward: Call, input: Tensor) -> Any:
     fits = not input.is_nested and input.shape[-1] == width and input.numel() <= FEW_ROWS * width
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         counts["int4"] += fits
     return in_int4(input) if fits else forward(input)
 

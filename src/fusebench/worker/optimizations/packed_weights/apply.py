@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..internal_formats import apply as internal_formats
 from ..runtime.handle import Handle
 from ..runtime.selecting import select
+from ..runtime.tracing import is_traced
 from ..runtime.unsupported import Unsupported
 
 _ONEDNN = torch.ops.mkldnn
@@ -74,7 +75,7 @@ class Packed:
 
     def forward(self, input: Tensor) -> Any:
         # A compiler cannot trace a packed weight, and packs frozen ones itself.
-        if torch.compiler.is_compiling():
+        if is_traced():
             return self._original(input)
         weight, bias = self._weights
         dtype = computing_dtype(weight)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .handle import Handle
+from .tracing import is_traced
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Relative L2. Two orders of rounding stay well within these, and a wrong formula does not.
@@ -33,7 +34,7 @@ def surround(handle: Handle, layer: nn.Module, around: Callable[..., Any]) -> No
 
 
 def _call(around: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
+    if is_traced():
         return forward(*args, **kwargs)
     return around(forward, *args, **kwargs)
 

@@ -69,7 +69,15 @@ class Bucket:
         held = Cache(_layers(self.own, start, places))
         if self._crossed:
             held = EncoderDecoderCache(held, Cache(_layers(self._crossed, self._crossed[0].shape[2], None)))
-        return replace(self._inputs, cache=held).logits(ids, places, mask)
+        return replace(self._inputs, cache=held, encoder_mask=self._encoder_bias()).logits(ids, places, mask)
+
+    def _encoder_bias(self) -> Tensor | None:
+        """transformers takes a mask of four axes as it is. It would read the values of one with two."""
+        mask, encoded = self._inputs.encoder_mask, self._inputs.encoded
+        if mask is None or encoded is None:
+            return None
+        bias = torch.zeros_like(mask, dtype=encoded.dtype).masked_fill(~mask, torch.finfo(encoded.dtype).min)
+        return bias[:, None, None]
 
 
 def tensors_of(held: Any) -> list[Tensor]:

@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from ..aot_inductor.apply import load
 from ..runtime.fingerprint import processor
 from ..runtime.handle import Call
+from ..runtime.tracing import as_traced
 from ..runtime.unsupported import Unsupported
 from .buckets import Bucket, Step
 from .products import AsLoops, Weights
@@ -33,7 +33,7 @@ _INDUCTOR = {
 # Relative L2. It is far above any rounding, and far below the error of a step that ignores an input.
 _MOST_ERROR = 0.1
 _MOST_PIECES = 10
-# Recording sets a flag of the whole process.
+# torch restores a flag of the whole process when a dispatch mode ends, so two must not overlap.
 _RECORDING = threading.Lock()
 _LOADED: dict[str, Call] = {}
 
@@ -48,13 +48,7 @@ class Compiler:
         recorder = Recorder(bucket.own[::2])
         parameters = {id(getattr(layer, name)) for layer in model.modules() for name in layer._parameters}
         inputs = [recorder.number_of(tensor) for tensor in (ids, start)]
-        # Under this flag libraries, and the other entries, run the code that can be traced.
-        with (
-            _RECORDING,
-            patch.object(torch.compiler, "_is_compiling_flag", True),
-            recorder,
-            AsLoops(self._weights, parameters, recorder.without_values),
-        ):
+        with _RECORDING, as_traced(), recorder, AsLoops(self._weights, parameters, recorder.without_values):
             logits = bucket.forward(ids, start)
         pieces = pieces_of(recorder, logits, bucket.lengths)
         if (kinds := len({piece.digest for piece in pieces})) > _MOST_PIECES:

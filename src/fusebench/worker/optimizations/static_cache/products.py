@@ -7,6 +7,8 @@ long again on setting itself up, and does not take every type of weight.
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import reduce
+from operator import add, mul
 from typing import Any
 
 import torch
@@ -19,8 +21,10 @@ from ..runtime.unsupported import Unsupported
 
 # A core reads memory faster from several places at once, and has registers for this many sums.
 _STREAMS, _SUMS = 4, 8
-# With narrower vectors Inductor loads int8 through the stack, and torch's kernel is nine times as quick.
-_LOOPS_READ_INT8 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Inductor loads integers through the stack, which is up to 16 times as slow. So int8 travels as four bytes to
+# a float. A mask leaves the sign only to the highest, and the others are stored with an offset.
+_BYTES = (0xFF, 0xFF << 8, 0xFF << 16, -1 << 24)
+_OFFSET = 128
 _HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.data_ptr)
 # A comparison of this many values stays in the processor's cache.
 _COMPARED_AT_ONCE = 1 << 16
@@ -36,9 +40,12 @@ class AsLoops(TorchFunctionMode):
         super().__init__()
         self._weights, self._parameters, self._around = weights, parameters, around
 
-    def _summed(self, rows: Tensor, weight: Tensor) -> Tensor:
-        with self._around():
-            return _summed(rows, weight)
+    def _read(self, weight: Tensor, form: Callable[[Tensor], Tensor], turned: bool = False) -> Tensor:
+        key = id(weight), turned
+        if key not in self._weights:
+            with torch.utils._python_dispatch._disable_current_modes():
+                self._weights[key] = weight, form(weight.detach().t() if turned else weight.detach())
+        return self._weights[key][1]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _HIDDEN_READS:
@@ -53,10 +60,11 @@ class AsLoops(TorchFunctionMode):
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, turned: bool = False) -> Any:
         if input.shape[:-1].numel() > FEW_ROWS or id(weight) not in self._parameters or not _is_narrow(input):
             return None
-        key = id(weight), turned
-        if key not in self._weights:
-            self._weights[key] = weight, _as_read(weight, turned)
-        output = self._summed(input.reshape(-1, input.shape[-1]), self._weights[key][1])
+        narrow = self._read(weight, _narrowed, turned)
+        with self._around():
+            output = _summed(
+                [input.reshape(-1, input.shape[-1]).float()], narrow, lambda part: [part.float()]
+            )
         return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], -1)
 
     def addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **others: Any) -> Any:
@@ -64,7 +72,13 @@ class AsLoops(TorchFunctionMode):
         return None if others else self.linear(mat1, mat2, input, turned=True)
 
     def scaled(self, rows: Tensor, values: Tensor, scales: Tensor, ones: Tensor) -> Any:
-        return self._summed(rows, values) * scales if _LOOPS_READ_INT8 and len(rows) <= FEW_ROWS else None
+        if len(rows) > FEW_ROWS or values.shape[1] % len(_BYTES):
+            return None
+        words, quarters = self._read(values, _packed), rows.float().chunk(len(_BYTES), 1)
+        offsets = _OFFSET * reduce(add, quarters[:-1]).sum(1, keepdim=True)
+        with self._around():
+            output = _summed([each / 256**at for at, each in enumerate(quarters)], words, _unpacked)
+        return (output - offsets) * scales
 
     def attention(
         self,
@@ -77,16 +91,17 @@ class AsLoops(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Any:
-        if query.dim() != 4 or query.shape[2] != 1 or dropout_p or is_causal or not _is_narrow(query):
+        # For one token, transformers may pass the heads that share their keys as the rows of one head.
+        if query.dim() != 4 or query.shape[2] > FEW_ROWS or dropout_p or is_causal or not _is_narrow(query):
             return None
         grouped = query.float().reshape(len(query), key.shape[1], -1, 1, query.shape[3])
-        scores = (grouped * key.float()[:, :, None]).sum(-1).flatten(1, 2)[:, :, None]
+        scores = (grouped * key.float()[:, :, None]).sum(-1).reshape(*query.shape[:3], -1)
         scores = scores * (query.shape[3] ** -0.5 if scale is None else scale)
         if attn_mask is not None:
             is_boolean = attn_mask.dtype == torch.bool
             scores = scores.masked_fill(~attn_mask, -math.inf) if is_boolean else scores + attn_mask
         shares = scores.softmax(-1).reshape(*grouped.shape[:3], -1, 1)
-        return (shares * value.float()[:, :, None]).sum(-2).flatten(1, 2)[:, :, None].to(query.dtype)
+        return (shares * value.float()[:, :, None]).sum(-2).reshape(*query.shape[:3], -1).to(query.dtype)
 
 
 _REWRITES: dict[Any, Any] = {
@@ -102,20 +117,33 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.dtype != torch.float64
 
 
-def _as_read(weight: Tensor, turned: bool) -> Tensor:
+def _narrowed(weight: Tensor) -> Tensor:
     """Most checkpoints are saved in 16 bits. Their fp32 weights are read in that type, and lose nothing."""
-    with torch.utils._python_dispatch._disable_current_modes():
-        weight = weight.detach().t() if turned else weight.detach()
-        for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
-            parts = weight.split(max(1, _COMPARED_AT_ONCE // weight.shape[1]))
-            if not any((part.to(dtype) - part).count_nonzero() for part in parts):
-                return weight.to(dtype).contiguous()
-        return weight.contiguous()
+    for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
+        parts = weight.split(max(1, _COMPARED_AT_ONCE // weight.shape[1]))
+        if not any((part.to(dtype) - part).count_nonzero() for part in parts):
+            return weight.to(dtype).contiguous()
+    return weight.contiguous()
 
 
-def _summed(rows: Tensor, weight: Tensor) -> Tensor:
-    """Return `rows @ weight.T` in fp32. Inductor joins all these sums into one pass over the weight."""
-    streams = min(_STREAMS, max(_SUMS // len(rows), 1))
+def _packed(values: Tensor) -> Tensor:
+    """Each float holds one byte from each quarter of the columns."""
+    *lower, highest = values.view(torch.uint8).chunk(len(_BYTES), 1)
+    return torch.stack([*(each + _OFFSET for each in lower), highest], -1).flatten(1).view(torch.float32)
+
+
+def _unpacked(words: Tensor) -> list[Tensor]:
+    return [(words.view(torch.int32) & mask).float() for mask in _BYTES]
+
+
+def _summed(blocks: list[Tensor], weight: Tensor, read: Callable[[Tensor], list[Tensor]]) -> Tensor:
+    """Return the sum of each `block @ factor.T`, for the factors that `read` makes of the weight.
+
+    Inductor joins all these sums into one pass over the weight.
+    """
+    count = len(blocks[0])
+    streams = min(_STREAMS, max(_SUMS // count, 1))
     even = len(weight) - len(weight) % streams
-    parts = [part.float() for part in (*weight[:even].chunk(streams), weight[even:]) if len(part)]
-    return torch.cat([(row * part).sum(-1) for row in rows.float() for part in parts]).view(len(rows), -1)
+    parts = [read(part) for part in (*weight[:even].chunk(streams), weight[even:]) if len(part)]
+    sums = [reduce(add, map(mul, row, part)).sum(-1) for row in zip(*blocks, strict=True) for part in parts]
+    return torch.cat(sums).view(count, -1)

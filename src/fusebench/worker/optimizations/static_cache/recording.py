@@ -24,7 +24,13 @@ _SAFER = {
     _ATEN._unsafe_view.default: _ATEN.reshape.default,
     _ATEN.lift_fresh.default: _ATEN.clone.default,
 }
-_OF_A_PRODUCT = {_ATEN._to_copy.default, _ATEN.mul.Tensor, _ATEN.sum.dim_IntList}
+_OF_A_PRODUCT = {
+    _ATEN._to_copy.default,
+    _ATEN.bitwise_and.Scalar,
+    _ATEN.mul.Tensor,
+    _ATEN.add.Tensor,
+    _ATEN.sum.dim_IntList,
+}
 
 
 @dataclass(frozen=True, slots=True)
