@@ -17,7 +17,9 @@ from fusebench.measure.turns import SequentialTest, take_turns
 from fusebench.tune import confirmation, pruning
 from fusebench.tune.confirmation import ProofStages
 from fusebench.tune.pruning import Pruned
+from fusebench.tune.state import SearchState, TrialResult
 from tests.tune.plain import tune_plain
+from tests.tune.simulated import SIZES, own
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +81,27 @@ def test_a_run_that_is_stopped_while_its_recipe_is_timed_leaves_none(tmp_path):
 )
 def test_only_a_part_that_is_shown_to_help_is_kept(gain, kept):
     assert pruning.is_shown_to_help(gain, min_effect_pct=2) is kept
+
+
+@pytest.mark.parametrize(
+    ("without", "error", "gain_pct"), [(-0.05, 0.02, 25.9), (-0.05, 0.06, None), (-0.3, 0.01, None)]
+)
+def test_the_searchs_trials_vouch_only_for_a_large_and_clear_gain(without, error, gain_pct):
+    first, second = own("first"), own("second")
+    trials = [
+        TrialResult(["first"], "timed", 1, without, error**2),
+        TrialResult(["first", "second"], "timed", 1, -0.35, error**2),
+    ]
+    state, both = SearchState([first, second], SIZES, 100, trials=trials), frozenset({first, second})
+    shown = pruning.shown_by_the_search(state, both, second)
+    assert (shown and round(shown.improvement_pct, 1)) == gain_pct
+    assert not pruning.shown_by_the_search(state, both, first)
+
+
+def test_a_clear_part_that_needs_its_own_process_is_not_timed_again_and_again(tmp_path):
+    _, result = tune_plain(config(saving("much", 0.011), {"name": "quick", "env": {"QUICK": "1"}}), tmp_path)
+    assert [(part.kept, part.ci_low_pct) for part in result.best.contributions] == [(True, None)] * 2
+    assert all("clearly" in part.reason for part in result.best.contributions)
 
 
 def test_a_recipe_that_restarts_slowly_gets_a_quicker_one_beside_it(tmp_path, monkeypatch):

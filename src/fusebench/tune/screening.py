@@ -140,14 +140,16 @@ def _check_and_time(slot: DeviceSlot, request: TrialRequest) -> TrialResult:
     assert tally.gain
     if refusal := _refusal(reference, request, checked := watch.revised(tally.gain)):
         return _result(request, inspection, checked, *refusal)
-    (taken,) = tally.rounds
+    return with_first_round(_result(request, inspection, checked, "timed", ""), tally)
+
+
+def with_first_round(trial: TrialResult, tally: SequentialTest) -> TrialResult:
+    taken = tally.rounds[0]
     ratio, turns = taken.ratio(tally.deciding), len(taken.at_s)
     # A cost that comes only now and then is trimmed away with the noise, and one round cannot tell the two.
     doubt = (ratio.untrimmed or ratio).log_ratio - ratio.log_ratio
     variance = max(ratio.variance, _USUAL_SPREAD**2 / turns * (turns < _FEW_TURNS)) + (doubt / 2) ** 2
-    return replace(
-        _result(request, inspection, checked, "timed", ""), log_ratio=ratio.log_ratio, variance=variance
-    )
+    return replace(trial, log_ratio=ratio.log_ratio, variance=variance)
 
 
 def misses_limits(requests: Mapping[str, RequestSummary]) -> bool:

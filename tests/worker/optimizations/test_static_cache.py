@@ -16,6 +16,7 @@ from fusebench.worker.loaded_side import LoadedSide
 from fusebench.worker.optimizations.int8_weights.kernel import scaled_product
 from fusebench.worker.optimizations.plans import PlanStore
 from fusebench.worker.optimizations.runtime.tracing import is_traced
+from fusebench.worker.optimizations.static_cache import sums
 from fusebench.worker.optimizations.static_cache.buckets import SHORTEST, SHORTEST_ENCODED
 from fusebench.worker.optimizations.static_cache.products import AsLoops
 from fusebench.worker.optimizations.static_cache.recording import Recorder, pieces_of
@@ -64,9 +65,11 @@ def test_one_layers_code_serves_all_layers_and_all_lengths(built):
     assert len(built) == 3
 
 
+@pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("count", [1, 3, 8])
 @pytest.mark.parametrize("in_int8", [False, True])
-def test_a_product_is_recorded_as_it_would_run_without_being_computed(count, in_int8):
+def test_a_product_is_recorded_as_it_would_run_without_being_computed(monkeypatch, vectors, count, in_int8):
+    monkeypatch.setattr(sums, "VECTORS", vectors)
     # Every byte stands in every place of a float, so some of the floats are NaN.
     values = torch.arange(257 * 12).remainder(257).sub(128).clamp(max=127).to(torch.int8).view(257, 12)
     rows, scales, weight = torch.randn(count, 12), torch.rand(257), values.float()

@@ -7,8 +7,6 @@ long again on setting itself up, and does not take every type of weight.
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import reduce
-from operator import add, mul
 from typing import Any
 
 import torch
@@ -18,19 +16,14 @@ from torch.overrides import TorchFunctionMode
 
 from ..int8_weights.kernel import FEW_ROWS, scaled_product
 from ..runtime.unsupported import Unsupported
+from . import sums
 
-# A core reads memory faster from several places at once, and has registers for this many sums.
-_STREAMS, _SUMS = 4, 8
-# Inductor loads integers through the stack, which is up to 16 times as slow. So int8 travels as four bytes to
-# a float. A mask leaves the sign only to the highest, and the others are stored with an offset.
-_BYTES = (0xFF, 0xFF << 8, 0xFF << 16, -1 << 24)
-_OFFSET = 128
 _HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.data_ptr)
 # A comparison of this many values stays in the processor's cache.
 _COMPARED_AT_ONCE = 1 << 16
 
 Around = Callable[[], AbstractContextManager[object]]
-Weights = dict[tuple[int, bool], tuple[Tensor, Tensor]]
+Weights = dict[tuple[int, bool], tuple[Tensor, sums.Stored]]
 """By a weight's id and whether it is transposed: the weight, and the form in which the loops read it."""
 
 
@@ -40,12 +33,15 @@ class AsLoops(TorchFunctionMode):
         super().__init__()
         self._weights, self._parameters, self._around = weights, parameters, around
 
-    def _read(self, weight: Tensor, form: Callable[[Tensor], Tensor], turned: bool = False) -> Tensor:
+    def _product(self, rows: Tensor, weight: Tensor, turned: bool = False) -> Tensor:
         key = id(weight), turned
         if key not in self._weights:
             with torch.utils._python_dispatch._disable_current_modes():
-                self._weights[key] = weight, form(weight.detach().t() if turned else weight.detach())
-        return self._weights[key][1]
+                matrix = weight.detach().t() if turned else weight.detach()
+                self._weights[key] = weight, sums.stored(_narrowed(matrix))
+        form, product = self._weights[key][1]
+        with self._around():
+            return product(rows.float(), form)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _HIDDEN_READS:
@@ -60,11 +56,7 @@ class AsLoops(TorchFunctionMode):
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, turned: bool = False) -> Any:
         if input.shape[:-1].numel() > FEW_ROWS or id(weight) not in self._parameters or not _is_narrow(input):
             return None
-        narrow = self._read(weight, _narrowed, turned)
-        with self._around():
-            output = _summed(
-                [input.reshape(-1, input.shape[-1]).float()], narrow, lambda part: [part.float()]
-            )
+        output = self._product(input.reshape(-1, input.shape[-1]), weight, turned)
         return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], -1)
 
     def addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **others: Any) -> Any:
@@ -72,13 +64,8 @@ class AsLoops(TorchFunctionMode):
         return None if others else self.linear(mat1, mat2, input, turned=True)
 
     def scaled(self, rows: Tensor, values: Tensor, scales: Tensor, ones: Tensor) -> Any:
-        if len(rows) > FEW_ROWS or values.shape[1] % len(_BYTES):
-            return None
-        words, quarters = self._read(values, _packed), rows.float().chunk(len(_BYTES), 1)
-        offsets = _OFFSET * reduce(add, quarters[:-1]).sum(1, keepdim=True)
-        with self._around():
-            output = _summed([each / 256**at for at, each in enumerate(quarters)], words, _unpacked)
-        return (output - offsets) * scales
+        is_quicker = len(rows) <= FEW_ROWS and sums.VECTORS in ("AVX2", "AVX512")
+        return self._product(rows, values) * scales if is_quicker else None
 
     def attention(
         self,
@@ -122,28 +109,5 @@ def _narrowed(weight: Tensor) -> Tensor:
     for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
         parts = weight.split(max(1, _COMPARED_AT_ONCE // weight.shape[1]))
         if not any((part.to(dtype) - part).count_nonzero() for part in parts):
-            return weight.to(dtype).contiguous()
-    return weight.contiguous()
-
-
-def _packed(values: Tensor) -> Tensor:
-    """Each float holds one byte from each quarter of the columns."""
-    *lower, highest = values.view(torch.uint8).chunk(len(_BYTES), 1)
-    return torch.stack([*(each + _OFFSET for each in lower), highest], -1).flatten(1).view(torch.float32)
-
-
-def _unpacked(words: Tensor) -> list[Tensor]:
-    return [(words.view(torch.int32) & mask).float() for mask in _BYTES]
-
-
-def _summed(blocks: list[Tensor], weight: Tensor, read: Callable[[Tensor], list[Tensor]]) -> Tensor:
-    """Return the sum of each `block @ factor.T`, for the factors that `read` makes of the weight.
-
-    Inductor joins all these sums into one pass over the weight.
-    """
-    count = len(blocks[0])
-    streams = min(_STREAMS, max(_SUMS // count, 1))
-    even = len(weight) - len(weight) % streams
-    parts = [read(part) for part in (*weight[:even].chunk(streams), weight[even:]) if len(part)]
-    sums = [reduce(add, map(mul, row, part)).sum(-1) for row in zip(*blocks, strict=True) for part in parts]
-    return torch.cat(sums).view(count, -1)
+            return weight.to(dtype)
+    return weight

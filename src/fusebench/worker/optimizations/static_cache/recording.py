@@ -27,6 +27,7 @@ _SAFER = {
 _OF_A_PRODUCT = {
     _ATEN._to_copy.default,
     _ATEN.bitwise_and.Scalar,
+    _ATEN.__lshift__.Scalar,
     _ATEN.mul.Tensor,
     _ATEN.add.Tensor,
     _ATEN.sum.dim_IntList,
