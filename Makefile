@@ -34,13 +34,15 @@ test test-slow test-long test-ci test-all: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.reference
 
-# The tests, with each dependency but torch at its lower bound. Those releases need Python 3.10 or 3.11.
+# CI's tests, with each dependency but torch at its lower bound. Those releases need Python 3.10 or 3.11.
+# The runtimes' lower bounds are the releases that CI has, and they need a newer protobuf than ours.
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
-	grep -oE '"[A-Za-z0-9_.-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' \
-		| grep -vE '^(torch|setuptools|import-linter)==' > $(LOWEST)/lowest.txt
-	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/lowest.txt "$(TORCH)" -e ".[test,hub,int8,onnxruntime,openvino,sana,tf,postgres]"
-	$(LOWEST)/bin/pytest $(TESTS)
+	grep -v '^serving' pyproject.toml | grep -oE '"[A-Za-z0-9_.-]+(\[[a-z]+\])?>=[0-9.]+[^"]*' \
+		| sed -E 's/"|\[.*\]|,<[0-9.]+//g; s/>=/==/' | grep -vE '^(torch|setuptools|import-linter)==' > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/lowest.txt "$(TORCH)" -e ".[test,hub,int8,sana,tf,postgres]"
+	$(LOWEST)/bin/python -m compileall -q src flows tasks tests/standins tests/autofuse tests/hollow
+	$(LOWEST)/bin/pytest $(TESTS) -m "not long"
 
 # The real torch_npu and a hollow CANN, in build/hollow. The tests would otherwise prepare them at first use.
 hollow: $(VENV)/.dev
