@@ -36,10 +36,12 @@ docs: $(VENV)/.dev
 
 # CI's tests, with each dependency but torch at its lower bound. Those releases need Python 3.10 or 3.11.
 # The runtimes' lower bounds are the releases that CI has, and they need a newer protobuf than ours.
+# What Prefect depends on raises the bounds of starlette and typing-extensions.
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	grep -v '^serving' pyproject.toml | grep -oE '"[A-Za-z0-9_.-]+(\[[a-z]+\])?>=[0-9.]+[^"]*' \
-		| sed -E 's/"|\[.*\]|,<[0-9.]+//g; s/>=/==/' | grep -vE '^(torch|setuptools|import-linter)==' > $(LOWEST)/lowest.txt
+		| sed -E 's/"|\[.*\]|,<[0-9.]+//g; s/>=/==/' \
+		| grep -vE '^(torch|setuptools|import-linter|starlette|typing-extensions)==' > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/lowest.txt "$(TORCH)" -e ".[test,hub,int8,sana,tf,postgres]"
 	$(LOWEST)/bin/python -m compileall -q src flows tasks tests/standins tests/autofuse tests/hollow
 	$(LOWEST)/bin/pytest $(TESTS) -m "not long"
