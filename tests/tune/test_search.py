@@ -245,6 +245,22 @@ def test_on_a_cpu_a_runtime_is_the_first_compiler_and_its_int8_is_joined_with_sk
     assert chosen(state) == {"openvino (bf16, int8)", "skip_padding"}
 
 
+def test_int8_that_is_wrong_in_all_layers_is_tried_on_fewer_although_padding_is_the_larger_gain():
+    fewer = "openvino (fp32, int8, share 0.7)"
+    effects = {"openvino (fp32)": 0.9, fewer: 0.7, "skip_padding": 0.6, "int8_weights (weights_only)": 1.04}
+    timed = only(effects)
+
+    def truth(labels):
+        is_bold = any(label.startswith("openvino (fp32, int8") and label not in effects for label in labels)
+        return "wrong" if is_bold else timed(labels)
+
+    state = search(whole_catalogue("cpu"), truth, budget_s=400)
+    assert chosen(state) == {fewer, "skip_padding"}
+    assert not any(
+        compiles(tried) and "int8_weights (weights_only)" in labels_of(tried) for tried in state.tried
+    )
+
+
 def test_on_a_short_budget_a_cheap_kind_is_tried_before_a_compiler_takes_the_time():
     state = search(whole_catalogue("cpu"), only({"aot_inductor": 1.3, "skip_padding": 0.6}), budget_s=80)
     assert chosen(state) == {"skip_padding"}

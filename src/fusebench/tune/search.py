@@ -15,6 +15,7 @@ The choice depends on the state alone, so a search that was stopped can go on.
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from statistics import NormalDist
 
 from fusebench.tune import costs
@@ -39,6 +40,19 @@ def next_candidates(state: SearchState, count: int = 1) -> list[Candidate]:
     return sorted(wanted, key=priorities.__getitem__, reverse=True)[:count]
 
 
+def _outer(candidate: Candidate) -> Candidate:
+    return frozenset(choice for choice in candidate if choice.kind == "outer")
+
+
+def _inner(candidate: Candidate) -> Candidate:
+    """Return what decides the quality. What goes round a lossy runtime loses nothing itself."""
+    return candidate - _outer(candidate) if _has_lossy_runtime(candidate) else candidate
+
+
+def _has_lossy_runtime(candidate: Candidate) -> bool:
+    return any(choice.kind == "lossy runtime" for choice in candidate)
+
+
 class _Search:
     def __init__(self, state: SearchState) -> None:
         self._state = state
@@ -46,7 +60,7 @@ class _Search:
         self._ranking = sorted([NOTHING, *self._surrogate.ranking()], key=self._mean)
         self._proven = sorted({choice for candidate in state.passed for choice in candidate})
         self._failed = [
-            candidate
+            _inner(candidate) if tried.outcome == "wrong" else candidate
             for candidate, tried in state.tried.items()
             if tried.outcome not in ("timed", "unfinished")
         ]
@@ -71,14 +85,15 @@ class _Search:
                 continue
             if choice.compiles and not choice.is_runtime and choice in self._state.untried:
                 yield self._climb(with_choice(eager[0], choice))
-            elif choice.is_runtime and choice.precision != "lossy" and choice in self._state.untried:
-                yield with_choice(frozenset(other for other in eager[0] if other.kind == "outer"), choice)
+            elif choice.is_runtime and choice in self._state.untried:
+                yield with_choice(_outer(eager[0]), choice)
             elif choice.axis and choice in self._state.untried:
                 yield with_choice(eager[0], choice)
             elif choice not in self._proven and not self._has_hung(choice):
                 # Where a compiler has failed, the fault may have been its company's.
                 yield frozenset({choice})
-        yield from self._along_ladders()
+        for rung in self._along_ladders():
+            yield reduce(with_choice, _outer(eager[0]), rung) if _has_lossy_runtime(rung) else rung
         for leader in (*eager, *list(filter(compiles, self._ranking))[:_LEADERS]):
             yield from (leader, self._climb(leader), *self._neighbours(leader))
         for compiler in filter(lambda choice: choice.compiles, self._proven):
@@ -96,7 +111,8 @@ class _Search:
 
     def _along_ladders(self) -> Iterator[Candidate]:
         """Yield the setting halfway between the mildest that was wrong and the boldest that was not."""
-        tried, passed = self._state.tried, self._state.passed
+        tried = {_inner(candidate): trials for candidate, trials in self._state.tried.items()}
+        passed = set(map(_inner, self._state.passed))
         for candidate in tried:
             is_alone, is_wrong = len(candidate) == 1, tried[candidate].outcome == "wrong"
             for choice in candidate:

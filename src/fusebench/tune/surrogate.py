@@ -112,20 +112,24 @@ class Surrogate:
         if compiles(candidate):
             if not any(choice.is_runtime for choice in candidate):
                 yield "compiled", _ANY_COMPILER
+            decodes = any(choice.kind == "decoder" for choice in candidate)
             for choice in eager:
-                yield ("compiled", choice), self._under_a_compiler(choice)
+                yield ("compiled", choice), self._under_a_compiler(choice, decodes)
         if len(candidate) > 2:
             yield candidate, Normal(0.0, _RESIDUAL)
 
     def _effect(self, choice: Choice) -> float:
         return self._alone.get(choice, _prior(choice).mean)
 
-    def _under_a_compiler(self, choice: Choice) -> Normal:
+    def _under_a_compiler(self, choice: Choice, decodes: bool) -> Normal:
         effect = self._effect(choice)
         sd = max(_LEAST_UNDER_A_COMPILER, _INTERACTION * abs(effect))
         if choice.kind == "rewrite":
             # A compiler makes such changes itself, and cannot fuse across another's kernels.
             return Normal(_PART_COST - effect, sd)
+        if not decodes and any(entry.get("weights_only") for entry in choice.optimizations):
+            # Fewer bytes help a step that waits for memory, and the arithmetic stays the same.
+            return Normal(0.0, sd)
         return self._without_its_casts(choice) or Normal(0.0, sd)
 
     def _without_its_casts(self, choice: Choice) -> Normal | None:
