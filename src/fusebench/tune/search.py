@@ -65,6 +65,9 @@ class _Search:
             if tried.outcome not in ("timed", "unfinished")
         ]
         self._kinds_tried = {choice.kind for choice in state.choices if choice not in state.untried}
+        if "runtime" in self._kinds_tried:
+            # It has made the changes that torch's compilers would.
+            self._kinds_tried.add("compiler")
         self._is_last_call = any(
             1 < state.left_s / costs.trial_s(state, frozenset({choice})) < _LAST_CALL
             for choice in state.untried
