@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests import hollow
+from tests.worker.optimizations import writers
 
 FILES = sorted((hollow.ROOT / "tests").rglob("card_*.py"))
 
@@ -20,6 +21,8 @@ PARTS += [
 @pytest.mark.slow
 @pytest.mark.parametrize(("file", "marks"), PARTS)
 def test_the_file_passes_on_the_hollow_card(file, marks, tmp_path):
+    if file.stem == "card_generation" and not writers.HAS_DECODING:
+        pytest.skip(writers.decodes.kwargs["reason"])
     command = [
         sys.executable,
         "-m",

@@ -1,4 +1,4 @@
-import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -31,7 +31,7 @@ def margins(model):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the runtimes need Python 3.11")
+@pytest.mark.skipif(not find_spec("openvino"), reason="the runtimes are not installed")
 @pytest.mark.long
 def test_a_search_judges_int8_on_half_of_the_users_examples_and_confirms_on_all(tmp_path):
     (file := tmp_path / "model.py").write_text(MODEL)

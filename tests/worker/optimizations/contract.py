@@ -182,6 +182,8 @@ def entries_for(device):
     for name, traits in catalogue().items():
         if traits.get("permanent") or kind not in traits.get("devices", [kind]):
             continue
+        if traits.get("generates") and not writers.HAS_DECODING:
+            continue
         if name == "torch_compile":
             # On a CPU, `freezing_compiler` stands for Inductor.
             tries = [{"backend": "npugraph_ex"}] if kind == "npu" else [{"frozen": True}, {}]

@@ -2,8 +2,8 @@
 
 import json
 import os
-import sys
 import warnings
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +18,7 @@ from fusebench.worker.optimizations.openvino.apply import core
 from fusebench.worker.runtime_kernels import recorded_into
 from tests.worker.optimizations.whole_model import arm_of, calls, error_of, inference, recipe_of, stepped
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="the runtimes need Python 3.11")
+pytestmark = pytest.mark.skipif(not find_spec("openvino"), reason="the runtimes are not installed")
 
 WORDS, WIDTH = 50, 64
 TELEMETRY = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}

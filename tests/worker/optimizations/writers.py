@@ -4,12 +4,16 @@ import tempfile
 from functools import cache
 from types import SimpleNamespace
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from fusebench.worker.workloads.base import Workload
 
 VOCABULARY, END = 24, 1
+HAS_DECODING = Version(transformers.__version__) >= Version("5.27")
+decodes = pytest.mark.skipif(not HAS_DECODING, reason="the entries for generation need transformers 5.27")
 _DRAFTS = tempfile.TemporaryDirectory()
 
 
