@@ -17,6 +17,7 @@ from fusebench.measure.turns import SequentialTest, take_turns
 from fusebench.tune import confirmation, pruning
 from fusebench.tune.confirmation import ProofStages
 from fusebench.tune.pruning import Pruned
+from fusebench.tune.space import Choice, label_of, name_of
 from fusebench.tune.state import SearchState, TrialResult
 from tests.tune.plain import tune_plain
 from tests.tune.simulated import SIZES, own
@@ -53,6 +54,27 @@ def test_after_a_gain_that_is_not_confirmed_the_next_best_is(tmp_path):
     assert timed == ["most", "much"]
     assert result.best.name == "variant much"
     assert "variant most was not confirmed" in result.warnings[0]
+
+
+def test_after_two_lossy_forms_have_failed_the_last_try_is_a_safe_one(monkeypatch):
+    safe, lossy = (
+        Choice(label_of(entry), [entry])
+        for entry in ({"name": "openvino"}, {"name": "openvino", "int8": True})
+    )
+    trials = [
+        TrialResult([safe.label], "timed", 1, -0.3, 1e-4),
+        TrialResult([lossy.label], "timed", 1, -0.9, 1e-4),
+    ]
+    state, tried = SearchState([safe, lossy], SIZES, 100, trials=trials), []
+
+    def refuse(self, candidate, folder):
+        tried.append(name_of(candidate))
+        return confirmation.Refusal("It is wrong.", candidate)
+
+    monkeypatch.setattr(confirmation._Confirmation, "_attempt", refuse)
+    attempts = confirmation._Confirmation(None, None, state, KEEP_ALL, 0)
+    assert not attempts.first_confirmed(confirmation.worth_confirming(state), "recipe")
+    assert tried == ["openvino (int8)", "openvino (int8, share 0.9)", "openvino"]
 
 
 def test_a_run_that_is_stopped_while_its_recipe_is_timed_leaves_none(tmp_path):

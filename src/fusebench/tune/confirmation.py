@@ -28,7 +28,7 @@ from fusebench.tune import costs, export
 from fusebench.tune.progress import SEARCH_SHARE
 from fusebench.tune.pruning import Pruned, prune
 from fusebench.tune.screening import comparable
-from fusebench.tune.space import NOTHING, Candidate, name_of, variant_of
+from fusebench.tune.space import NOTHING, Candidate, is_lossy, name_of, variant_of
 from fusebench.tune.state import SearchState
 from fusebench.tune.surrogate import Surrogate
 
@@ -177,9 +177,13 @@ class _Confirmation:
     """Those that were exported and timed."""
 
     def first_confirmed(self, finalists: list[Candidate], folder: str) -> Best | None:
-        for _ in range(_MOST_ATTEMPTS):
+        blamed = NOTHING
+        for attempt in range(1, _MOST_ATTEMPTS + 1):
             if not finalists:
                 break
+            if attempt == _MOST_ATTEMPTS and is_lossy(blamed):
+                # One more lossy guess could lose a gain that is safe.
+                finalists.sort(key=is_lossy)
             candidate, *others = finalists
             logger.info("Confirming %s", name_of(candidate), extra={"progress": SEARCH_SHARE})
             found = self._attempt(candidate, folder)
@@ -187,10 +191,10 @@ class _Confirmation:
                 return found
             self.refused.append(f"{name_of(candidate)} was not confirmed. {found.reason}")
             logger.warning("%s", self.refused[-1])
-            if found.blamed:
-                rest = dict.fromkeys([candidate - found.blamed, *others])
-                finalists = [other for other in rest if other and not found.blamed <= other]
-                finalists = self._with_a_milder_one(candidate, found.blamed, finalists)
+            if blamed := found.blamed:
+                rest = dict.fromkeys([candidate - blamed, *others])
+                finalists = [other for other in rest if other and not blamed <= other]
+                finalists = self._with_a_milder_one(candidate, blamed, finalists)
             else:
                 # Going on until any is timed as faster would bring the luck back.
                 finalists = [other for other in others if self._gained_clearly(other)]

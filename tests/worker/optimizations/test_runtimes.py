@@ -112,6 +112,25 @@ def test_int8_leaves_out_the_layer_that_suffers_and_never_runs_with_other_weight
         assert error_of(model(*given)["hidden"], plain(*given)["hidden"]) < 1e-4
 
 
+def test_a_convolution_with_its_norm_folded_in_can_be_left_out_of_int8(folder, monkeypatch):
+    times_s = InRuntime._times_s
+
+    def alike(self, engine, artefacts):
+        found = times_s(self, engine, artefacts)
+        assert set(found) == {"0", "3"}
+        return dict.fromkeys(found, 1 if engine.tied_to else 2)
+
+    monkeypatch.setattr(InRuntime, "_times_s", alike)
+    torch.manual_seed(0)
+    blocks = [(nn.Conv2d(32, 32, 3, bias=False), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(2)]
+    model, x = nn.Sequential(*blocks[0], *blocks[1]).eval(), torch.randn(1, 32, 24, 24)
+    model[1].bias.data[:] = model[4].bias.data[:] = 0.1
+    # One scale for this input leaves nothing of the channels that count.
+    x[:, 0], model[0].weight.data[:, 0] = 300, 0
+    arm = arm_of(inference(model, x), {"openvino": {"int8": True, "share": 0.6}}, folder=folder)
+    assert 1e-4 < error_of(stepped(arm), model(x).detach()) < 0.05
+
+
 def test_openvino_computes_in_bf16_only_when_it_is_asked_to(folder):
     expected = Encoder()(ids(8, 24))["hidden"].detach()
     assert error_of(stepped(encoder_in(folder, "openvino"))["hidden"], expected) < 1e-4

@@ -14,7 +14,7 @@ from ..runtime.engines import Engine, run_in
 from ..runtime.fingerprint import processor
 from ..runtime.handle import Handle
 from ..runtime.kernel_times import Kernel
-from ..runtime.programs import arrays_of, library, read_limits, write_limits
+from ..runtime.programs import arrays_of, library, products_in, read_limits, write_limits
 from ..runtime.shapes import Form, shapes_at
 from ..runtime.unsupported import Unsupported
 
@@ -62,7 +62,22 @@ def _convert(program: Any, folder: Path) -> None:
     model = library("openvino", TELEMETRY_OFF).convert_model(program)
     if len(model.inputs) != len(program.graph_signature.user_inputs):
         raise Unsupported("OpenVINO drops one of its inputs")
+    _name_folded_products(program, model)
     save(model, folder)
+
+
+def _name_folded_products(program: Any, model: Any) -> None:
+    """Folding a norm into a product renames it, and the quantiser and the profile go by its name."""
+    products = products_in(program)
+    before = {
+        user.name: node.name for node in program.graph.nodes if node.name in products for user in node.users
+    }
+    for node in model.get_ops():
+        name = node.get_friendly_name()
+        if node.get_type_name().endswith(_PRODUCTS) and source_of(name) not in products:
+            for reader in node.output(0).get_target_inputs():
+                if source := before.get(source_of(reader.get_node().get_friendly_name())):
+                    node.set_friendly_name(f"{source}/{name}")
 
 
 class _Session:
