@@ -38,6 +38,9 @@ def build(device: str, folder: str, on: str, jit: bool, hlo: str | None = None) 
     signature = json.loads((Path(folder) / SIGNATURE).read_text())
     graph = tf.compat.v1.GraphDef.FromString((Path(folder) / GRAPH).read_bytes())
     names = [entry["name"] for entry in signature["inputs"]]
+    # The feeds take their place, and the XLA of TensorFlow 2.17 refuses even one that is unused.
+    for placeholder in [node for node in graph.node if node.op == "Placeholder"]:
+        graph.node.remove(placeholder)
 
     def call(*values: Any) -> Any:
         feeds = dict(zip(names, values, strict=True))

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -64,7 +65,12 @@ def called(q, k, v, mask):
         (models.llama, 3, {"written_out": ["model.layers.*.self_attn"]}),
         (models.sana, 2, {"calling": ["transformer_blocks.*.attn2"]}),
         (models.vit, 2, None),
-        (models.t5, 6, None),
+        pytest.param(
+            models.t5,
+            6,
+            None,
+            marks=pytest.mark.skipif(transformers.__version__ < "5", reason="its T5 is left alone"),
+        ),
     ],
 )
 def test_library_models_keep_their_output(model, calls, plan):

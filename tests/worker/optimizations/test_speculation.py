@@ -13,6 +13,8 @@ from tests.worker.optimizations import writers
 from tests.worker.optimizations.whole_model import arm_of, exported
 from tests.worker.optimizations.writers import assert_same_text, prompts, quoting, writer, writing, written
 
+pytestmark = writers.decodes
+
 
 def quoted(model, inputs, count, fault_at=None, **options):
     force = quoting(inputs, fault_at)

@@ -5,6 +5,7 @@ import gc
 import runpy
 import threading
 import weakref
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -152,6 +153,8 @@ def test_one_handle_comes_off_and_the_later_ones_are_made_without_it():
     ],
 )
 def test_an_entry_keeps_to_the_layers_that_are_named(name):
+    if catalogue()[name].get("runtime") and not find_spec(name):
+        pytest.skip(f"{name} is not installed")
     model, size = (
         drawn(contract.Denoiser(small=False)),
         (1, 16, 2, 2) if name == "int4_weights" else (2, 16, 4, 3),
