@@ -4,7 +4,7 @@ Every arm has the same inputs, one thread and one limit on the relative L2 error
 tuned twice: without int8, and with it. `sentiment` is judged by its right answers instead.
 It resumes. One cell takes a few minutes:
 
-    tune_peers.py --models minilm --allow lower_precision --budget 90 --processes 1 --no-compile
+    tune_peers.py --models minilm --allow lower_precision --budget 90 --processes 1 --peers eager ov-fp32
 """
 
 import argparse
@@ -88,7 +88,7 @@ def in_turns(
 
     run = Path(recipes["recipe"]["run_dir"]).name
     return [
-        remembered(slug("turns", run, len(peers), number), partial(measure, number))
+        remembered(slug("turns", run, *peers, number), partial(measure, number))
         for number in range(options.processes)
     ]
 
@@ -121,7 +121,7 @@ def cell(model: str, allow: str, options: argparse.Namespace) -> Lead:
     found = tuned(model, allow, options)
     if not found["best"]:
         return 0, 0, 0
-    measured = in_turns(model, {"recipe": found}, PEERS[allow] + COMPILERS * options.compile, options)
+    measured = in_turns(model, {"recipe": found}, options.peers or PEERS[allow] + COMPILERS, options)
     leads = {}
     for name, arm in measured[0].items():
         if faults := [arms[name]["fault"] for arms in measured if "fault" in arms[name]]:
@@ -175,9 +175,7 @@ def main() -> int:
     parser.add_argument("--skip", nargs="*", default=[], help="entries that the search leaves out")
     parser.add_argument("--processes", type=int, default=3, help="in which the arms take turns")
     parser.add_argument("--seconds", type=float, default=15, help="of turns in each process")
-    parser.add_argument(
-        "--no-compile", dest="compile", action="store_false", help="no torch.compile as a peer"
-    )
+    parser.add_argument("--peers", nargs="+", choices=PEERS["lossy"] + COMPILERS, help="by default, all")
     options = parser.parse_args()
     models = [model for model in options.models if model != "sentiment"]
     leads = {allow: {model: cell(model, allow, options) for model in models} for allow in options.allow}
