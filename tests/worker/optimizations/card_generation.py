@@ -5,6 +5,7 @@ import torch
 
 from fusebench.worker.optimizations.static_cache.buckets import SHORTEST
 from tests.hollow import launched, off_the_fast_path
+from tests.worker.optimizations import writers
 from tests.worker.optimizations.on_card import DEVICE, card  # noqa: F401
 from tests.worker.optimizations.whole_model import arm_of, error_of, exported
 from tests.worker.optimizations.writers import (
@@ -19,7 +20,7 @@ from tests.worker.optimizations.writers import (
 )
 
 INT8 = {"int8_weights": {"weights_only": True}}
-pytestmark = pytest.mark.filterwarnings("error:This (text|call)")
+pytestmark = [writers.needs_recent, pytest.mark.filterwarnings("error:This (text|call)")]
 
 
 def on_card(kind="llama", dtype=torch.float32, **sizes):

@@ -9,7 +9,7 @@ from fusebench.worker.backends import create_backend
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.loaded_side import LoadedSide
 from tests.worker.optimizations import inline_models as models
-from tests.worker.optimizations import rotations
+from tests.worker.optimizations import rotations, writers
 from tests.worker.optimizations.inline_models import (
     Odd,
     applied,
@@ -77,6 +77,7 @@ def test_a_card_of_the_first_generation_is_told_why_not(entry, card):  # noqa: F
         find(entry, models.llama(device=DEVICE))
 
 
+@writers.needs_recent
 def test_a_learned_bias_keeps_t5_from_the_attention_kernel_but_for_its_cross_attention():
     plan = check("fused_attention", models.t5(device=DEVICE), 2)
     assert "adds a bias" in plan["refused"][0]

@@ -15,7 +15,7 @@ from fusebench.worker.optimizations.internal_formats.apply import are_allowed
 from fusebench.worker.optimizations.traits import catalogue
 from fusebench.worker.workloads.base import Workload
 from tests import hollow
-from tests.worker.optimizations import inline_models, test_skip_padding, whole_model
+from tests.worker.optimizations import inline_models, test_skip_padding, whole_model, writers
 from tests.worker.optimizations.on_card import DEVICE, card, kernels  # noqa: F401
 from tests.worker.optimizations.whole_model import calls, error_of, exported, inference, stepped
 
@@ -154,6 +154,7 @@ def test_sgd_without_momentum_has_no_fused_form_on_the_card():
         arm_of(workload, "fused_optimizer")
 
 
+@writers.needs_recent
 def test_a_padded_text_model_is_captured_with_its_default_attention():
     arm = arm_of(inline_models.llama("sdpa", DEVICE), "graph_replay")
     assert calls(arm) == [1] and kernels(arm)[1]["replay"] == 1

@@ -182,7 +182,7 @@ def entries_for(device):
     for name, traits in catalogue().items():
         if traits.get("permanent") or kind not in traits.get("devices", [kind]):
             continue
-        if traits.get("generates") and not writers.HAS_DECODING:
+        if traits.get("generates") and not writers.IS_RECENT:
             continue
         if name == "torch_compile":
             # On a CPU, `freezing_compiler` stands for Inductor.

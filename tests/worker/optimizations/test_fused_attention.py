@@ -2,13 +2,13 @@ import math
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.fused_attention import apply as attention
 from tests.worker.optimizations import inline_models as models
+from tests.worker.optimizations import writers
 from tests.worker.optimizations.inline_models import (
     Odd,
     applied,
@@ -65,12 +65,7 @@ def called(q, k, v, mask):
         (models.llama, 3, {"written_out": ["model.layers.*.self_attn"]}),
         (models.sana, 2, {"calling": ["transformer_blocks.*.attn2"]}),
         (models.vit, 2, None),
-        pytest.param(
-            models.t5,
-            6,
-            None,
-            marks=pytest.mark.skipif(transformers.__version__ < "5", reason="its T5 is left alone"),
-        ),
+        pytest.param(models.t5, 6, None, marks=writers.needs_recent),
     ],
 )
 def test_library_models_keep_their_output(model, calls, plan):

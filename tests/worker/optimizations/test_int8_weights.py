@@ -67,7 +67,7 @@ def test_with_weights_only_an_outlier_in_the_input_costs_no_accuracy(rows, width
         quantised(layer, weights_only=True)(torch.randn(1, 64))
 
 
-@writers.decodes
+@writers.needs_recent
 @pytest.mark.parametrize("others", [[], ["static_cache"]])
 @pytest.mark.parametrize(
     ("entry", "most"), [({"int8_weights": {"weights_only": True}}, 0.04), ("int4_weights", 0.35)]

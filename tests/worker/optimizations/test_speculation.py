@@ -13,7 +13,7 @@ from tests.worker.optimizations import writers
 from tests.worker.optimizations.whole_model import arm_of, exported
 from tests.worker.optimizations.writers import assert_same_text, prompts, quoting, writer, writing, written
 
-pytestmark = writers.decodes
+pytestmark = writers.needs_recent
 
 
 def quoted(model, inputs, count, fault_at=None, **options):

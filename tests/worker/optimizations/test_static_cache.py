@@ -24,7 +24,7 @@ from tests.worker.optimizations import writers
 from tests.worker.optimizations.whole_model import arm_of, calls, exported, inference
 from tests.worker.optimizations.writers import Stream, assert_same_text, prompts, writer, writing, written
 
-pytestmark = [writers.decodes, pytest.mark.filterwarnings("error:This (text|call)")]
+pytestmark = [writers.needs_recent, pytest.mark.filterwarnings("error:This (text|call)")]
 
 
 @pytest.fixture

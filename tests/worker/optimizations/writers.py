@@ -12,8 +12,8 @@ from packaging.version import Version
 from fusebench.worker.workloads.base import Workload
 
 VOCABULARY, END = 24, 1
-HAS_DECODING = Version(transformers.__version__) >= Version("5.27")
-decodes = pytest.mark.skipif(not HAS_DECODING, reason="the entries for generation need transformers 5.27")
+IS_RECENT = Version(transformers.__version__) >= Version("5.27")
+needs_recent = pytest.mark.skipif(not IS_RECENT, reason="it needs transformers 5.27")
 _DRAFTS = tempfile.TemporaryDirectory()
 
 
