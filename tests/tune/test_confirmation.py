@@ -77,6 +77,16 @@ def test_after_two_lossy_forms_have_failed_the_last_try_is_a_safe_one(monkeypatc
     assert tried == ["openvino (int8)", "openvino (int8, share 0.9)", "openvino"]
 
 
+def test_a_search_without_a_gain_says_what_kept_out_the_large_ones_and_what_it_did_not_reach():
+    choices = [Choice(name, [{"name": name}]) for name in ("channels_last", "openvino", "aot_inductor")]
+    trials = [
+        TrialResult(["channels_last"], "timed", 1, 0.0, 1e-4),
+        TrialResult(["openvino"], "not_applied", 1, reason="openvino: Run: pip install openvino"),
+    ]
+    said = confirmation._why_none(config(), SearchState(choices, SIZES, 100, trials=trials), [])
+    assert said.endswith("openvino: Run: pip install openvino. The budget did not reach 1 of 3 changes.")
+
+
 def test_a_run_that_is_stopped_while_its_recipe_is_timed_leaves_none(tmp_path):
     def measure(bench, *rest):
         assert list(bench.work.rglob("plan.json"))

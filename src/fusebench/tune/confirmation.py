@@ -157,12 +157,26 @@ def _why_none(config: TuneConfig, state: SearchState, finalists: list[Candidate]
         return f"{name_of(finalists[0])} looks best, but tune.confirm is false, so no gain is claimed."
     outcomes = {tried.outcome for tried in state.tried.values()}
     if "timed" in outcomes:
-        return f"No candidate that passed the gate saved {config.measure.min_effect_pct:g}% of a step."
+        least = f"No candidate that passed the gate saved {config.measure.min_effect_pct:g}% of a step."
+        return " ".join([least, *_left_to_try(state)])
     if state.untried and outcomes <= {"unfinished", "not_applied"}:
         return "The budget ran out before any candidate was timed. Raise tune.budget_s."
     return (
         "No candidate ran and passed the gate." if outcomes - {"not_applied"} else "There was nothing to try."
     )
+
+
+def _left_to_try(state: SearchState) -> list[str]:
+    """Say what kept out the changes that usually gain most, and what the budget did not reach."""
+    refusals = {
+        min(choice.names): tried.trials[0].reason.rstrip(".") + "."
+        for candidate, tried in state.tried.items()
+        for choice in candidate
+        if len(candidate) == 1 and tried.outcome == "not_applied" and choice.kind in ("outer", "runtime")
+    }
+    untried = sum(choice not in state.outdone for choice in state.untried)
+    unreached = [f"The budget did not reach {untried} of {len(state.choices)} changes."] if untried else []
+    return [*refusals.values(), *unreached]
 
 
 @dataclass

@@ -189,7 +189,7 @@ def _announce(state: SearchState) -> None:
     whole_s = left_s + confirmation_s
     end = strftime("%H:%M", localtime(time() + whole_s + 59))
     logger.info(
-        "The search has %.0f s left. The whole run should end within %.0f s, by %s.", left_s, whole_s, end
+        "The search has %.0f s left. This tuning should end within %.0f s, by %s.", left_s, whole_s, end
     )
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.skip_padding.grouping import grouped
 from fusebench.worker.workloads.base import Inputs, Workload
-from tests.worker.optimizations.whole_model import arm_of, calls, error_of, exported
+from tests.worker.optimizations.whole_model import arm_of, calls, error_of, exported, recipe_of
 
 ENTRY = {"skip_padding": {"call_tokens": 1}}
 
@@ -47,6 +47,13 @@ def tuned():
     arm = arm_of(workload(Encoder(), batch(30, 3, 4, 17)), ENTRY)
     assert calls(arm) == [1]
     return exported(arm, Encoder().eval())
+
+
+@pytest.mark.parametrize(("entry", "count"), [(ENTRY, 0), ("half_weights", 1)])
+def test_warming_up_on_a_cpu_makes_each_call_once_or_not_at_all(entry, count):
+    recipe, model = recipe_of(arm_of(workload(Encoder(), batch(30, 3, 4, 17)), entry)), Encoder().eval()
+    recipe.warm_up(recipe.apply(model))
+    assert len(model.seen) == count
 
 
 @torch.no_grad()

@@ -41,6 +41,8 @@ class Handle:
         """Each is entered for as long as the handle is on."""
         self.resets: list[Callable[[], object]] = []
         """Each forgets what is kept from earlier calls. They also run when an assumed layer changes."""
+        self.needs_warm_up = True
+        """Its first call may compile, load or pack something."""
         self.warmed: list[Callable[[], object]] = []
         """Each is called at the end of a recipe's `warm_up`, after which no call should compile."""
         self.counts: Counter[str] = Counter()

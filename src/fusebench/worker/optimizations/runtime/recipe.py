@@ -95,8 +95,10 @@ class Recipe:
         if stack := self._in_use(module).stack:
             from .warming import warm_up
 
-            warm_up(module, stack.outline)
-            for done in [done for handle in stack.handles for done in handle.warmed]:
+            waiting = [done for handle in stack.handles for done in handle.warmed]
+            if any(handle.needs_warm_up for handle in stack.handles):
+                warm_up(module, stack.outline, compiles=bool(waiting))
+            for done in waiting:
                 done()
         elif self.plan["steps"] and not self.plan["has_module"]:
             module()

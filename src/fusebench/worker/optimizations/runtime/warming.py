@@ -12,14 +12,16 @@ from .outline import Outline
 _CALLS = 3
 
 
-def warm_up(module: nn.Module, outline: Outline) -> None:
+def warm_up(module: nn.Module, outline: Outline, compiles: bool) -> None:
     """Make each call of the outline. The model's buffers and the random generators end as they began."""
     places = [(module.get_submodule(layer), name) for layer, name in outline["state"]]
     kept = [(layer, name, getattr(layer, name, None)) for layer, name in places]
     values = [None if tensor is None else tensor.clone() for *_, tensor in kept]
     devices = {weight.device for weight in module.parameters()} | {torch.device("cpu")}
-    # Without graphs one whole generation is enough, since it calls the layers many times.
-    repeated = [one for one in outline["examples"] if len(devices) > 1 or one["method"] != "generate"]
+    # Without graphs only torch.compile may do more in a later call, and one generation makes many.
+    repeated = [
+        one for one in outline["examples"] if len(devices) > 1 or (compiles and one["method"] != "generate")
+    ]
     with ExitStack() as stack:
         for device in devices:
             own = [] if device.type == "cpu" else [device]

@@ -31,6 +31,7 @@ def apply(
 ) -> Handle:
     """`inputs` has each argument's role, or its `repr` if it is no tensor. `outputs` has their roles."""
     handle, target = Handle(), module.get_submodule(layer)
+    handle.needs_warm_up = False
     handle.wrap(target, lambda call: InGroups(call, mask, inputs, outputs, call_tokens, handle.counts))
     inner = [found for _, found in named_layers(target)]
     # Other layers might mix the rows, and a hook would see a part of the batch.

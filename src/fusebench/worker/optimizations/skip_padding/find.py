@@ -30,6 +30,10 @@ _TOLERANCE = 0.1
 _DEEPEST = 3
 _REPEATS = 3
 _ODD_FILLER = 100
+_READS_PADDING = (
+    "the step reads or returns its padded positions. Pool by the mask within the step, "
+    "or for a script within an nn.Module that wraps the model"
+)
 
 
 def find(site: Site, options: Options) -> Plan:
@@ -63,7 +67,7 @@ def find(site: Site, options: Options) -> Plan:
             planned = {key: getattr(outcome, key) for key in ("mask", "inputs", "outputs", "call_tokens")}
             steps.append({"layer": name, **planned})
         else:
-            why = outcome if isinstance(outcome, str) else "the step reads or returns its padded positions"
+            why = outcome if isinstance(outcome, str) else _READS_PADDING
             refused.append(f"{name or 'the model'} is left alone: {why}")
     if not steps:
         raise NotApplied(
