@@ -10,7 +10,7 @@ from fusebench.worker.optimizations.plans import PlanStore
 from fusebench.worker.optimizations.static_cache.buckets import SHORTEST
 from fusebench.worker.workloads.base import Workload
 from tests.worker.optimizations import writers
-from tests.worker.optimizations.whole_model import arm_of, exported
+from tests.worker.optimizations.whole_model import arm_of, error_of, exported
 from tests.worker.optimizations.writers import assert_same_text, prompts, quoting, writer, writing, written
 
 pytestmark = writers.needs_recent
@@ -51,6 +51,22 @@ def test_a_quotation_gets_the_plain_models_logits_in_fewer_calls(monkeypatch, ki
     assert_same_text(ours, theirs)
     assert seen == expected and ours.cache.get_seq_length() == theirs.cache.get_seq_length()
     assert counts_of(model)["calls"] < 25 and counts_of(model)["drafted"] > counts_of(model)["accepted"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.parametrize(("attention", "lowered"), [("eager", False), ("eager", True), ("sdpa", True)])
+def test_a_static_caches_masks_suit_either_attention_also_under_autocast(
+    monkeypatch, kind, attention, lowered
+):
+    writers.without_inductor(monkeypatch)
+    model, inputs = never_ending(kind), prompts(20)
+    model.config._attn_implementation = attention
+    with torch.autocast("cpu", enabled=lowered):
+        arm = arm_of(quoting_workload(model, inputs, 20), "prompt_lookup", "static_cache")
+        expected = torch.stack(quoted(model, inputs, 20)[0].logits)
+        with arm.active():
+            actual = torch.stack(quoted(model, inputs, 20)[0].logits)
+    assert error_of(actual, expected) < (0.1 if lowered else 1e-4)
 
 
 def test_an_end_of_text_within_a_draft_ends_it():

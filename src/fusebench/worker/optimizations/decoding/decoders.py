@@ -43,6 +43,7 @@ class Prefilled:
             encoded = BaseModelOutput(self.encoded)
             inputs = {
                 "decoder_input_ids": ids,
+                "decoder_attention_mask": mask if mask is not None and mask.dim() == 4 else None,
                 "encoder_outputs": encoded,
                 "attention_mask": self.encoder_mask,
             }

@@ -65,19 +65,22 @@ class Bucket:
         from transformers import Cache, EncoderDecoderCache
 
         places = start + torch.arange(ids.shape[1], device=ids.device)
-        mask = ~self._padding & (torch.arange(self.length, device=ids.device) < start + ids.shape[1])
+        columns = torch.arange(self.length, device=ids.device)
+        mask = ~self._padding & (columns < start + ids.shape[1])
         held = Cache(_layers(self.own, start, places))
         if self._crossed:
             held = EncoderDecoderCache(held, Cache(_layers(self._crossed, self._crossed[0].shape[2], None)))
-        return replace(self._inputs, cache=held, encoder_mask=self._encoder_bias()).logits(ids, places, mask)
+        inputs, dtype = replace(self._inputs, cache=held), self.own[0].dtype
+        if ids.shape[1] > 1:
+            mask = _bias(mask[:, None] & (columns <= places[:, None]), dtype)
+        if inputs.encoder_mask is not None:
+            inputs = replace(inputs, encoder_mask=_bias(inputs.encoder_mask[:, None], dtype))
+        return inputs.logits(ids, places, mask)
 
-    def _encoder_bias(self) -> Tensor | None:
-        """transformers takes a mask of four axes as it is. It would read the values of one with two."""
-        mask, encoded = self._inputs.encoder_mask, self._inputs.encoded
-        if mask is None or encoded is None:
-            return None
-        bias = torch.zeros_like(mask, dtype=encoded.dtype).masked_fill(~mask, torch.finfo(encoded.dtype).min)
-        return bias[:, None, None]
+
+def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """transformers takes a mask of four axes as it is. It would read values to see whether it needs one."""
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)[:, None]
 
 
 def tensors_of(held: Any) -> list[Tensor]:
