@@ -58,8 +58,11 @@ class Compiler:
         held = [None if number in recorder.made else tensor for number, tensor in enumerate(recorder.tensors)]
         runs = [(self._runner(piece), piece.reads, piece.writes) for piece in pieces]
         step = _Chain(runs, held, inputs, recorder.number_of(logits))
-        # Other tokens at another place show whether the recording has kept either as a constant.
-        ids, start = ids + 1, start + 1
+        # Other tokens at another place show whether the recording has kept either as a constant. They follow
+        # a real first token and differ, since a model magnifies its rounding on a text like none it has seen.
+        vocabulary = logits.shape[-1]
+        step(ids, start)
+        ids, start = (ids + torch.arange(ids.shape[1]) + vocabulary // 3) % vocabulary, start + 1
         actual, expected = step(ids, start).float(), bucket.forward(ids, start).float()
         if not (actual - expected).norm() <= _MOST_ERROR * expected.norm():
             raise Unsupported("the compiled decoding step gives other logits than the model's own code")
