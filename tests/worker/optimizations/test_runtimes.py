@@ -112,7 +112,7 @@ def test_int8_leaves_out_the_layer_that_suffers_and_never_runs_with_other_weight
         assert error_of(model(*given)["hidden"], plain(*given)["hidden"]) < 1e-4
 
 
-def test_a_convolution_with_its_norm_folded_in_can_be_left_out_of_int8(folder, monkeypatch):
+def test_a_convolution_with_its_norm_folded_in_can_be_left_out_of_int8(tmp_path, monkeypatch):
     times_s = InRuntime._times_s
 
     def alike(self, engine, artefacts):
@@ -127,7 +127,7 @@ def test_a_convolution_with_its_norm_folded_in_can_be_left_out_of_int8(folder, m
     model[1].bias.data[:] = model[4].bias.data[:] = 0.1
     # One scale for this input leaves nothing of the channels that count.
     x[:, 0], model[0].weight.data[:, 0] = 300, 0
-    arm = arm_of(inference(model, x), {"openvino": {"int8": True, "share": 0.6}}, folder=folder)
+    arm = arm_of(inference(model, x), {"openvino": {"int8": True, "share": 0.6}}, folder=tmp_path)
     assert 1e-4 < error_of(stepped(arm), model(x).detach()) < 0.05
 
 

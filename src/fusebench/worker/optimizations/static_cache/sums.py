@@ -53,7 +53,7 @@ def _by_bytes(rows: Tensor, weight: Tensor) -> Tensor:
         return [(part.view(torch.int32) & mask).float() for mask in _BYTES]
 
     blocks = torch.cat([rows[:, at::4] / 256**at for at in range(4)]).chunk(4)
-    offsets = reduce(add, (blocks[at] * (_OFFSET * 256**at) for at in range(3))).sum(1, keepdim=True)
+    offsets: Tensor = reduce(add, (blocks[at] * (_OFFSET * 256**at) for at in range(3))).sum(1, keepdim=True)
     return _summed(list(blocks), weight, read) - offsets
 
 
