@@ -101,11 +101,11 @@ def estimate(rounds: Sequence[RoundRatio], max_rounds: int, *, last: bool) -> Es
         looks = early_looks(max_rounds)
         alpha = _ALPHA if not looks else _ALPHA / 2 if last else _ALPHA / 2 / len(looks)
         half = _half_width(_round_variance(used), count, alpha)
-        low, high = _gain_pct(centre + half), _gain_pct(centre - half)
+        low, high = gain_pct_of(centre + half), gain_pct_of(centre - half)
     # Geometric, so that the two times give exactly the gain.
     baseline_s = math.exp(math.fsum(math.log(ratio.baseline_s) for ratio in used) / count)
     variant_s = baseline_s * math.exp(centre)
-    return Estimate(_gain_pct(centre), low, high, count, baseline_s, variant_s, uneven=used is not rounds)
+    return Estimate(gain_pct_of(centre), low, high, count, baseline_s, variant_s, uneven=used is not rounds)
 
 
 def ratios_in_use(rounds: Sequence[RoundRatio]) -> Sequence[RoundRatio]:
@@ -156,5 +156,5 @@ def _mean_and_variance(values: Sequence[float]) -> tuple[float, float]:
     return mean, math.fsum((value - mean) ** 2 for value in values) / max(1, len(values) - 1)
 
 
-def _gain_pct(log_ratio: float) -> float:
+def gain_pct_of(log_ratio: float) -> float:
     return -100 * math.expm1(min(log_ratio, 50)) + 0.0

@@ -174,7 +174,7 @@ def _left_to_try(state: SearchState) -> list[str]:
         for choice in candidate
         if len(candidate) == 1 and tried.outcome == "not_applied" and choice.kind in ("outer", "runtime")
     }
-    untried = sum(choice not in state.outdone for choice in state.untried)
+    untried = len(state.not_reached)
     unreached = [f"The budget did not reach {untried} of {len(state.choices)} changes."] if untried else []
     return [*refusals.values(), *unreached]
 

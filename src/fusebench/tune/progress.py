@@ -206,8 +206,7 @@ def _skipped(tried: Tried) -> Skipped:
 
 
 def _not_reached(state: SearchState, run_dir: Path) -> list[Skipped]:
-    untried = [choice for choice in state.untried if choice not in state.outdone]
-    alone = [frozenset({choice}) for choice in untried]
+    alone = [frozenset({choice}) for choice in state.not_reached]
     searching_s = state.spent_s + 1.5 * sum(costs.trial_s(state, candidate) for candidate in alone)
     confirming_s = max((costs.confirmation_s(state, candidate) for candidate in alone), default=0)
     budget_s = 10 * math.ceil(max(searching_s, (searching_s + confirming_s) / costs.WHOLE_RUN) / 10)
@@ -215,7 +214,7 @@ def _not_reached(state: SearchState, run_dir: Path) -> list[Skipped]:
         "The budget did not reach it. To go on: "
         f"fusebench rerun {shlex.quote(str(run_dir))} --resume --set tune.budget_s={budget_s}"
     )
-    return [Skipped(name=choice.label, reason=reason) for choice in untried]
+    return [Skipped(name=choice.label, reason=reason) for choice in state.not_reached]
 
 
 def _tell(state: SearchState, tried: Tried, number: int) -> None:

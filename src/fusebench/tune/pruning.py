@@ -8,7 +8,7 @@ from time import monotonic
 from fusebench.benchmark.bench import Bench
 from fusebench.benchmark.inspection import Inspection
 from fusebench.benchmark.sides import prepare
-from fusebench.measure.statistics import Estimate
+from fusebench.measure.statistics import Estimate, gain_pct_of
 from fusebench.measure.turns import SequentialTest
 from fusebench.measure.worker import SideFault
 from fusebench.result import Contribution
@@ -96,11 +96,9 @@ def shown_by_the_search(state: SearchState, candidate: Candidate, part: Choice) 
 def _if_clear(
     part: Choice, log_ratio: float, error: float, min_effect_pct: float, reason: str
 ) -> Contribution | None:
-    if -100 * math.expm1(log_ratio + _CLEAR_ERRORS * error) < min_effect_pct:
+    if gain_pct_of(log_ratio + _CLEAR_ERRORS * error) < min_effect_pct:
         return None
-    return Contribution(
-        part=part.label, kept=True, improvement_pct=-100 * math.expm1(log_ratio), reason=reason
-    )
+    return Contribution(part=part.label, kept=True, improvement_pct=gain_pct_of(log_ratio), reason=reason)
 
 
 def _contribution(

@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean, variance
 
 from fusebench.config.measure import Measure
+from fusebench.measure.statistics import gain_pct_of
 from fusebench.result import Evaluation, Proof, QualityScore
 from fusebench.tune.space import Candidate, Choice
 
@@ -64,7 +65,7 @@ class Tried:
 
     def gain_pct(self, errors: float = 0) -> float:
         """Return the gain, moved by this many standard errors."""
-        return -100 * math.expm1(self.log_ratio - errors * self.error) + 0.0
+        return gain_pct_of(self.log_ratio - errors * self.error)
 
 
 @dataclass(frozen=True)
@@ -123,3 +124,8 @@ class SearchState:
         """The choices that are in no candidate whose trial came to an end."""
         ended = [candidate for candidate, tried in self.tried.items() if tried.outcome != "unfinished"]
         return [choice for choice in self.choices if not any(choice in candidate for candidate in ended)]
+
+    @cached_property
+    def not_reached(self) -> list[Choice]:
+        """The untried choices that more time would try."""
+        return [choice for choice in self.untried if choice not in self.outdone]

@@ -8,6 +8,7 @@ from torch import nn
 
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.int8_weights.apply import quantised
+from fusebench.worker.optimizations.static_cache import sums
 from tests.conftest import require
 from tests.worker.optimizations import writers
 from tests.worker.optimizations.whole_model import arm_of, calls, error_of, exported, inference, stepped
@@ -68,16 +69,20 @@ def test_with_weights_only_an_outlier_in_the_input_costs_no_accuracy(rows, width
 
 
 @writers.needs_recent
-@pytest.mark.parametrize("others", [[], ["static_cache"]])
+@pytest.mark.parametrize(
+    ("others", "vectors"),
+    [([], "AVX2"), *((["static_cache"], name) for name in ("DEFAULT", "AVX2", "AVX512"))],
+)
 @pytest.mark.parametrize(
     ("entry", "most"), [({"int8_weights": {"weights_only": True}}, 0.04), ("int4_weights", 0.35)]
 )
-def test_gpt2s_layers_and_the_output_layer_are_quantised(monkeypatch, entry, most, others):
+def test_gpt2s_layers_and_the_output_layer_are_quantised(monkeypatch, entry, most, others, vectors):
     def logits(model):
         options = {"max_new_tokens": 4, "logits_processor": [writers.quoting(inputs)]}
         return torch.stack(writers.written(model, inputs, **options).logits)
 
     writers.without_inductor(monkeypatch)
+    monkeypatch.setattr(sums, "VECTORS", vectors)
     model, inputs = writers.writer("gpt2", layers=1, width=128, vocabulary=128), writers.prompts(12)
     arm = arm_of(writers.writing(model, inputs), entry, *others)
     assert len(arm.optimizations[0].plan["targets"]) == 5

@@ -81,7 +81,7 @@ def test_a_product_is_recorded_as_it_would_run_without_being_computed(monkeypatc
         return output, *pieces_of(recorder, output, [])
 
     (output, real), (placeholder, piece) = recorded(False), recorded(True)
-    assert piece.digest == real.digest and not torch.allclose(placeholder, output)
+    assert piece.digest == real.digest and output.any() and not placeholder.any()
     torch.testing.assert_close(piece(*piece.example())[0], rows @ weight.T * scales, atol=1e-3, rtol=1e-5)
 
 
