@@ -32,7 +32,8 @@ def find(site: Site, options: Options) -> Plan:
 
 def _quantise(source: Path, target: Path, samples: Samples, exempt: Collection[str]) -> None:
     nncf, model = library("nncf", TELEMETRY_OFF), core().read_model(source / MODEL)
-    nncf.set_log_level(logging.ERROR)
+    # Its own `set_log_level` would also change handlers that belong to others.
+    logging.getLogger("nncf").setLevel(logging.ERROR)
     kinds = {node.get_friendly_name(): node.get_type_name() for node in model.get_ops()}
     # Embeddings and the products of attention add error in int8, and save next to nothing.
     ignored = [
