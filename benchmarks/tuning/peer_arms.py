@@ -21,6 +21,8 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 _LEAST_TURNS = 5
 # An arm that takes this much longer than the quickest is timed only once.
 _HOPELESS = 3.5
+# Its manual asks for 7 bits on a processor without VNNI.
+_ORT_WEIGHTS = {"per_channel": True, "reduce_range": "vnni" not in Path("/proc/cpuinfo").read_text()}
 
 
 class Positional(torch.nn.Module):
@@ -78,11 +80,9 @@ class Peers:
                 feeds = (dict(zip(names, arrays, strict=True)) for arrays in self.arrays)
                 reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
                 unsigned = quantization.QuantType.QUInt8
-                quantization.quantize_static(
-                    model, lowered, reader, per_channel=True, activation_type=unsigned
-                )
+                quantization.quantize_static(model, lowered, reader, activation_type=unsigned, **_ORT_WEIGHTS)
             else:
-                quantization.quantize_dynamic(model, lowered, ["MatMul"], per_channel=True)
+                quantization.quantize_dynamic(model, lowered, ["MatMul"], **_ORT_WEIGHTS)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         session = onnxruntime.InferenceSession(lowered if int8 else plain, options)

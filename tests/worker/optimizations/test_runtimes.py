@@ -112,6 +112,45 @@ def test_int8_leaves_out_the_layer_that_suffers_and_never_runs_with_other_weight
         assert error_of(model(*given)["hidden"], plain(*given)["hidden"]) < 1e-4
 
 
+def with_a_loud_token(x, layer):
+    x[..., 0, :] *= 300
+
+
+def with_a_loud_channel(x, layer):
+    x[..., 0] *= 100
+    layer.weight[:, 0] /= 100
+
+
+def with_the_largest_sums(x, layer):
+    x.copy_(1 + x / 100), layer.weight.fill_(1)
+
+
+def with_a_silent_token(x, layer):
+    x[..., 0, :] = 0
+
+
+@pytest.mark.parametrize("shape", [(24, WIDTH), (2, 12, WIDTH)])
+@pytest.mark.parametrize(
+    "spoil", [with_a_loud_token, with_a_loud_channel, with_the_largest_sums, with_a_silent_token]
+)
+@torch.no_grad()
+def test_every_token_keeps_its_precision_in_the_int8_of_onnxruntime(tmp_path, spoil, shape):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH)), torch.randn(shape)
+    spoil(x, model[0])
+    arm = arm_of(inference(model, x), {"onnxruntime": {"int8": True}}, folder=tmp_path)
+    errors = (stepped(arm) - model(x)).norm(dim=-1) / model(x).norm(dim=-1)
+    assert 1e-5 < errors.max() < 0.03
+
+
+@torch.no_grad()
+def test_a_layer_that_is_called_twice_is_right_in_int8(tmp_path, name):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(layer := nn.Linear(WIDTH, WIDTH), nn.Tanh(), layer), torch.randn(2, 12, WIDTH)
+    arm = arm_of(inference(model, x), {name: {"int8": True}}, folder=tmp_path)
+    assert 1e-4 < error_of(stepped(arm), model(x)) < 0.05
+
+
 def test_a_convolution_with_its_norm_folded_in_can_be_left_out_of_int8(tmp_path, monkeypatch):
     times_s = InRuntime._times_s
 

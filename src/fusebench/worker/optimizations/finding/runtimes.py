@@ -8,22 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...errors import NotApplied
 from ...protocol import Plan
 from ..runtime.engines import Engine
-from ..runtime.handle import Call
 from ..runtime.kernel_times import Kernel
 from ..runtime.shapes import form_for
 from ..runtime.unsupported import Unsupported
 from .artefacts import Artefact, built_once, exports_of
 from .layer_precision import chosen, errors_at_output, left_alone, scores_of
+from .rounding import Rounding
 from .site import Site
-from .swapping import swapped
 from .traffic import SeenCall, at_each_call
 
 Samples = list[list[Tensor]]
@@ -39,8 +36,7 @@ _PROFILED_CALLS = 6
 class Quantiser:
     write: Callable[[Path, Path, Samples, Collection[str]], None]
     """Takes an artefact's folder, the folder for its int8 form, real inputs, and the nodes to leave alone."""
-    smoothing: float = 0
-    """SmoothQuant's exponent, if it moves the outliers of a linear layer's input to the weight."""
+    rounding: Rounding
     kinds: tuple[type[nn.Module], ...] = (nn.Module,)
     """The layers that it takes."""
 
@@ -143,7 +139,8 @@ class InRuntime:
             if name in names and isinstance(layer, quantiser.kinds)
         ]
         errors = errors_at_output(
-            site, {layer: partial(_in_int8, quantiser.smoothing, layer) for layer in layers}
+            site,
+            {layer: partial(quantiser.rounding.imitate, layer) for layer in layers},
         )
         return errors, {layer: saved_s.get(site.allowed[layer], usual_s) for layer in layers}
 
@@ -169,22 +166,3 @@ def _by_layer_us(built: Artefact, kernels: Sequence[Kernel]) -> dict[str, float]
 
 def _into(quantiser: Quantiser, source: Path, samples: Samples, nodes: list[str], target: Path) -> None:
     quantiser.write(source, target, samples, nodes)
-
-
-def _in_int8(smoothing: float, layer: Any, forward: Call, /, given: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Make a layer's call as a runtime does in int8: one scale for the input, and one for each weight row."""
-    weight = layer.weight.detach()
-    scales: Tensor | float = 1.0
-    if smoothing and weight.dim() == 2:
-        inputs, weights = given.abs().reshape(-1, given.shape[-1]).amax(0), weight.abs().amax(0)
-        scales = inputs.clamp_min(1e-5) ** smoothing / weights.clamp_min(1e-5) ** (1 - smoothing)
-    given, weight = given / scales, weight * scales
-    step = (given.max().clamp_min(0) - given.min().clamp_max(0)) / 255
-    steps = weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True) / 127
-    with swapped([(layer, "weight", _rounded(weight, steps))]):
-        return forward(_rounded(given, step), *args, **kwargs)
-
-
-def _rounded(values: Tensor, step: Tensor) -> Tensor:
-    step = step.clamp_min(torch.finfo(values.dtype).tiny)
-    return (values / step).round() * step

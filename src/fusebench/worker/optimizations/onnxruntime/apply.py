@@ -32,8 +32,8 @@ def engine_for(int8: bool = False) -> Engine:
     return Engine(
         "onnxruntime",
         _convert,
-        _Session,
-        _Profiler,
+        lambda folder, _: Session(folder),
+        lambda folder, _: _Profiler(folder),
         # Without VNNI, sums of int8 products can saturate.
         tied_to=repr(processor()) if int8 else "",
         building_again="converts it again" + ", without int8, which needs a new tuning" * int8,
@@ -63,8 +63,9 @@ def _convert(program: Any, folder: Path) -> None:
     converted.save(folder / MODEL, external_data=True)
 
 
-class _Session:
-    def __init__(self, folder: Path, form: Form, profile: Path | None = None) -> None:
+class Session:
+    def __init__(self, folder: Path, profile: Path | None = None, model: bytes = b"") -> None:
+        """`model` is another graph over the weights in `folder`."""
         runtime = library("onnxruntime", TELEMETRY_OFF)
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
@@ -72,7 +73,8 @@ class _Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        self._session = runtime.InferenceSession(folder / MODEL, options, providers=["CPUExecutionProvider"])
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        self._session = runtime.InferenceSession(model or folder / MODEL, options, ["CPUExecutionProvider"])
         self._session.disable_fallback()
         self._limits = read_limits(folder)
         self._inputs = {
@@ -85,10 +87,10 @@ class _Session:
         return list(map(torch.from_numpy, outputs))
 
 
-class _Profiler(_Session):
-    def __init__(self, folder: Path, form: Form) -> None:
+class _Profiler(Session):
+    def __init__(self, folder: Path) -> None:
         self._scratch = tempfile.TemporaryDirectory()
-        super().__init__(folder, form, Path(self._scratch.name, "profile"))
+        super().__init__(folder, Path(self._scratch.name, "profile"))
 
     def read_times(self) -> None:
         """Do nothing, since ONNX Runtime keeps the times of every call."""

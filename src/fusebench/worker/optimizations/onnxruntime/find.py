@@ -3,42 +3,70 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ...protocol import Plan
 from ..finding import artefacts
+from ..finding.rounding import Rounding, channel_peaks, weight_bits
 from ..finding.runtimes import Quantiser, Samples, plan_in_runtime
 from ..finding.site import Proof, Site
 from ..runtime.programs import copy_limits, library
+from ..runtime.unsupported import Unsupported
 from . import Options
-from .apply import MODEL, TELEMETRY_OFF, engine_for, sources_of
+from .apply import MODEL, TELEMETRY_OFF, Session, engine_for, sources_of
 
 NEVER_RAN = artefacts.NEVER_RAN
+_ROUNDING = Rounding(smoothing=0.5, per_token=True)
 
 
 def find(site: Site, options: Options) -> Plan:
     library("onnxscript", TELEMETRY_OFF)
-    quantiser = Quantiser(_quantise, kinds=(nn.Linear,)) if options.int8 else None
+    quantiser = Quantiser(_quantise, _ROUNDING, (nn.Linear,)) if options.int8 else None
     return plan_in_runtime(site, engine_for, "fp32", quantiser, options.share)
 
 
 def _quantise(source: Path, target: Path, samples: Samples, exempt: Collection[str]) -> None:
-    """It scales each input when it is given, so it needs no samples. Its int8 convolutions are slow."""
+    """Quantise the matrix products. The runtime's int8 convolutions are slow."""
     import onnx
 
-    model = onnx.load(source / MODEL)
-    # The quantiser turns a Gemm into a MatMul, whose weight then has another shape than is noted here.
-    del model.graph.value_info[:]
-    left = [node.name for node in model.graph.node if not sources_of(node.name).isdisjoint(exempt)]
+    from .balancing import balance, products_by_input
+
+    edited = library("onnxruntime.quantization.onnx_model", TELEMETRY_OFF).ONNXModel(
+        onnx.load(source / MODEL)
+    )
+    edited.replace_gemm_with_matmul()
+    # The weight of what was a Gemm now has another shape than is noted here.
+    del edited.model.graph.value_info[:]
+    products = products_by_input(edited.model, lambda name: sources_of(name).isdisjoint(exempt))
+    names = [node.name for nodes in products.values() for node in nodes]
+    if not names:
+        raise Unsupported("the model has no linear layer")
+    peaks = _peaks(source, list(products), samples)
+    balance(edited.model, products, peaks, _ROUNDING.divisors)
+    edited.topological_sort()
     library("onnxruntime.quantization", TELEMETRY_OFF).quantize_dynamic(
-        model,
+        edited.model,
         target / MODEL,
         op_types_to_quantize=["MatMul"],
+        nodes_to_quantize=names,
         per_channel=True,
-        nodes_to_exclude=[*left, *(f"{name}_MatMul" for name in left)],
+        reduce_range=weight_bits() < 8,
         use_external_data_format=True,
     )
     copy_limits(source, target)
+
+
+def _peaks(source: Path, names: list[str], samples: Samples) -> dict[str, Tensor]:
+    """Run the plain model, and return the largest value of each channel of these tensors."""
+    import onnx
+
+    model = onnx.load(source / MODEL, load_external_data=False)
+    del model.graph.output[:]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    session = Session(source, model=model.SerializeToString())
+    peaks = [list(map(channel_peaks, session(sample))) for sample in samples]
+    return {name: torch.stack(seen).amax(0) for name, *seen in zip(names, *peaks, strict=True)}
 
 
 def count(proof: Proof) -> int:

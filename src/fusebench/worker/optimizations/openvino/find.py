@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...protocol import Plan
 from ..finding import artefacts
+from ..finding.rounding import Rounding, weight_bits
 from ..finding.runtimes import Quantiser, Samples, plan_in_runtime
 from ..finding.site import Proof, Site
 from ..runtime.programs import arrays_of, copy_limits, library
@@ -15,14 +16,14 @@ from .apply import MODEL, TELEMETRY_OFF, core, engine_for, save, source_of
 
 NEVER_RAN = artefacts.NEVER_RAN
 # NNCF's own default for a linear layer.
-_SMOOTHING = 0.95
+_ROUNDING = Rounding(smoothing=0.95)
 
 
 def find(site: Site, options: Options) -> Plan:
     core()
     if options.int8:
         library("nncf", TELEMETRY_OFF)
-    dtype, quantiser = options.dtype, Quantiser(_quantise, _SMOOTHING) if options.int8 else None
+    dtype, quantiser = options.dtype, Quantiser(_quantise, _ROUNDING) if options.int8 else None
     plan = plan_in_runtime(site, partial(engine_for, dtype), dtype, quantiser, options.share)
     plan["steps"][0]["dtype"] = dtype
     if dtype == "bf16":
@@ -50,8 +51,11 @@ def _quantise(source: Path, target: Path, samples: Samples, exempt: Collection[s
         subset_size=len(samples),
         model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
         ignored_scope=nncf.IgnoredScope(names=ignored, validate=False),
-        # In a transformer it takes longer than all the rest.
-        advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=is_transformer),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            # In a transformer it takes longer than all the rest.
+            disable_bias_correction=is_transformer,
+            overflow_fix=nncf.OverflowFix.ENABLE if weight_bits() < 8 else nncf.OverflowFix.DISABLE,
+        ),
     )
     save(quantised, target)
     copy_limits(source, target)
