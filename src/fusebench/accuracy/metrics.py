@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from fusebench.accuracy.slices import worst_slice
+from fusebench.accuracy.slices import CHUNK, worst_slice
 from fusebench.dumps.dtypes import Array
 
 OUTLIER_ERROR = 0.1
-_CHUNK = 1 << 16
 # msaccucmp's floor under a probability: float32's epsilon.
 _KL_FLOOR = 2.0**-23
 
@@ -126,7 +125,7 @@ class _Side:
 
     @property
     def exponent(self) -> int:
-        return math.frexp(self.peak)[1]
+        return max(math.frexp(self.peak)[1], sys.float_info.min_exp)
 
     def bound(self, values: Array) -> None:
         real = _real(values)
@@ -134,8 +133,7 @@ class _Side:
         self.low, self.high = min(self.low, float(real.min())), max(self.high, float(real.max()))
 
     def scaled(self, values: Array) -> Array:
-        # The view lets ldexp, which takes no complex numbers, scale both parts.
-        return np.ldexp(values.view(np.float64), -self.exponent).view(values.dtype)
+        return values * math.ldexp(1, -self.exponent)
 
     def add(self, values: Array) -> Array:
         scaled = self.scaled(values)
@@ -154,7 +152,7 @@ class _Side:
 
     def _weights(self, real: Array) -> Array:
         low, high = (math.ldexp(end, -self.exponent) for end in (self.low, self.high))
-        return np.maximum((real - low) / ((high - low) or 1), _KL_FLOOR)
+        return np.maximum((real - low) * (1 / ((high - low) or 1)), _KL_FLOOR)
 
     def unscaled(self, value: float) -> float:
         return _finite(np.ldexp(value, self.exponent))
@@ -220,12 +218,17 @@ def _finite_chunks(
         if integers:
             yield expected, found, _integer_gap(left, right)
             continue
-        finite = np.isfinite(expected) & np.isfinite(found)
-        if not finite.all():
+        gap = np.abs(found - expected)
+        if not math.isfinite(gap.max()):
+            finite = np.isfinite(expected) & np.isfinite(found)
             _count_nonfinite(expected[~finite], found[~finite], counts)
-            expected, found = expected[finite], found[finite]
+            expected, found, gap = (
+                expected[finite],
+                found[finite],
+                np.minimum(gap[finite], sys.float_info.max),
+            )
         if expected.size:
-            yield expected, found, np.minimum(np.abs(found - expected), sys.float_info.max)
+            yield expected, found, gap
 
 
 def _chunks(reference: Array, actual: Array) -> Iterator[tuple[Array, Array]]:
@@ -233,7 +236,7 @@ def _chunks(reference: Array, actual: Array) -> Iterator[tuple[Array, Array]]:
         return
     if reference.ndim <= 1 or (reference.flags.c_contiguous and actual.flags.c_contiguous):
         reference, actual = reference.reshape(-1), actual.reshape(-1)
-    rows = _CHUNK // (reference.size // len(reference))
+    rows = CHUNK // (reference.size // len(reference))
     if rows == 0:
         for left, right in zip(reference, actual, strict=True):
             yield from _chunks(left, right)
@@ -272,7 +275,7 @@ def _real(values: Array) -> Array:
 
 def _dot(left: Array, right: Array) -> float:
     # Not np.dot: BLAS would wake its threads, which spin and disturb a measurement on the same machine.
-    return float((left * right).sum())
+    return float(np.einsum("i,i", left, right))
 
 
 def _finite(value: float) -> float:

@@ -6,7 +6,8 @@ import numpy as np
 
 from fusebench.dumps.dtypes import Array
 
-_CHUNK = 1 << 18
+CHUNK = 1 << 13
+"""Values at a time. For larger arrays the allocator maps new pages, which takes longer than the sums."""
 # Attention masks and banned tokens are this low on both sides, and would hide all else in their row.
 _MASKED = -1e4
 # A few values say little about a slice's size, so their error must be that much larger to count.
@@ -37,7 +38,7 @@ def _slices(
     shape = reference.shape if reference.ndim > 1 else (reference.size, 1)
     left, right = reference.reshape(-1, shape[-1]), actual.reshape(-1, shape[-1])
     rows, columns = np.zeros((2, len(left))), np.zeros((2, shape[-1]))
-    step = max(1, _CHUNK // shape[-1])
+    step = max(1, CHUNK // shape[-1])
     for start in range(0, len(left), step):
         expected, found = (side[start : start + step].astype(np.float64) for side in (left, right))
         unused = ~(np.isfinite(expected) & np.isfinite(found)) | (np.maximum(expected, found) <= _MASKED)
