@@ -12,7 +12,7 @@ from fusebench.tune import costs
 from fusebench.tune.confirmation import worth_confirming
 from fusebench.tune.search import next_candidates
 from fusebench.tune.space import Choice, choices_of, compiles, labels_of, variant_of
-from fusebench.tune.state import SearchState
+from fusebench.tune.state import SearchState, TrialResult
 from fusebench.tune.surrogate import Surrogate
 from tests.tune.simulated import (
     COMPILE,
@@ -259,6 +259,14 @@ def test_int8_that_is_wrong_in_all_layers_is_tried_on_fewer_although_padding_is_
     assert not any(
         compiles(tried) and "int8_weights (weights_only)" in labels_of(tried) for tried in state.tried
     )
+
+
+def test_two_large_gains_are_joined_before_another_runtime_is_exported():
+    timed = {"onnxruntime": (1.06, 45), "onnxruntime (int8)": (0.63, 50), "skip_padding": (0.59, 22)}
+    trials = [TrialResult([label], "timed", s, math.log(ratio), 1e-4) for label, (ratio, s) in timed.items()]
+    choices = [choice for choice in whole_catalogue("cpu") if choice.label in [*timed, "openvino (fp32)"]]
+    state = SearchState(choices, replace(SIZES, step_s=3.5), budget_s=300, spent_s=188, trials=trials)
+    assert list(map(labels_of, next_candidates(state))) == [["onnxruntime (int8)", "skip_padding"]]
 
 
 def test_on_a_short_budget_a_cheap_kind_is_tried_before_a_compiler_takes_the_time():

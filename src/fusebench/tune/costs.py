@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from fusebench.tune.space import Candidate, compiles, is_lossy
+from fusebench.tune.space import Candidate, compiles, is_lossy, outer_of
 from fusebench.tune.state import SearchState, Sizes
 
 WHOLE_RUN = 2
@@ -26,6 +26,9 @@ def trial_s(state: SearchState, candidate: Candidate) -> float:
         return tried.trials[-1].cost_s * (
             _WARM_SHARE if compiles(candidate) and len(tried.trials) == 1 else 1
         )
+    for other, tried in state.passed.items():
+        if compiles(other) and other - outer_of(other) == candidate - outer_of(candidate):
+            return _WARM_SHARE * tried.trials[0].cost_s
     sizes, kind = state.sizes, _kind(candidate)
     if alike := [tried.trials[0].cost_s for other, tried in state.passed.items() if _kind(other) == kind]:
         return median(alike)

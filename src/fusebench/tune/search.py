@@ -19,7 +19,7 @@ from functools import reduce
 from statistics import NormalDist
 
 from fusebench.tune import costs
-from fusebench.tune.space import NOTHING, Candidate, Choice, compiles, with_choice
+from fusebench.tune.space import NOTHING, Candidate, Choice, compiles, outer_of, with_choice
 from fusebench.tune.state import SearchState
 from fusebench.tune.surrogate import Surrogate, part_costs
 
@@ -40,13 +40,9 @@ def next_candidates(state: SearchState, count: int = 1) -> list[Candidate]:
     return sorted(wanted, key=priorities.__getitem__, reverse=True)[:count]
 
 
-def _outer(candidate: Candidate) -> Candidate:
-    return frozenset(choice for choice in candidate if choice.kind == "outer")
-
-
 def _inner(candidate: Candidate) -> Candidate:
     """Return what decides the quality. What goes round a lossy runtime loses nothing itself."""
-    return candidate - _outer(candidate) if _has_lossy_runtime(candidate) else candidate
+    return candidate - outer_of(candidate) if _has_lossy_runtime(candidate) else candidate
 
 
 def _has_lossy_runtime(candidate: Candidate) -> bool:
@@ -89,14 +85,14 @@ class _Search:
             if choice.compiles and not choice.is_runtime and choice in self._state.untried:
                 yield self._climb(with_choice(eager[0], choice))
             elif choice.is_runtime and choice in self._state.untried:
-                yield with_choice(_outer(eager[0]), choice)
+                yield with_choice(outer_of(eager[0]), choice)
             elif choice.axis and choice in self._state.untried:
                 yield with_choice(eager[0], choice)
             elif choice not in self._proven and not self._has_hung(choice):
                 # Where a compiler has failed, the fault may have been its company's.
                 yield frozenset({choice})
         for rung in self._along_ladders():
-            yield reduce(with_choice, _outer(eager[0]), rung) if _has_lossy_runtime(rung) else rung
+            yield reduce(with_choice, outer_of(eager[0]), rung) if _has_lossy_runtime(rung) else rung
         for leader in (*eager, *list(filter(compiles, self._ranking))[:_LEADERS]):
             yield from (leader, self._climb(leader), *self._neighbours(leader))
         for compiler in filter(lambda choice: choice.compiles, self._proven):

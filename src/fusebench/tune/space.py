@@ -156,6 +156,11 @@ def compiles(candidate: Candidate) -> bool:
     return any(choice.compiles for choice in candidate)
 
 
+def outer_of(candidate: Candidate) -> Candidate:
+    """Return the choices that go round a compiler or a runtime, and so need no new build of it."""
+    return frozenset(choice for choice in candidate if choice.kind == "outer")
+
+
 def is_lossy(candidate: Candidate) -> bool:
     return any(choice.precision == "lossy" for choice in candidate)
 
