@@ -17,6 +17,8 @@ from fusebench.config.loading import load_config
 from fusebench.config.variant import Variant
 from fusebench.files import plain
 from fusebench.measure.side import Side
+from fusebench.result import WorkloadInfo
+from fusebench.tune.export import fit_to_ship
 from fusebench.tune.recipe import MODULE, write_recipe
 from fusebench.worker.errors import NotApplied
 from fusebench.worker.optimizations.traits import catalogue
@@ -198,6 +200,14 @@ def test_a_recipe_holds_no_secret_and_asks_for_it(own, monkeypatch):
         run_without_fusebench(script, recipe, case)
     monkeypatch.setenv("RECIPE_API_KEY", "key")
     assert run_without_fusebench(script, recipe, case).stdout == "0.002\n"
+
+
+def test_a_recipe_names_its_workload_without_prompts_or_paths():
+    kept = {"steps": 20, "dtype": "bf16", "guidance": 6.5, "cached": True}
+    private = {"prompt": "a memo on the merger", "prompts": ["layoffs"], "calls": "/home/me/calls.pt"}
+    for model, shipped in (("/home/me/models/ours", "ours"), ("google/flan-t5-small",) * 2, (None, None)):
+        workload = fit_to_ship(WorkloadInfo(kind="generate", model=model, params=kept | private))
+        assert (workload.model, workload.params) == (shipped, kept)
 
 
 def test_a_recipe_of_the_last_release_still_runs_as_a_variant_and_within_a_new_recipe(tmp_path):

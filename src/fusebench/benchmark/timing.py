@@ -17,7 +17,7 @@ from fusebench.benchmark.shapes import recompiling
 from fusebench.benchmark.watching import TimingWatch
 from fusebench.files import safe_name, write_json
 from fusebench.measure.pair import Live, measure_pair
-from fusebench.measure.statistics import Estimate
+from fusebench.measure.statistics import Estimate, gain_pct_of
 from fusebench.measure.turns import SequentialTest
 from fusebench.measure.verdict import speed_verdict
 from fusebench.result import Measurement, Verdict
@@ -151,4 +151,4 @@ def _restart_s(baseline_s: list[float], variant_s: list[float]) -> float | None:
 
 
 def _gains_pct(test: SequentialTest) -> list[float]:
-    return [-100 * math.expm1(ratio.log_ratio) for ratio in test.ratios]
+    return [gain_pct_of(ratio.log_ratio) for ratio in test.ratios]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fusebench.history.records import IndexedComparison, Run
+from fusebench.measure.statistics import gain_pct_of
 
 Metric = Literal["latency_s", "improvement_pct", "peak_memory_bytes", "relative_l2"]
 Side = Literal["baseline", "variant"]
@@ -87,6 +88,6 @@ def to_level(metric: Metric, value: float) -> float:
 def typical(metric: Metric, values: Sequence[float], level: float) -> float:
     """Return the value that stands at `level`. An error under the floor is given as it was measured."""
     if metric == "improvement_pct":
-        return -100 * math.expm1(level)
+        return gain_pct_of(level)
     floored = metric == "relative_l2" and statistics.median(values) <= ERROR_FLOOR
     return statistics.median(values) if floored else math.exp(level)

@@ -14,7 +14,7 @@ from fusebench.config.validation import validate
 from fusebench.config.variant import Variant
 from fusebench.files import write_json
 from fusebench.measure.side import Side
-from fusebench.result import Best, Comparison, Contribution, TuneResult
+from fusebench.result import Best, Comparison, Contribution, TuneResult, WorkloadInfo
 from fusebench.secrets import mask_data
 from fusebench.tune import recipe
 from fusebench.tune.command_script import write_script
@@ -47,16 +47,25 @@ def export_if_faster(
         best = best.model_copy(update={"command": mask_data(command)})
         write_script(draft, command, bench.config.workload.env | variant.env, vetted.side)
     figures = best.model_dump(include=_GAIN | {"speedup", "baseline_latency_s", "variant_latency_s"})
-    write_json(
-        draft / "confirmed.json",
-        mask_data({"run_id": bench.run_dir.name, "workload": result.workload}) | figures,
-    )
+    about = {"run_id": bench.run_dir.name, "workload": result.workload and fit_to_ship(result.workload)}
+    write_json(draft / "confirmed.json", mask_data(about) | figures)
     for cache in list(draft.rglob("__pycache__")):
         shutil.rmtree(cache)
     archive = Path(shutil.make_archive(str(draft), "zip", draft.parent, name))
     for made in (draft, archive):
         made.replace(bench.run_dir / made.name)
     return best
+
+
+def fit_to_ship(workload: WorkloadInfo) -> WorkloadInfo:
+    """Keep its sizes and its settings of one word. Other text may be a prompt, a path or a command."""
+    params = {
+        key: value
+        for key, value in workload.params.items()
+        if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
+    }
+    model = Path(workload.model).name if Path(workload.model or "").is_absolute() else workload.model
+    return workload.model_copy(update={"model": model, "params": params, "media": []})
 
 
 def _time(

@@ -77,6 +77,12 @@ def test_a_recipe_loads_its_artefact_and_serves_other_batches_and_lengths(folder
         assert torch.equal(model(ids(2, 2))["hidden"], plain(ids(2, 2))["hidden"])
 
 
+def test_a_recipe_does_not_quote_the_models_source(folder, name, tmp_path):
+    recipe_of(encoder_in(folder, name), tmp_path)
+    artefacts = [file.read_bytes() for file in (tmp_path / "files").rglob("model.*")]
+    assert artefacts and not any(b"test_runtimes.py" in content for content in artefacts)
+
+
 def test_the_trace_has_the_runtimes_own_kernels(folder, name, tmp_path):
     arm, trace = encoder_in(folder, name), tmp_path / "trace.json"
     options = {"warmup_steps": 1, "steps": 2, "shapes": False, "memory": False, "stacks": False}

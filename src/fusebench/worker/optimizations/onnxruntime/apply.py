@@ -53,6 +53,8 @@ def _convert(program: Any, folder: Path) -> None:
     converted: Any = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False, input_names=names)
     # The quantiser and the profile know a product only by its name.
     for node in converted.model.graph:
+        # It quotes the user's source files, with their paths.
+        node.metadata_props.clear()
         if node.op_type in ("MatMul", "Gemm", "Conv"):
             weight = node.inputs[1]
             if weight.producer() and weight.producer().op_type == "Transpose":
