@@ -269,6 +269,14 @@ def test_two_large_gains_are_joined_before_another_runtime_is_exported():
     assert list(map(labels_of, next_candidates(state))) == [["onnxruntime (int8)", "skip_padding"]]
 
 
+def test_a_runtime_is_first_tried_with_the_skipping_of_steps_that_has_passed():
+    labels = ["openvino (fp32)", "skip_steps (skip 0.72)"]
+    choices = [choice for choice in whole_catalogue("cpu") if choice.label in labels]
+    trials = [TrialResult(labels[1:], "timed", 80, math.log(0.28), 1e-4)]
+    state = SearchState(choices, replace(SIZES, step_s=5), budget_s=600, spent_s=200, trials=trials)
+    assert labels in map(labels_of, next_candidates(state, 2))
+
+
 def test_on_a_short_budget_a_cheap_kind_is_tried_before_a_compiler_takes_the_time():
     state = search(whole_catalogue("cpu"), only({"aot_inductor": 1.3, "skip_padding": 0.6}), budget_s=80)
     assert chosen(state) == {"skip_padding"}

@@ -41,8 +41,12 @@ def next_candidates(state: SearchState, count: int = 1) -> list[Candidate]:
 
 
 def _inner(candidate: Candidate) -> Candidate:
-    """Return what decides the quality. What goes round a lossy runtime loses nothing itself."""
-    return candidate - outer_of(candidate) if _has_lossy_runtime(candidate) else candidate
+    """Return what decides the quality."""
+    return candidate - _lossless_outer(candidate) if _has_lossy_runtime(candidate) else candidate
+
+
+def _lossless_outer(candidate: Candidate) -> Candidate:
+    return frozenset(choice for choice in outer_of(candidate) if choice.precision == "same")
 
 
 def _has_lossy_runtime(candidate: Candidate) -> bool:
@@ -92,7 +96,7 @@ class _Search:
                 # Where a compiler has failed, the fault may have been its company's.
                 yield frozenset({choice})
         for rung in self._along_ladders():
-            yield reduce(with_choice, outer_of(eager[0]), rung) if _has_lossy_runtime(rung) else rung
+            yield reduce(with_choice, _lossless_outer(eager[0]), rung) if _has_lossy_runtime(rung) else rung
         for leader in (*eager, *list(filter(compiles, self._ranking))[:_LEADERS]):
             yield from (leader, self._climb(leader), *self._neighbours(leader))
         for compiler in filter(lambda choice: choice.compiles, self._proven):

@@ -63,6 +63,11 @@ class Choice:
         return any(traits.get("runtime") for traits in self.traits)
 
     @cached_property
+    def is_outer(self) -> bool:
+        """It goes round a compiler or a runtime, which cannot make this change and needs no new build."""
+        return any(traits.get("order", 0) > RUNTIME["order"] for traits in self.traits)
+
+    @cached_property
     def ladder(self) -> list["Choice"]:
         """The same change ever more mildly, such as on fewer layers. Empty if it has no such setting."""
         if self.full_steps:
@@ -116,8 +121,7 @@ class Choice:
             return "own"
         if any(traits.get("captures") for traits in self.traits):
             return "replay"
-        if any(traits.get("order", 0) > RUNTIME["order"] for traits in self.traits):
-            # It goes round a compiler, which therefore cannot make the same change.
+        if self.is_outer:
             return "outer"
         return "setting" if self.needs_own_process else "rewrite"
 
@@ -157,8 +161,7 @@ def compiles(candidate: Candidate) -> bool:
 
 
 def outer_of(candidate: Candidate) -> Candidate:
-    """Return the choices that go round a compiler or a runtime, and so need no new build of it."""
-    return frozenset(choice for choice in candidate if choice.kind == "outer")
+    return frozenset(choice for choice in candidate if choice.is_outer)
 
 
 def is_lossy(candidate: Candidate) -> bool:
