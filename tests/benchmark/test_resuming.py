@@ -63,6 +63,7 @@ def test_a_finished_cell_is_kept_only_if_its_code_inputs_and_environment_are_the
         return again.cells[name].is_done
 
     monkeypatch.setenv("SSH_TTY", "/dev/pts/7")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/nowhere")
     (folder / "log.txt").write_text("what it wrote is no input")
     assert is_kept()
     for file in ("model.py", "helper.py", "w.bin", "examples/a"):
