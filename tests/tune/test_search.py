@@ -277,6 +277,20 @@ def test_a_runtime_is_first_tried_with_the_skipping_of_steps_that_has_passed():
     assert labels in map(labels_of, next_candidates(state, 2))
 
 
+def test_a_change_that_would_push_a_large_gain_out_comes_after_a_second_runtime():
+    skipping, rest = "skip_steps (skip 0.72)", ["openvino (fp32)", "step_cache (threshold 0.2)"]
+    choices = [
+        choice for choice in whole_catalogue("cpu") if choice.label in [skipping, "onnxruntime", *rest]
+    ]
+    trials = [
+        TrialResult([skipping], "timed", 40, math.log(0.28), 1e-4),
+        TrialResult(["onnxruntime", skipping], "timed", 115, math.log(0.21), 1e-4),
+    ]
+    state = SearchState(choices, replace(SIZES, step_s=5), budget_s=1200, spent_s=300, trials=trials)
+    order = [labels_of(candidate) for candidate in next_candidates(state, 9)]
+    assert order.index([rest[0], skipping]) < order.index([rest[1]])
+
+
 def test_on_a_short_budget_a_cheap_kind_is_tried_before_a_compiler_takes_the_time():
     state = search(whole_catalogue("cpu"), only({"aot_inductor": 1.3, "skip_padding": 0.6}), budget_s=80)
     assert chosen(state) == {"skip_padding"}

@@ -151,16 +151,10 @@ class _Search:
         mean, sd = self._surrogate.score(candidate)
         if compiles(candidate):
             rivals = self._ranking
-        elif is_new and len(candidate) == 1 and min(candidate).calls_left < 1:
-            # Of the ways to make fewer calls, a recipe has only one.
-            rivals = [
-                other
-                for other in self._ranking
-                if not other or (len(other) == 1 and min(other).calls_left < 1)
-            ]
         elif is_new:
-            # What a choice gains alone can be added to the best.
-            rivals = [NOTHING]
+            # What a choice gains alone can be added to the best, less what it would push out of that.
+            best = self._ranking[0] if len(candidate) == 1 else NOTHING
+            rivals = [best - reduce(with_choice, candidate, best)]
         else:
             # The best that needs no compiler is wanted too: it starts quickly, and guides the costly trials.
             rivals = [other for other in self._ranking if not compiles(other)]
