@@ -1,5 +1,6 @@
 """ONNX Runtime and OpenVINO, for real, on tiny models."""
 
+import copy
 import json
 import os
 import warnings
@@ -147,6 +148,16 @@ def test_every_token_keeps_its_precision_in_the_int8_of_onnxruntime(tmp_path, sp
     arm = arm_of(inference(model, x), {"onnxruntime": {"int8": True}}, folder=tmp_path)
     errors = (stepped(arm) - model(x)).norm(dim=-1) / model(x).norm(dim=-1)
     assert 1e-5 < errors.max() < 0.03
+
+
+@torch.no_grad()
+def test_channels_that_were_quiet_in_the_timed_inputs_keep_their_precision_in_others(tmp_path):
+    torch.manual_seed(0)
+    model, later = nn.Sequential(nn.Linear(WIDTH, WIDTH)), torch.randn(24, WIDTH)
+    timed = later * torch.where(torch.arange(WIDTH) < 4, 1e-4, 1)
+    arm = arm_of(inference(model, timed), {"onnxruntime": {"int8": True}}, folder=tmp_path)
+    expected = model(later)
+    assert 1e-4 < error_of(recipe_of(arm).apply(copy.deepcopy(model))(later), expected) < 0.015
 
 
 @torch.no_grad()

@@ -10,8 +10,7 @@ from ..runtime.fingerprint import processor
 from ..runtime.handle import Call
 from .swapping import swapped
 
-# A channel that was all but silent in the samples may not be so later, and must not be magnified much.
-_QUIETEST = 0.1
+_LEAST_PEAK = 1e-5
 
 
 def weight_bits() -> int:
@@ -32,13 +31,13 @@ class Rounding:
     """SmoothQuant's exponent, by which the outliers of a linear layer's input move to the weight."""
     per_token: bool = False
     """Each token of an input has its own scale."""
+    outliers_only: bool = False
+    """Channels below the mean are not smoothed. One that is quiet in the samples may be loud later."""
 
     def divisors(self, input_peaks: Tensor, weight_peaks: Tensor) -> Tensor:
         """Return what each channel of the input is divided by, and of the weight multiplied by."""
-        inputs, weights = (
-            peaks.clamp_min(_QUIETEST * peaks.mean() + 1e-8) for peaks in (input_peaks, weight_peaks)
-        )
-        return inputs**self.smoothing / weights ** (1 - self.smoothing)
+        inputs = input_peaks.clamp_min(self.outliers_only * input_peaks.mean() + _LEAST_PEAK)
+        return inputs**self.smoothing / weight_peaks.clamp_min(_LEAST_PEAK) ** (1 - self.smoothing)
 
     def imitate(self, layer: Any, forward: Call, /, given: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Make a layer's call in torch, with the input and the weight rounded."""

@@ -17,7 +17,7 @@ from . import Options
 from .apply import MODEL, TELEMETRY_OFF, Session, engine_for, sources_of
 
 NEVER_RAN = artefacts.NEVER_RAN
-_ROUNDING = Rounding(smoothing=0.5, per_token=True)
+_ROUNDING = Rounding(smoothing=0.5, per_token=True, outliers_only=True)
 
 
 def find(site: Site, options: Options) -> Plan:
