@@ -55,7 +55,7 @@ def tuned(model: str, allow: str, options: argparse.Namespace, by_answers: bool 
         "device": "cpu",
         "workload": {"kind": "python", "factory": f"{functions}:build", "params": {"name": model}},
         "accuracy": accuracy,
-        "measure": {"threads": 1, "budget_s": 20},
+        "measure": {"threads": 1},
         "tune": {"budget_s": options.budget, "allow": allow, "skip": options.skip},
     }
     name = slug("tune", model, allow, options.limit, options.budget, *options.skip, *["answers"] * by_answers)

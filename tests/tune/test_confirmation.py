@@ -56,15 +56,22 @@ def test_after_a_gain_that_is_not_confirmed_the_next_best_is(tmp_path):
     assert "variant most was not confirmed" in result.warnings[0]
 
 
-def test_after_two_lossy_forms_have_failed_the_last_try_is_a_safe_one(monkeypatch):
+@pytest.mark.parametrize(
+    ("passed", "lossy_tries"),
+    [
+        ({"int8": -0.9}, ["int8", "int8, share 0.9"]),
+        ({"int8, share 0.7": -0.9, "int8, share 0.9": -0.85}, ["int8, share 0.7", "int8, share 0.4"]),
+    ],
+)
+def test_a_lossy_form_that_fails_is_followed_by_a_milder_one_and_then_a_safe_one(
+    monkeypatch, passed, lossy_tries
+):
     safe, lossy = (
         Choice(label_of(entry), [entry])
         for entry in ({"name": "openvino"}, {"name": "openvino", "int8": True})
     )
-    trials = [
-        TrialResult([safe.label], "timed", 1, -0.3, 1e-4),
-        TrialResult([lossy.label], "timed", 1, -0.9, 1e-4),
-    ]
+    trials = [TrialResult([safe.label], "timed", 1, -0.3, 1e-4)]
+    trials += [TrialResult([f"openvino ({form})"], "timed", 1, ratio, 1e-4) for form, ratio in passed.items()]
     state, tried = SearchState([safe, lossy], SIZES, 100, trials=trials), []
 
     def refuse(self, candidate, folder):
@@ -74,7 +81,7 @@ def test_after_two_lossy_forms_have_failed_the_last_try_is_a_safe_one(monkeypatc
     monkeypatch.setattr(confirmation._Confirmation, "_attempt", refuse)
     attempts = confirmation._Confirmation(None, None, state, KEEP_ALL, 0)
     assert not attempts.first_confirmed(confirmation.worth_confirming(state), "recipe")
-    assert tried == ["openvino (int8)", "openvino (int8, share 0.9)", "openvino"]
+    assert tried == [*(f"openvino ({form})" for form in lossy_tries), "openvino"]
 
 
 def test_a_search_without_a_gain_says_what_kept_out_the_large_ones_and_what_it_did_not_reach():

@@ -217,11 +217,16 @@ class _Confirmation:
     def _with_a_milder_one(
         self, refused: Candidate, blamed: Candidate, finalists: list[Candidate]
     ) -> list[Candidate]:
-        """A setting that the search just passed may fail on further inputs. A milder one then goes first."""
+        """A setting that the search just passed may fail on further inputs. A milder one then goes first.
+
+        Bolder ones are dropped.
+        """
         score = Surrogate(self.state).score
-        for choice in sorted(blamed):
-            smaller = choice.ladder[choice.ladder.index(choice) + _RUNGS_DOWN :] if choice.ladder else []
-            if smaller:
+        for choice in sorted(choice for choice in blamed if choice.ladder):
+            rung = choice.ladder.index(choice)
+            bolder = [blamed - {choice} | {other} for other in choice.ladder[:rung]]
+            finalists = [other for other in finalists if not any(wrong <= other for wrong in bolder)]
+            if smaller := choice.ladder[rung + _RUNGS_DOWN :]:
                 milder = refused - {choice} | {smaller[0]}
                 if not finalists or score(milder).mean < score(finalists[0]).mean:
                     return [milder, *(other for other in finalists if other != milder)]
