@@ -64,7 +64,8 @@ def fit_to_ship(workload: WorkloadInfo) -> WorkloadInfo:
         for key, value in workload.params.items()
         if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
     }
-    model = Path(workload.model).name if Path(workload.model or "").is_absolute() else workload.model
+    path = Path(workload.model or "")
+    model = path.name if path.is_absolute() else workload.model
     return workload.model_copy(update={"model": model, "params": params, "media": []})
 
 
