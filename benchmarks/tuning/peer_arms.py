@@ -20,7 +20,7 @@ from peer_models import case_of, relative_l2, right_answers
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 _LEAST_TURNS = 5
 # An arm that takes this much longer than the quickest is timed only once.
-_HOPELESS = 3.5
+_HOPELESS = 5
 # Its manual asks for 7 bits on a processor without VNNI.
 _ORT_WEIGHTS = {"per_channel": True, "reduce_range": "vnni" not in Path("/proc/cpuinfo").read_text()}
 
