@@ -153,7 +153,7 @@ class _Search:
             rivals = self._ranking
         elif is_new:
             # What a choice gains alone can be added to the best, less what it would push out of that.
-            best = self._ranking[0] if len(candidate) == 1 else NOTHING
+            best = self._ranking[0] if len(candidate) == 1 and not min(candidate).axis else NOTHING
             rivals = [best - reduce(with_choice, candidate, best)]
         else:
             # The best that needs no compiler is wanted too: it starts quickly, and guides the costly trials.
