@@ -205,6 +205,7 @@ def test_a_recipe_holds_no_secret_and_asks_for_it(own, monkeypatch):
 def test_a_recipe_names_its_workload_without_prompts_or_paths():
     kept = {"steps": 20, "dtype": "bf16", "guidance": 6.5, "cached": True}
     private = {"prompt": "a memo on the merger", "prompts": ["layoffs"], "calls": "/home/me/calls.pt"}
+    private["negative_prompt"] = "一只猫在草地上"
     for model, shipped in (("/home/me/models/ours", "ours"), ("google/flan-t5-small",) * 2, (None, None)):
         workload = fit_to_ship(WorkloadInfo(kind="generate", model=model, params=kept | private))
         assert (workload.model, workload.params) == (shipped, kept)

@@ -1,6 +1,7 @@
 """Writes a candidate's recipe, times that code in fresh processes, and hands it over only if it is faster."""
 
 import math
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,8 @@ from fusebench.tune.space import environment_of, name_of, variant_of, written
 RECIPE, QUICK = recipe.FOLDER, "recipe_quick_start"
 _COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _GAIN = {"improvement_pct", "ci_low_pct", "ci_high_pct"}
+# A whole prompt in Chinese has no space either.
+_ONE_WORD = re.compile(r"\w+", re.ASCII)
 
 
 def export_if_faster(
@@ -62,7 +65,7 @@ def fit_to_ship(workload: WorkloadInfo) -> WorkloadInfo:
     params = {
         key: value
         for key, value in workload.params.items()
-        if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier())
+        if isinstance(value, int | float) or (isinstance(value, str) and _ONE_WORD.fullmatch(value))
     }
     path = Path(workload.model or "")
     model = path.name if path.is_absolute() else workload.model
