@@ -50,7 +50,10 @@ def balance(
         steps += [
             ("Abs", [smoothed], f"{given}/sizes"),
             ("ReduceMax", [f"{given}/sizes", _LAST_AXIS], f"{given}/largest"),
-            ("Max", [f"{given}/largest", _TINY], f"{given}/step"),
+            # The maximum and the rounding both drop a NaN, and a sum keeps it.
+            ("ReduceSum", [f"{given}/sizes", _LAST_AXIS], f"{given}/sum"),
+            ("Sub", [f"{given}/sum", f"{given}/sum"], f"{given}/zero"),
+            ("Sum", [f"{given}/largest", f"{given}/zero", _TINY], f"{given}/step"),
             ("Div", [smoothed, f"{given}/step"], f"{given}/balanced"),
         ]
         # With the products' names, the profile counts these steps in their layers' time.
