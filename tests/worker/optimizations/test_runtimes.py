@@ -161,9 +161,9 @@ def test_channels_that_were_quiet_in_the_timed_inputs_keep_their_precision_in_ot
 
 
 @torch.no_grad()
-def test_a_nan_reaches_the_output_of_its_own_token_in_the_int8_of_onnxruntime(tmp_path):
+def test_a_nan_reaches_the_output_of_its_own_token_in_int8(tmp_path, name):
     model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH)), torch.randn(24, WIDTH)
-    arm = arm_of(inference(model, x.clone()), {"onnxruntime": {"int8": True}}, folder=tmp_path)
+    arm = arm_of(inference(model, x.clone()), {name: {"int8": True}}, folder=tmp_path)
     x[3, 5] = x[7, 0] = torch.nan
     assert torch.equal(recipe_of(arm).apply(copy.deepcopy(model))(x).isnan(), model(x).isnan())
 

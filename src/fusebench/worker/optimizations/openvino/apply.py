@@ -40,6 +40,7 @@ def engine_for(dtype: str, int8: bool = False) -> Engine:
         tied_to=repr(processor()) if int8 else "",
         building_again="converts it again" + ", without int8, which needs a new tuning" * int8,
         remedy="It needs a model that torch can export.",
+        drops_nan=int8,
     )
 
 

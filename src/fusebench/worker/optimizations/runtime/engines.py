@@ -43,6 +43,8 @@ class Engine:
     building_again: str = "builds it again"
     remedy: str = ""
     """What building needs."""
+    drops_nan: bool = False
+    """It rounds a NaN to a number, so a call with one in its inputs runs without it."""
 
     def key(self, digest: str) -> str:
         """Name the artefact of a call with this fingerprint."""
@@ -116,6 +118,8 @@ class _InEngine:
         if form is None:
             self._counts[OUTSIDE] += 1
             warn_outside(self._engine.name)
+            return self._call(*args, **kwargs)
+        if self._engine.drops_nan and any(x.is_floating_point() and x.isnan().any() for x in tensors):
             return self._call(*args, **kwargs)
         # The guards see a layer's own attributes, and transformers keeps its switches one level down.
         if not equal(config := getattr(vars(self._layer).get("config"), "__dict__", {}), self._config):
