@@ -169,6 +169,14 @@ def test_a_nan_reaches_the_output_of_its_own_token_in_int8(tmp_path, name):
 
 
 @torch.no_grad()
+def test_a_part_without_a_linear_layer_does_not_keep_the_others_out_of_int8(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(WIDTH, WIDTH)), torch.randn(2, 4, WIDTH)
+    arm = arm_of(inference(model, x), {"onnxruntime": {"int8": True, "layers": ["0", "1"]}}, folder=tmp_path)
+    assert calls(arm) == [2] and 1e-4 < error_of(stepped(arm), model(x)) < 0.03
+
+
+@torch.no_grad()
 def test_a_layer_that_is_called_twice_is_right_in_int8(tmp_path, name):
     torch.manual_seed(0)
     model, x = nn.Sequential(layer := nn.Linear(WIDTH, WIDTH), nn.Tanh(), layer), torch.randn(2, 12, WIDTH)

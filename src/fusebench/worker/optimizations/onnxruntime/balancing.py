@@ -15,8 +15,7 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array, to_array
 from torch import Tensor
 
-Smoothing = Callable[[Tensor, Tensor], Tensor]
-"""Takes the largest value of each channel in the input and in the weights, and returns the divisors."""
+from ..finding.rounding import Rounding
 
 _LAST_AXIS, _TINY = "balancing/axis", "balancing/tiny"
 
@@ -32,7 +31,7 @@ def products_by_input(model: Any, is_wanted: Callable[[str], bool]) -> dict[str,
 
 
 def balance(
-    model: Any, products: Mapping[str, Sequence[Any]], peaks: Mapping[str, Tensor], smoothing: Smoothing
+    model: Any, products: Mapping[str, Sequence[Any]], peaks: Mapping[str, Tensor], rounding: Rounding
 ) -> None:
     """Change `model` in place. `peaks` has the largest value of each channel of each product's input."""
     graph, added = model.graph, []
@@ -45,7 +44,7 @@ def balance(
         steps = []
         # A weight that has another reader must stay as it is.
         if all(readers[weight.name] == 1 for weight in weights):
-            graph.initializer.append(from_array(_smooth(weights, peaks[given], smoothing), f"{given}/scales"))
+            graph.initializer.append(from_array(_smooth(weights, peaks[given], rounding), f"{given}/scales"))
             steps.append(("Mul", [given, f"{given}/scales"], smoothed := f"{given}/smoothed"))
         steps += [
             ("Abs", [smoothed], f"{given}/sizes"),
@@ -66,10 +65,10 @@ def balance(
     graph.node.extend(added)
 
 
-def _smooth(weights: Sequence[onnx.TensorProto], peaks: Tensor, smoothing: Smoothing) -> Any:
+def _smooth(weights: Sequence[onnx.TensorProto], peaks: Tensor, rounding: Rounding) -> Any:
     """Scale the weights in place, and return the factors for their common input."""
     weight_peaks = np.max([np.abs(to_array(weight)).max(1) for weight in weights], 0)
-    divisors = smoothing(peaks, torch.from_numpy(weight_peaks)).numpy()
+    divisors = rounding.divisors(peaks, torch.from_numpy(weight_peaks)).numpy()
     for weight in weights:
         weight.CopyFrom(from_array(to_array(weight) * divisors[:, None], weight.name))
     return 1 / divisors

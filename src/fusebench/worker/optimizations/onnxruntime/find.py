@@ -1,5 +1,6 @@
 """Converts the model for ONNX Runtime, and quantises its linear layers with that runtime's own tool."""
 
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from ..finding.rounding import Rounding, channel_peaks, weight_bits
 from ..finding.runtimes import Quantiser, Samples, plan_in_runtime
 from ..finding.site import Proof, Site
 from ..runtime.programs import copy_limits, library
-from ..runtime.unsupported import Unsupported
 from . import Options
 from .apply import MODEL, TELEMETRY_OFF, Session, engine_for, sources_of
 
@@ -41,9 +41,11 @@ def _quantise(source: Path, target: Path, samples: Samples, exempt: Collection[s
     products = products_by_input(edited.model, lambda name: sources_of(name).isdisjoint(exempt))
     names = [node.name for nodes in products.values() for node in nodes]
     if not names:
-        raise Unsupported("the model has no linear layer")
+        # Another part of the model may have some.
+        shutil.copytree(source, target, dirs_exist_ok=True)
+        return
     peaks = _peaks(source, list(products), samples)
-    balance(edited.model, products, peaks, _ROUNDING.divisors)
+    balance(edited.model, products, peaks, _ROUNDING)
     edited.topological_sort()
     library("onnxruntime.quantization", TELEMETRY_OFF).quantize_dynamic(
         edited.model,
